@@ -1,0 +1,1 @@
+"""Integer arithmetic: epoch sizes, samplers, the shuffle and intervals. No torch, no I/O."""

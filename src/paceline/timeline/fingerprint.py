@@ -1,0 +1,53 @@
+"""What a run folder remembers of its plan, and how another plan differs from it."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+Fingerprint = dict[str, Any]
+
+_WHOLE_PLAN = ("seed", "shuffle_version", "drop_last", "span_epochs")
+
+
+class PlanChanged(ValueError):
+    """A run folder was opened with a plan other than the one that it was started with.
+
+    >>> with Run("runs/changed", Plan(torch.arange(4), batch_size=2), {}):
+    ...     pass
+    >>> try:
+    ...     Run("runs/changed", Plan(torch.arange(4), batch_size=2, seed=1), {}).__enter__()
+    ... except PlanChanged as error:
+    ...     "seed was 0 and is now 1" in str(error)
+    True
+    """
+
+
+def difference(old: Fingerprint, new: Fingerprint, epochs: int | None = None) -> str | None:
+    """The first setting that differs, in words. `epochs` looks only at so many epochs."""
+    for name in _WHOLE_PLAN:
+        if old[name] != new[name]:
+            return f"{name} was {old[name]} and is now {new[name]}"
+    pairs = zip(_by_epoch(old), _by_epoch(new), strict=False)
+    for number, (before, now) in enumerate(islice(pairs, epochs)):
+        for name in sorted(before.keys() - {"epochs"}):
+            if before[name] != now[name]:
+                return f"{name} for epoch {number} was {before[name]} and is now {now[name]}"
+    if epochs is None and _length(old) != _length(new):
+        return f"the plan had {_length(old)} and now has {_length(new)}"
+    return None
+
+
+def is_longer(old: Fingerprint, new: Fingerprint) -> bool:
+    """Whether the new plan goes on beyond the end of the old one."""
+    if old["steps"] and new["steps"] and old["steps"] != new["steps"]:
+        return bool(new["steps"] > old["steps"])
+    return bool(old["epochs"] and new["epochs"] and new["epochs"] > old["epochs"])
+
+
+def _by_epoch(fingerprint: Fingerprint) -> Iterator[dict[str, Any]]:
+    return (row for row in fingerprint["by_epoch"] for _ in range(row["epochs"]))
+
+
+def _length(fingerprint: Fingerprint) -> str:
+    counts = ((fingerprint[unit], unit) for unit in ("epochs", "steps"))
+    return " and ".join(f"{count} {unit}" for count, unit in counts if count)

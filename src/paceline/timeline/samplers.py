@@ -1,0 +1,300 @@
+"""Samplers: for one epoch, how many samples, and which at these positions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.timeline.checks import Indices, naturals, vector, whole
+from paceline.timeline.keys import digest, mix, uniform
+from paceline.timeline.shuffle import Permutation
+
+# `TokenBudget` sorts lengths that it has stretched at random by up to this share. Without that,
+# samples of distinct lengths would meet the same neighbours in every epoch.
+_JITTER = 0.1
+
+
+class Draw(NamedTuple):
+    """What a sampler gives for one epoch. Making one is cheap; `between` does the work."""
+
+    samples: int
+    between: Callable[[int, int], Indices]
+    bounds: Indices | None = None  # the positions at which batches start and end, if it fixes them
+
+
+class _Candidates:
+    """The indices that a sampler may pick: those listed, or all of the data."""
+
+    def __init__(self, indices: Any) -> None:
+        self.listed: range | Indices | None = None
+        self.largest = -1
+        self.text = ""
+        if indices is None:
+            return
+        if not (isinstance(indices, range) and indices and indices.start >= 0 < indices.step):
+            indices = naturals("indices", indices)
+            if (np.diff(indices) == 1).all():
+                indices = range(indices[0], indices[-1] + 1)
+            elif len(indices) > 1 and indices[1] > indices[0] and not np.diff(indices, 2).any():
+                indices = range(indices[0], indices[-1] + 1, indices[1] - indices[0])
+        self.listed = indices
+        if isinstance(indices, range):
+            self.largest = indices[-1]
+            self.text = f"indices={range(indices.start, self.largest + 1, indices.step)}"
+        else:
+            self.largest = int(indices.max())
+            self.text = f"indices=<{len(indices)} listed, {digest(indices)}>"
+
+    def count(self, population: int) -> int:
+        if self.listed is None:
+            return population
+        if self.largest >= population:
+            place = int(np.argmax(self.listed)) if isinstance(self.listed, np.ndarray) else -1
+            raise ValueError(
+                f"indices[{place}] is {self.largest}, but the data has {population} samples"
+            )
+        return len(self.listed)
+
+    def at(self, places: Indices) -> Indices:
+        if self.listed is None:
+            return places
+        if isinstance(self.listed, range):
+            return self.listed.start + places * self.listed.step
+        return self.listed[places]
+
+
+class _Scored(_Candidates):
+    """Candidates with a number each, given for every listed index or for all of the data."""
+
+    def __init__(self, indices: Any, name: str, scores: NDArray[Any]) -> None:
+        super().__init__(indices)
+        self._name = name
+        self._population: int | None = None
+        if self.listed is None or len(scores) != len(self.listed):
+            self._population = len(scores)
+            if self.largest >= len(scores):
+                raise ValueError(
+                    f"there are {len(scores)} {name}, and indices up to {self.largest}; "
+                    "give one for each index, or one for each sample of the data"
+                )
+        own = self.listed is None or self._population is None
+        self.scores = scores if own else scores[self.listed]
+        listed = f", {self.text}" if self.text else ""
+        self.text = f"{name}=<{len(self.scores)} listed, {digest(self.scores)}>{listed}"
+
+    def count(self, population: int) -> int:
+        if self._population not in (None, population):
+            raise ValueError(
+                f"there are {self._population} {self._name}, but the data has {population} samples"
+            )
+        return super().count(population)
+
+
+def _freeze(sampler: object, **fields: object) -> None:
+    vars(sampler).update(fields)
+
+
+# A sampler's repr is part of a run's fingerprint, so its wording is part of the folder format.
+_immutable = dataclass(frozen=True, init=False, repr=False, eq=False)
+
+
+@_immutable
+class InOrder:
+    """Every sample once, or every one of `indices`, in the order given.
+
+    >>> Plan(torch.arange(9), batch_size=4, sampler=InOrder([7, 2, 5])).indices(0)
+    array([7, 2, 5])
+    """
+
+    _candidates: _Candidates
+
+    def __init__(self, indices: Any = None) -> None:
+        _freeze(self, _candidates=_Candidates(indices))
+
+    def _draw(self, population: int, key: int) -> Draw:
+        return Draw(
+            self._candidates.count(population),
+            lambda start, stop: self._candidates.at(np.arange(start, stop, dtype=np.int64)),
+        )
+
+    def __repr__(self) -> str:
+        return f"InOrder({self._candidates.text})"
+
+
+@_immutable
+class Shuffle:
+    """Every sample once, or every one of `indices`, in a new order each epoch.
+
+    >>> plan = Plan(torch.arange(9), batch_size=4, sampler=Shuffle(range(4)))
+    >>> sorted(plan.indices(0).tolist())
+    [0, 1, 2, 3]
+    """
+
+    _candidates: _Candidates
+
+    def __init__(self, indices: Any = None) -> None:
+        _freeze(self, _candidates=_Candidates(indices))
+
+    def _draw(self, population: int, key: int) -> Draw:
+        count = self._candidates.count(population)
+        order = Permutation(count, key)
+        return Draw(count, lambda start, stop: self._candidates.at(order.between(start, stop)))
+
+    def __repr__(self) -> str:
+        return f"Shuffle({self._candidates.text})"
+
+
+@_immutable
+class Weighted:
+    """`samples` draws for each epoch, each with a chance in proportion to its weight.
+
+    Give a weight for each sample of the data, or for each of `indices`. `samples` defaults to the
+    number of candidates; without replacement, to the number whose weight is above zero.
+
+    >>> Plan(torch.arange(3), batch_size=4, sampler=Weighted([0, 0, 1], samples=4)).indices(0)
+    array([2, 2, 2, 2])
+    """
+
+    _candidates: _Scored
+    _samples: int
+    _totals: (
+        NDArray[np.float64] | None
+    )  # running sums of the weights, when drawing with replacement
+
+    def __init__(
+        self,
+        weights: Any,
+        samples: int | None = None,
+        replacement: bool = True,
+        indices: Any = None,
+    ) -> None:
+        weights = vector("weights", weights).astype(np.float64, copy=False)
+        if (bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+            raise ValueError(
+                f"weights[{bad[0]}] is {weights[bad[0]]}; it must be finite and not negative"
+            )
+        candidates = _Scored(indices, "weights", weights)
+        scores = candidates.scores
+        possible = int(np.count_nonzero(scores))
+        if not possible:
+            raise ValueError("every weight is 0; at least one must be above 0")
+        default = len(scores) if replacement else possible
+        samples = default if samples is None else whole("samples", samples)
+        if not replacement and samples > possible:
+            raise ValueError(
+                f"samples is {samples}, but only {possible} weights are above 0; "
+                "ask for fewer, or draw with replacement"
+            )
+        totals = np.cumsum(scores / scores.max()) if replacement else None
+        _freeze(self, _candidates=candidates, _samples=samples, _totals=totals)
+
+    def _draw(self, population: int, key: int) -> Draw:
+        count = self._candidates.count(population)
+
+        @cache
+        def race() -> Indices:
+            # Efraimidis and Spirakis: order by exponential waiting times, with weights as rates.
+            with np.errstate(divide="ignore", invalid="ignore"):
+                waits = -np.log1p(-uniform(key, 0, count)) / self._candidates.scores
+            return np.argsort(waits, kind="stable")[: self._samples]
+
+        def between(start: int, stop: int) -> Indices:
+            if self._totals is None:
+                return self._candidates.at(race()[start:stop])
+            darts = uniform(key, start, stop) * self._totals[-1]
+            return self._candidates.at(np.searchsorted(self._totals, darts, side="right"))
+
+        return Draw(self._samples, between)
+
+    def __repr__(self) -> str:
+        return (
+            f"Weighted({self._candidates.text}, samples={self._samples}, "
+            f"replacement={self._totals is not None})"
+        )
+
+
+@_immutable
+class TokenBudget:
+    """Batches of similar lengths, in which longest length x count never exceeds `max_tokens`.
+
+    Each epoch has other batches in another order, so their number can differ a little.
+
+    >>> lengths = [500] * 16 + [2000] * 4
+    >>> Plan(torch.arange(20), sampler=TokenBudget(lengths, max_tokens=4000)).total_steps
+    4
+    """
+
+    _candidates: _Scored
+    _max_tokens: int
+
+    def __init__(self, lengths: Any, max_tokens: int, indices: Any = None) -> None:
+        candidates = _Scored(indices, "lengths", naturals("lengths", lengths))
+        max_tokens = whole("max_tokens", max_tokens)
+        longest = candidates.scores.argmax(0, keepdims=True)
+        if candidates.scores[longest[0]] > max_tokens:
+            raise ValueError(
+                f"sample {candidates.at(longest)[0]} has length {candidates.scores[longest[0]]}, "
+                f"above max_tokens={max_tokens}; shorten it, leave it out or raise the budget"
+            )
+        _freeze(self, _candidates=candidates, _max_tokens=max_tokens)
+
+    def _draw(self, population: int, key: int) -> Draw:
+        count = self._candidates.count(population)
+        lengths = np.maximum(self._candidates.scores, 1)
+        order = np.argsort(lengths * (1 + _JITTER * uniform(key, 0, count)), kind="stable")
+        batches = np.split(order, self._cuts(lengths[order]))
+        turns = Permutation(len(batches), mix(key, count)).between(0, len(batches))
+        batches = [batches[turn] for turn in turns]
+        indices = self._candidates.at(np.concatenate(batches))
+        bounds = np.cumsum([0, *map(len, batches)])
+        return Draw(count, lambda start, stop: indices[start:stop], bounds)
+
+    def _cuts(self, lengths: Indices) -> list[int]:
+        """Where to cut a row of lengths so that each piece is as long as the budget allows."""
+        cuts = [0]
+        while (start := cuts[-1]) < len(lengths):
+            longest = np.maximum.accumulate(
+                lengths[start : start + self._max_tokens // lengths[start]]
+            )
+            fits = longest * np.arange(1, len(longest) + 1) <= self._max_tokens
+            cuts.append(start + int(np.count_nonzero(fits)))
+        return cuts[1:-1]
+
+    def __repr__(self) -> str:
+        return f"TokenBudget({self._candidates.text}, max_tokens={self._max_tokens})"
+
+
+class Recorded:
+    """What a sampler from outside gave for one epoch: indices, or whole batches."""
+
+    def __init__(self, given: list[Any]) -> None:
+        self._bounds = None
+        if given and np.ndim(given[0]):
+            batches = [naturals(f"the sampler's batch {n}", batch) for n, batch in enumerate(given)]
+            self._bounds = np.cumsum([0, *map(len, batches)])
+            indices = np.concatenate(batches)
+        else:
+            indices = naturals("the sampler's output", given)
+        batching = () if self._bounds is None else (self._bounds,)
+        self._text = f"Recorded(<{len(indices)} listed, {digest(indices, *batching)}>)"
+        self._indices = indices.astype(np.min_scalar_type(indices.max()))  # kept for the whole run
+
+    def _draw(self, population: int, key: int) -> Draw:
+        if (largest := self._indices.max()) >= population:
+            raise ValueError(
+                f"the sampler gave index {largest}, but the data has {population} samples"
+            )
+        return Draw(
+            len(self._indices),
+            lambda start, stop: self._indices[start:stop].astype(np.int64),
+            self._bounds,
+        )
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+Sampler = InOrder | Shuffle | Weighted | TokenBudget | Recorded
