@@ -1,0 +1,124 @@
+"""From samples to a batch, and from one batch to another of the same structure."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from copy import copy
+from functools import partial
+from operator import setitem
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor | None]
+
+
+def fields(value: Any) -> dict[Any, Any] | None:
+    """The parts of a list, tuple, mapping or dataclass by their names; None for anything else."""
+    if isinstance(value, list | tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
+    """A container of the same kind as `like`, with other parts. The inverse of `fields`."""
+    if isinstance(like, list | tuple):
+        return type(like)(**parts) if hasattr(like, "_fields") else type(like)(parts.values())
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        return parts
+    container = copy(like)
+    put: Any = setitem if isinstance(like, Mapping) else object.__setattr__  # it may be frozen
+    for name, part in parts.items():
+        put(container, name, part)
+    return container
+
+
+def collate(samples: Sequence[Any], allocate: Allocate | None = None) -> Any:
+    """What torch's default_collate gives, sooner, and for dataclasses too.
+
+    `allocate` offers memory to stack into, which saves a worker one copy of the batch.
+    """
+    first = samples[0]
+    kind = type(first)
+    if kind is torch.Tensor and first.layout is torch.strided and not first.is_nested:
+        # Samples that differ in type or layout get what torch makes of them, wherever they are.
+        if allocate and all(s.dtype == first.dtype and _plain(s) for s in samples):
+            return torch.stack(
+                tuple(samples), out=allocate((len(samples), *first.shape), first.dtype)
+            )
+        return torch.stack(tuple(samples))
+    if kind is int and set(map(type, samples)) == {int}:
+        return torch.from_numpy(np.array(samples, dtype=np.int64))
+    if kind is np.ndarray and first.dtype.kind in "biufc":
+        return torch.from_numpy(np.ascontiguousarray(np.stack(samples)))
+    if kind is tuple or kind is list:
+        return [collate(column, allocate) for column in _columns(samples)]
+    return _by_field(samples, lambda _, column: collate(column, allocate))
+
+
+def _plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
+
+
+def _columns(samples: Sequence[Any]) -> Any:
+    if len(lengths := set(map(len, samples))) > 1:
+        raise ValueError(f"the samples hold lists of lengths {min(lengths)} to {max(lengths)}")
+    return zip(*samples, strict=True)
+
+
+def _by_field(samples: Sequence[Any], join: Callable[[Any, Sequence[Any]], Any]) -> Any:
+    first = samples[0]
+    if (names := fields(first)) is None:
+        return default_collate(samples)  # type: ignore[arg-type]
+    parts: list[Any] = [sample if type(sample) is dict else fields(sample) for sample in samples]
+    joined = {name: join(name, [part[name] for part in parts]) for name in names}
+    return rebuild([] if type(first) is tuple else first, joined)
+
+
+def pad_collate(pad_value: float | Mapping[Any, float] = 0) -> Callable[[Sequence[Any]], Any]:
+    """A `collate` that pads sequences at their end, to the longest in the batch.
+
+    A sequence is a tensor, an array or a list of numbers, anywhere in the sample. `pad_value` can
+    be a dict by field name or position; fields that it leaves out are padded with 0.
+
+    >>> pad_collate(-1)([([5, 6, 7], 0), ([8], 1)])
+    [tensor([[ 5,  6,  7],
+            [ 8, -1, -1]]), tensor([0, 1])]
+    """
+    return partial(_pad, pad_value)
+
+
+def _pad(pad_value: Any, samples: Sequence[Any]) -> Any:
+    by_name = isinstance(pad_value, Mapping)
+    if all(map(_is_sequence, samples)):
+        rows = [torch.as_tensor(s.copy() if isinstance(s, np.ndarray) else s) for s in samples]
+        dtype = max(rows, key=lambda row: (len(row) > 0, row.is_floating_point())).dtype
+        rows = [row.to(dtype) for row in rows]
+        return pad_sequence(rows, batch_first=True, padding_value=0 if by_name else pad_value)
+    if isinstance(samples[0], list) and all(isinstance(part, str) for part in samples[0]):
+        return list(samples)
+    return _by_field(
+        samples, lambda name, column: _pad(pad_value.get(name, 0) if by_name else pad_value, column)
+    )
+
+
+def _is_sequence(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, list) and all(isinstance(x, int | float | np.number) for x in value)
+
+
+def emptied(batch: Any) -> Any:
+    """A batch of the same structure with no samples in it."""
+    parts = fields(batch)
+    if parts is None:
+        return batch[:0] if isinstance(batch, torch.Tensor | np.ndarray) and batch.ndim else batch
+    if isinstance(batch, list | tuple) and all(isinstance(part, str | bytes) for part in batch):
+        return batch[:0]
+    return rebuild(batch, {name: emptied(part) for name, part in parts.items()})

@@ -1,0 +1,160 @@
+"""From a job to its batch. `Plan.batch`, loaders, workers and runs all come through here."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+from paceline.data import generators
+from paceline.data.collate import Allocate, collate
+from paceline.data.jobs import Job
+from paceline.data.seeding import Seed, Seeder
+from paceline.data.sources import Columns, Samples, open_source, tell_epoch
+from paceline.timeline.keys import key, words
+
+# Whose turn it last was to call set_epoch. Two plans can share a dataset, as for training and
+# validation, and each must find it at its own epoch without paying for a call on every batch.
+_last_told: list[object] = [None, None]
+
+
+class Reader:
+    """Makes batches as a pure function of their job. What it keeps between jobs is only cache."""
+
+    def __init__(
+        self,
+        data: Any,  # None for a stream, whose jobs carry their samples
+        transform: Callable[[Any], Any] | None,
+        collate: Callable[[Any], Any] | None,
+        seed: int,
+    ) -> None:
+        self._data, self._transform, self._collate, self._seed = data, transform, collate, seed
+        self._varies = callable(data) and not hasattr(data, "__len__")
+        self._source = None if data is None or self._varies else open_source(data)
+        self._source_epoch: int | None = None
+        self._token = object()
+        self._untouched = transform is None and collate is None
+        self._seeder = Seeder(repeatable=data is not None or self._untouched)
+        fixed = self._source if self._untouched else None
+        self._gather = fixed.gather if isinstance(fixed, Columns) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self._data, self._transform, self._collate, self._seed)
+
+    @property
+    def on_device(self) -> bool:
+        """Whether the data lies on an accelerator, out of the reach of workers."""
+        return self._source is not None and self._source.on_device
+
+    @property
+    def only_gathers(self) -> bool:
+        """Whether a batch is a copy of rows, with none of the user's code to run."""
+        return self._gather is not None
+
+    def source(self, epoch: int) -> Columns | Samples:
+        """The data of this epoch, told of the epoch."""
+        if self._varies and epoch != self._source_epoch:
+            self._source = self._source_epoch = None  # frees the old one first
+            with generators.keyed(key(self._seed, "data", epoch)):
+                data = self._data(epoch)
+            self._source, self._source_epoch = open_source(data), epoch
+            _last_told.clear()
+        assert self._source is not None
+        if isinstance(self._source, Samples) and _last_told != [self._token, epoch]:
+            with generators.keyed(key(self._seed, "set_epoch", epoch)):
+                tell_epoch(self._source.dataset, epoch)
+            _last_told[:] = self._token, epoch
+        return self._source
+
+    def size(self, epoch: int) -> int:
+        """How many samples the data has in this epoch, which `set_epoch` may change."""
+        return len(self.source(epoch))
+
+    def read(self, job: Job, allocate: Allocate | None = None) -> Any:
+        """The batch of this job. The caller's generators are left as they were."""
+        if self._gather is not None:
+            return self._gather(job.items)
+        pieces = job.pieces()
+        if self._varies and self._untouched and len(pieces) == 1:
+            source = self.source(pieces[0][0])
+            if isinstance(source, Columns):
+                return source.gather(job.items)
+        # Workers have one thread, and a sum over more threads rounds differently.
+        pools = thread_pools()
+        counts = [pool.num_threads for pool in pools]
+        try:
+            for pool in pools:
+                pool.set_num_threads(1)
+            return self._seeder.run(partial(self._make, job, pieces, allocate))
+        finally:
+            for pool, count in zip(pools, counts, strict=True):
+                pool.set_num_threads(count)
+
+    def _make(
+        self,
+        job: Job,
+        pieces: list[tuple[int, int, Any]],
+        allocate: Allocate | None,
+        seed: Seed | None,
+    ) -> Any:
+        samples = self._samples(job, *pieces[0], seed)
+        if len(pieces) > 1:
+            samples = [*samples, *self._samples(job, *pieces[1], seed)]
+        if seed:
+            seed(key(self._seed, "collate", *pieces[0][:2]))
+        try:
+            return self._collate(samples) if self._collate else collate(samples, allocate)
+        except Exception as error:
+            error.add_note(f"while collating {job}")
+            if not self._collate:
+                error.add_note("Sequences of unequal length need collate=pad_collate(0).")
+            raise
+
+    def _samples(self, job: Job, epoch: int, position: int, items: Any, seed: Seed | None) -> Any:
+        source = None if self._data is None else self.source(epoch)
+        # Either `given` holds the samples, or it holds what to ask of `dataset`.
+        dataset, given = None, items
+        if isinstance(source, Columns):
+            given = source.rows(items)
+        elif source is not None and source.reads_batches:
+            if seed:
+                seed(key(self._seed, "getitems", epoch, position))
+            try:
+                given = source.dataset.__getitems__(source.keys(items))
+            except Exception as error:
+                error.add_note(f"while reading {job}")
+                raise
+        elif source is not None:
+            dataset, given = source.dataset, source.keys(items)
+        transform = self._transform
+        if dataset is None and transform is None:
+            return given
+
+        if seed:
+            keys = words(key(self._seed, "sample", epoch), position, position + len(items)).tolist()
+        samples: list[Any] = []
+        try:
+            for sample in given:
+                if seed:
+                    seed(keys[len(samples)])
+                if dataset is not None:
+                    sample = dataset[sample]
+                samples.append(sample if transform is None else transform(sample))
+        except Exception as error:
+            at = len(samples)
+            place = f"stream position {position + at}" if source is None else f"index {items[at]}"
+            failure = error
+            if isinstance(error, StopIteration):  # it would end the caller's loop in silence
+                failure = RuntimeError("reading a sample raised StopIteration")
+            failure.add_note(f"while reading step {job.step}, epoch {epoch}, {place}")
+            raise failure  # noqa: B904
+        return samples
+
+
+@cache
+def thread_pools() -> list[Any]:
+    """The OpenMP pools of this process, which torch computes on."""
+    torch.get_num_threads()  # makes torch set its pool up now, not in the middle of a batch
+    # torch.set_num_threads would also change how MKL and oneDNN work from then on.
+    return list(ThreadpoolController().select(user_api="openmp").lib_controllers)
