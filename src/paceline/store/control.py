@@ -1,0 +1,170 @@
+"""Watching and steering a run from outside, through its folder alone."""
+
+import time
+from dataclasses import dataclass, field, fields
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from paceline.store import checkpoints, journal, lock, metrics, spreadsheet
+from paceline.store.commands import Letter
+from paceline.store.files import read_json
+from paceline.store.folder import Folder, PathLike
+
+LIVE = ("running", "paused")
+_POLL = 0.005
+
+
+@dataclass(frozen=True)
+class Status:
+    """How a run stands.
+
+    `status` is "running", "paused", "finished", "stopped", "interrupted" or "failed"; "dead" if its
+    process vanished without a word; or "new" if none has started in this fork or replay.
+    """
+
+    status: str
+    next_step: int
+    total_steps: int | None = None
+    epoch: int | None = None
+    reason: str | None = None  # why it ended
+    checkpoint: int | None = None  # the step that was saved last
+    seconds: float = 0.0  # spent training, in all processes together
+    seconds_left: float | None = None
+    updated: float | None = None  # Unix time of the last report; a slow step makes it old
+    started: float | None = None  # Unix time; when it changes, the metrics may have been rewound
+    pid: int | None = None
+    host: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # the latest value of each
+    rates: dict[str, float] = field(default_factory=dict)  # as the next step will use them
+    settings: dict[str, Any] = field(default_factory=dict)  # what `set` has put in force
+    knobs: dict[str, Any] = field(default_factory=dict)  # their defaults
+    optimizers: dict[str, int] = field(default_factory=dict)  # and how many groups each has
+
+
+class Control:
+    """Watches and steers the run in a folder, from any process that can reach its files.
+
+    Commands wait for the run's answer, and return the step at which they took effect. They raise
+    ValueError if refused, RuntimeError if no run is live, and TimeoutError after `timeout` seconds.
+
+    >>> with Run("runs/seen", Plan(torch.arange(6), batch_size=2), {}) as run:
+    ...     for step in run:
+    ...         run.log(size=len(step.batch))
+    >>> control = Control("runs/seen")
+    >>> control.status().status, control.metrics(since=2)
+    ('finished', [{'step': 2, 'epoch': 0, 'size': 2}])
+    """
+
+    def __init__(self, path: PathLike, timeout: float = 60) -> None:
+        self._folder = Folder.at(path)
+        self._timeout = timeout
+
+    @property
+    def path(self) -> Path:
+        """The run's folder."""
+        return self._folder.path
+
+    def pause(self) -> int:
+        """Hold the run when its step is finished."""
+        return self._send("pause", {})
+
+    def resume(self) -> int:
+        """Let a paused run go on."""
+        return self._send("resume", {})
+
+    def stop(self) -> int:
+        """Save and end the run. Started again, it goes on."""
+        return self._send("stop", {})
+
+    def snapshot(self, name: str | None = None) -> int:
+        """Save a checkpoint that is never pruned. It is on disk when this returns."""
+        return self._send("snapshot", {"name": name})
+
+    def set(self, /, **values: Any) -> int:
+        """Change `lr`, `lr_scale`, `weight_decay` or knobs. None lifts an earlier setting."""
+        plain = {key: v.item() if hasattr(v, "item") else v for key, v in values.items()}
+        return self._send("set", plain)
+
+    def status(self) -> Status:
+        """How the run stands, as of its last report: at most half a second and one step ago."""
+        return self._look()[0]
+
+    def metrics(self, since: int = 0) -> list[dict[str, Any]]:
+        """The logged rows from step `since` on."""
+        self._folder.read_manifest()
+        return list(chain.from_iterable(metrics.read(self._folder.metrics, since)))
+
+    def journal(self) -> list[dict[str, Any]]:
+        """Every entry, with its `step`, `event` and `time`, in the order of writing."""
+        self._folder.read_manifest()
+        return journal.read(self._folder.journal)
+
+    def checkpoints(self) -> list[checkpoints.Checkpoint]:
+        """The checkpoints and snapshots, newest first: `step`, `name`, `snapshot` and `path`."""
+        self._folder.read_manifest()
+        return checkpoints.listed(self._folder)
+
+    def epochs(self) -> list[dict[str, Any]]:
+        """The plan, as runs of equal `epochs` with their `steps`, `samples` and `batch_size`."""
+        return self._folder.read_manifest()["epochs"]  # type: ignore[no-any-return]
+
+    def export(self, file: IO[str]) -> None:
+        """Write the metrics as CSV to a text file that was opened with newline=""."""
+        self._folder.read_manifest()
+        spreadsheet.write(self._folder.metrics, file)
+
+    def _look(self) -> tuple[Status, str | None]:
+        """The status, and the token of the live process if there is one."""
+        total_steps = self._folder.read_manifest()["plan"]["steps"]
+        # The lock is looked at on both sides of the report, as the run may start or end between.
+        holder = lock.holder(self._folder)
+        report = read_json(self._folder.status)
+        holder = holder or lock.holder(self._folder)
+        if not report:
+            saved = [checkpoint.step for checkpoint in checkpoints.listed(self._folder)]
+            report = {"status": "new", "next_step": max(saved, default=0)}
+            report["total_steps"] = total_steps
+        if holder is None and report["status"] in LIVE:
+            report["status"] = "dead"
+        elif holder and holder["token"] != report.get("token"):
+            report |= {**holder, "status": "running", "reason": None}  # it is still loading
+        known = {each.name for each in fields(Status)}
+        status = Status(**{name: value for name, value in report.items() if name in known})
+        return status, holder.get("token") if holder and status.status in LIVE else None
+
+    def _send(self, command: str, arguments: dict[str, Any]) -> int:
+        status, token = self._look()
+        if token is None:
+            raise RuntimeError(f"cannot {command}: the run in {self.path} is {_gone(status)}")
+        letter = Letter(self._folder.commands, token, command, arguments)
+        deadline = time.monotonic() + self._timeout
+        try:
+            while True:
+                alive = (lock.holder(self._folder) or {}).get("token") == token
+                if answer := letter.answer():
+                    break
+                if not alive:
+                    raise RuntimeError(
+                        f"the run in {self.path} did not answer: it is {_gone(self.status())}"
+                    )
+                # Once the run has taken a command it will be carried out, so see it through.
+                if time.monotonic() > deadline and letter.withdraw():
+                    if answer := letter.answer():
+                        break
+                    raise TimeoutError(
+                        f"the run in {self.path} did not finish a step within {self._timeout:g} s; "
+                        f"{command} was withdrawn"
+                    )
+                time.sleep(_POLL)
+        finally:
+            letter.withdraw()
+        if "refused" in answer:
+            raise ValueError(f"{command} was refused: {answer['refused']}")
+        return int(answer["step"])
+
+
+def _gone(status: Status) -> str:
+    if status.status in LIVE:
+        return "in the hands of a new process"
+    return f"{status.status} at step {status.next_step}, and not running"

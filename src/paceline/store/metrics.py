@@ -1,0 +1,95 @@
+"""metrics.jsonl: one line for each logged step, in the order of the steps."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from pydantic_core import from_json
+
+from paceline.store.files import write_at
+
+Row = dict[str, Any]
+
+_CHUNK = 2**18
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def read(path: Path, since: int = 0) -> Iterator[list[Row]]:
+    """The rows from step `since` on, a chunk at a time. A torn last line is left out."""
+    if not path.exists():
+        return
+    with open(path, "rb") as file:
+        file.seek(offset_of(file, since) if since > 0 else 0)
+        while chunk := file.read(_CHUNK) + file.readline():
+            lines = chunk[: chunk.rfind(b"\n") + 1]
+            try:
+                yield from_json(b"[" + lines.rstrip().replace(b"\n", b",") + b"]")
+            except ValueError:
+                rows = [_row(line) for line in lines.splitlines(keepends=True) if line.strip()]
+                if None in rows:
+                    warnings.warn(f"{path} has damaged lines, which are left out", stacklevel=1)
+                yield [row for row in rows if row]
+            if len(lines) < len(chunk):
+                return  # the rest of that line may arrive meanwhile, and is no row by itself
+
+
+def _row(line: bytes) -> Row | None:
+    with suppress(ValueError):
+        if line.endswith(b"\n") and isinstance(row := from_json(line), dict) and "step" in row:
+            return row
+    return None
+
+
+def offset_of(file: IO[bytes], step: int) -> int:
+    """Where the last whole row before this step ends, by bisection over the file's bytes."""
+    return _last_before(file, step)[1]
+
+
+def _last_before(file: IO[bytes], step: int) -> tuple[int, int, Row | None]:
+    found: tuple[int, int, Row | None] = (0, 0, None)
+    low, high = 0, file.seek(0, os.SEEK_END)
+    while low < high:
+        middle = (low + high) // 2
+        file.seek(max(middle - 1, 0))
+        if middle:
+            file.readline()
+        while (line := file.readline()) and not (row := _row(line)):
+            pass
+        if line and row and row["step"] < step:
+            low = file.tell()
+            found = (low - len(line), low, row)
+        else:
+            high = middle
+    return found
+
+
+class Writer:
+    """Appends rows, after taking back those from step `start` on."""
+
+    def __init__(self, path: Path, start: int) -> None:
+        self._path = path
+        with open(path, "a+b") as file:
+            self._last_at, self._size, self._last = _last_before(file, start)
+            if self._size != file.seek(0, os.SEEK_END):
+                file.truncate(self._size)
+
+    def append(self, rows: list[Row]) -> list[Row]:
+        """Write rows, and return them as written: one for the last step again is merged into it."""
+        offset = self._size
+        if self._last and rows and rows[0]["step"] == self._last["step"]:
+            merged = self._last | rows[0]
+            if merged == self._last:
+                rows = rows[1:]
+            else:
+                rows, offset = [merged, *rows[1:]], self._last_at
+        if rows:
+            # One call for all rows. Quotes in names are escaped, so this text is always a seam.
+            text = _encode(rows)[1:-1].replace('},{"step":', '}\n{"step":')
+            write_at(self._path, offset, f"{text}\n".encode())
+            self._last, self._last_at = rows[-1], offset + text.rfind("\n") + 1
+            self._size = offset + len(text) + 1
+        return rows
