@@ -1,0 +1,66 @@
+"""PyTorch training runs that can be counted, previewed, steered and resumed exactly."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from paceline.store.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from paceline.data.collate import pad_collate as pad_collate
+    from paceline.data.episodes import Episodes as Episodes
+    from paceline.data.plan import Plan as Plan
+    from paceline.data.stream import Stream as Stream
+    from paceline.fit_loop import fit as fit
+    from paceline.run.rules import EarlyStopping as EarlyStopping
+    from paceline.run.rules import KeepBest as KeepBest
+    from paceline.run.rules import RequireFinite as RequireFinite
+    from paceline.run.rules import Threshold as Threshold
+    from paceline.run.rules import TimeLimit as TimeLimit
+    from paceline.run.run import Run as Run
+    from paceline.run.state import load as load
+    from paceline.run.step import Step as Step
+    from paceline.store.control import Control as Control
+    from paceline.timeline.fingerprint import PlanChanged as PlanChanged
+    from paceline.timeline.intervals import Interval as Interval
+    from paceline.timeline.intervals import at as at
+    from paceline.timeline.intervals import every as every
+    from paceline.timeline.intervals import per_epoch as per_epoch
+    from paceline.timeline.samplers import InOrder as InOrder
+    from paceline.timeline.samplers import Shuffle as Shuffle
+    from paceline.timeline.samplers import TokenBudget as TokenBudget
+    from paceline.timeline.samplers import Weighted as Weighted
+    from paceline.timeline.splits import RotatingFolds as RotatingFolds
+    from paceline.timeline.splits import Tasks as Tasks
+    from paceline.timeline.splits import holdout as holdout
+    from paceline.timeline.splits import kfold as kfold
+
+# Names load at first use, so that `paceline pause` need not wait for torch.
+_MODULES = {
+    "data.collate": ["pad_collate"],
+    "data.episodes": ["Episodes"],
+    "data.plan": ["Plan"],
+    "data.stream": ["Stream"],
+    "fit_loop": ["fit"],
+    "run.rules": ["EarlyStopping", "KeepBest", "RequireFinite", "Threshold", "TimeLimit"],
+    "run.run": ["Run"],
+    "run.state": ["load"],
+    "run.step": ["Step"],
+    "store.control": ["Control"],
+    "timeline.fingerprint": ["PlanChanged"],
+    "timeline.intervals": ["Interval", "at", "every", "per_epoch"],
+    "timeline.samplers": ["InOrder", "Shuffle", "TokenBudget", "Weighted"],
+    "timeline.splits": ["RotatingFolds", "Tasks", "holdout", "kfold"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+if not TYPE_CHECKING:  # a type checker would accept any misspelt name if it saw these
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"paceline.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""Ways into paceline from other libraries. Each needs its own extra."""

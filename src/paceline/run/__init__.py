@@ -1,0 +1,1 @@
+"""The live run: steps, checkpoints, steering and ranks."""

@@ -1,0 +1,63 @@
+"""Moving batches to a device, and keying its random generator."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from paceline.data import generators
+from paceline.data.collate import fields, rebuild
+from paceline.run.wrappers import modules_in
+
+
+class Device:
+    """Where the run computes: `device` if given, or else wherever the state's modules are."""
+
+    def __init__(self, device: torch.device | str | int | None, state: Mapping[str, Any]) -> None:
+        self.target = None if device is None else torch.empty(0, device=device).device
+        tensors = chain.from_iterable(module.parameters(False) for module in modules_in(state))
+        devices = [self.target] if self.target else []
+        devices += [tensor.device for tensor in tensors]
+        self.accelerator = next((d for d in devices if d.type not in ("cpu", "meta")), None)
+        self._stream: Any = None
+        if self.target is not None and self.target.type == "cuda":
+            self._stream = torch.cuda.Stream(self.target)  # type: ignore[no-untyped-call]
+
+    def seed(self, key: int) -> None:
+        """Key the global generators, and the device's."""
+        generators.seed_all(key)
+        if self.accelerator is None:
+            return
+        if self.accelerator.type == "cuda":
+            torch.cuda.default_generators[self.accelerator.index].manual_seed(key)
+        else:
+            torch.get_device_module(self.accelerator).manual_seed(key)
+
+    @contextmanager
+    def generators_kept(self) -> Iterator[None]:
+        """Leave the global generators, and the device's, as they were."""
+        devices = [self.accelerator] if self.accelerator else []
+        kind = self.accelerator.type if self.accelerator else "cuda"
+        with generators.keyed(0), torch.random.fork_rng(devices, bool(devices), device_type=kind):
+            yield
+
+    def move(self, batch: Any) -> Any:
+        """The batch on the device. On CUDA the copy runs beside the work that is still queued."""
+        if self.target is None:
+            return batch
+        if isinstance(batch, torch.Tensor):
+            if self._stream is None or not batch.is_cpu or batch.layout is not torch.strided:
+                return batch.to(self.target)
+            current = torch.cuda.current_stream(self.target)
+            with torch.cuda.stream(self._stream):
+                moved = batch.pin_memory().to(self.target, non_blocking=True)
+            current.wait_stream(self._stream)
+            moved.record_stream(current)  # or its memory could be reused while it is still read
+            return moved
+        parts = None if isinstance(batch, PackedSequence) else fields(batch)
+        if parts is None:
+            return batch.to(self.target) if hasattr(batch, "to") else batch
+        return rebuild(batch, {name: self.move(part) for name, part in parts.items()})

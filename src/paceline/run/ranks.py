@@ -1,0 +1,75 @@
+"""How the ranks of a run agree. With one rank, every answer is its own.
+
+Each method is a collective: unless every rank calls it, at the same point, they wait for ever.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """The processes of torch.distributed's default group, if it has been set up."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+        self._group: Any = None
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+            # A group of its own, on the CPU, so that agreeing never waits for a device.
+            self._group = dist.new_group(backend="gloo")
+            self._numbers = torch.zeros(2, dtype=torch.float64, device="cpu")
+            self._view = self._numbers.numpy()
+
+    def close(self) -> None:
+        """Leave the group. A rank that still waits in it gets an error, and so ends too."""
+        if self._group is not None and dist.is_initialized():
+            dist.destroy_process_group(self._group)
+        self._group = None
+
+    def agree(self, flag: bool, seconds: float) -> tuple[bool, float]:
+        """Whether any rank raised the flag, and rank 0's clock: the one message of a plain step."""
+        self._view[:] = flag, 0.0 if self.rank else seconds
+        dist.all_reduce(self._numbers, group=self._open())
+        flags, seconds = self._view.tolist()
+        return flags > 0, seconds
+
+    def table(self, *numbers: float) -> list[list[float]]:
+        """These numbers from every rank."""
+        if self.size == 1:
+            return [list(numbers)]
+        table = torch.zeros(self.size, len(numbers), dtype=torch.float64, device="cpu")
+        table.numpy()[self.rank] = numbers
+        dist.all_reduce(table, group=self._open())
+        return table.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Any value from every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._open())
+        return values
+
+    def first(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0. Every rank gets its result, or its error."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                outcome[0] = action()
+            except Exception as error:
+                outcome[1] = error
+        result, failure = self.gather(outcome)[0]
+        if failure is not None:
+            raise outcome[1] or failure
+        return result  # type: ignore[no-any-return]
+
+    def _open(self) -> Any:
+        if self._group is None:
+            raise RuntimeError("on several ranks, use a run only inside its `with` block")
+        return self._group

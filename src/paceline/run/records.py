@@ -1,0 +1,182 @@
+"""Rank 0's paperwork: the lock, the manifest, the journal, the metrics and the status."""
+
+import platform
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from paceline.data.plan import Plan
+from paceline.store import checkpoints, journal, metrics, spreadsheet
+from paceline.store.commands import Mailbox
+from paceline.store.files import read_json, write_json
+from paceline.store.folder import Folder
+from paceline.store.lock import Lock
+from paceline.store.metrics import Row
+from paceline.store.version import __version__
+from paceline.timeline.describe import outline
+from paceline.timeline.fingerprint import Fingerprint, PlanChanged, difference, is_longer
+
+
+class Sink(Protocol):
+    """Anything that wants a copy of the metrics. A `close` method is called if there is one."""
+
+    def write(self, rows: list[dict[str, Any]]) -> None:
+        """Take rows in the order of their steps. One for an earlier step again replaces it."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run goes on from."""
+
+    checkpoint: Path | None = None
+    index: dict[str, Any] | None = None
+    entries: Sequence[journal.Entry] = ()
+
+
+class Records:
+    """With no folder, it keeps the metrics in memory and nothing else."""
+
+    def __init__(self, folder: Folder | None, sinks: Sequence[Sink]) -> None:
+        self._folder, self._sinks = folder, list(sinks)
+        self._rows: list[Row] = []
+        self._resumed: checkpoints.Checkpoint | None = None
+        self._holder: dict[str, Any] = {}
+        self._journal: journal.Journal | None = None
+        self._writer: metrics.Writer | None = None
+        self._csv_is_stale = False
+        self._failed_sinks: set[int] = set()
+        self.mailbox: Mailbox | None = None
+        self.latest: dict[str, float] = {}
+
+    def open(
+        self, plan: Plan, fingerprint: Fingerprint, stack: ExitStack, *, reopen: bool
+    ) -> Start:
+        """Lock the folder and find the checkpoint to go on from. A refusal changes nothing."""
+        folder = self._folder
+        for sink in self._sinks:
+            stack.callback(getattr(sink, "close", lambda: None))
+        if folder is None:
+            return Start()
+        if not folder.is_vacant():
+            folder.read_manifest()
+        folder.path.mkdir(parents=True, exist_ok=True)
+        lock = Lock(folder)
+        stack.callback(lock.release)
+        self._holder = {**lock.holder, "started": time.time()}
+        self._manifest = {
+            "plan": fingerprint,
+            "epochs": outline(plan._timeline),
+            "versions": _versions(),
+        }
+        if folder.is_vacant():
+            folder.write_manifest(self._manifest)
+        old = folder.read_manifest()
+        found = checkpoints.newest_whole(checkpoints.listed(folder))
+        self._resumed, index = found or (None, None)
+        report = read_json(folder.status)
+        if found is None and report.get("checkpoint") is not None:
+            raise FileNotFoundError(
+                f"{folder.path} was saved at step {report['checkpoint']}, but its checkpoints are "
+                "gone; put them back, or use a new folder to start from step 0"
+            )
+        _check_plan(old["plan"], fingerprint, plan, index, reopen=reopen)
+        self._manifest = old | {"plan": fingerprint, "epochs": self._manifest["epochs"]}
+        if index and index["step"] == report.get("next_step"):
+            self.latest = report.get("metrics", {})
+        return Start(found[0].path if found else None, index, journal.read(folder.journal))
+
+    def begin(self, step: int) -> None:
+        """The state is loaded, so the run is sure to start: take back what lies ahead of it."""
+        if (folder := self._folder) is None:
+            return
+        if self._manifest != folder.read_manifest():
+            folder.write_manifest(self._manifest)
+        checkpoints.tidy(folder, self._resumed)
+        self._journal = journal.Journal(folder.journal)
+        self._writer = metrics.Writer(folder.metrics, step)
+        self._csv_is_stale = (
+            not folder.csv.exists() or folder.csv.stat().st_mtime <= folder.metrics.stat().st_mtime
+        )
+        self.mailbox = Mailbox(folder.commands, self._holder["token"])
+
+    def note(self, step: int, event: str, **details: Any) -> None:
+        if self._journal is not None:
+            self._journal.add(step, event, **details)
+
+    def write(self, rows: list[Row]) -> None:
+        if self._writer is not None:
+            rows = self._writer.append(rows)
+        elif self._folder is None:
+            rows = extend(self._rows, rows)
+        if not rows:
+            return
+        self._csv_is_stale = True
+        for row in rows:
+            self.latest.update(row)
+        del self.latest["step"], self.latest["epoch"]
+        for sink in self._sinks:
+            try:
+                sink.write([dict(row) for row in rows])
+            except Exception as error:  # a tracker that is down must not cost the run
+                if id(sink) not in self._failed_sinks:
+                    warnings.warn(f"{sink!r} failed, and may miss rows: {error!r}", stacklevel=1)
+                self._failed_sinks.add(id(sink))
+
+    def rows(self) -> list[Row]:
+        if self._folder is None:
+            return [dict(row) for row in self._rows]
+        return list(chain.from_iterable(metrics.read(self._folder.metrics)))
+
+    def report(self, report: dict[str, Any]) -> None:
+        if self._folder is not None and self._writer is not None:
+            write_json(self._folder.status, {**report, **self._holder, "updated": time.time()})
+
+    def export(self) -> None:
+        if self._folder is not None and self._csv_is_stale:
+            spreadsheet.refresh(self._folder.metrics, self._folder.csv)
+            self._csv_is_stale = False
+
+
+def extend(rows: list[Row], more: list[Row]) -> list[Row]:
+    """Append to `rows`, merging a second row for its last step. Return the rows as added."""
+    if rows and more and more[0]["step"] == rows[-1]["step"]:
+        more = [rows.pop() | more[0], *more[1:]]
+    rows += more
+    return more
+
+
+def _check_plan(
+    old: Fingerprint, new: Fingerprint, plan: Plan, index: dict[str, Any] | None, *, reopen: bool
+) -> None:
+    if (change := difference(old, new)) is None:
+        return
+    cure = "restore the plan, or use a new folder"
+    if is_longer(old, new):
+        timeline = plan._timeline
+        step, samples, epochs = (
+            (index[k] for k in ("step", "samples", "epochs")) if index else (0, 0, 0)
+        )
+        finished = difference(old, new, epochs)
+        if not (finished or timeline.provisional or timeline.samples_before(step) == samples):
+            finished = f"step {step - 1} is finished, and would now hold other samples"
+        if reopen and not finished:
+            return
+        change, cure = finished or change, cure if finished else "pass reopen=True to go on longer"
+    raise PlanChanged(f"the plan is not the one that this run was started with: {change}; {cure}")
+
+
+def _versions() -> dict[str, str]:
+    return {
+        "paceline": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+    }

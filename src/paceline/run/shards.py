@@ -1,0 +1,64 @@
+"""Sharded tensors, through torch.distributed.checkpoint. Imported only for sharded state."""
+
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+# All that the metadata of a checkpoint of tensors refers to. None of it does more than hold data.
+_DATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, v in vars(torch).items() if isinstance(v, torch.dtype))},
+    "pathlib": {"PosixPath", "WindowsPath"},
+    "pathlib._local": {"PosixPath", "WindowsPath"},
+}
+
+
+class _DataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _DATA_CLASSES.get(module, ()):
+            raise ValueError(f"the checkpoint's metadata would run {module}.{name}; it is refused")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]
+    """Reads the metadata, which is a pickle, without running anything that it names."""
+
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
+        with open(Path(self.path) / ".metadata", "rb") as file:
+            metadata = _DataUnpickler(file).load()
+        # Anything but a tensor would be stored as a pickle of its own.
+        if not all(type(m) is TensorStorageMetadata for m in metadata.state_dict_metadata.values()):
+            raise ValueError("the checkpoint's shards hold more than tensors; it is refused")
+        return metadata
+
+
+def save(shards: dict[str, Any], path: Path, group: Any) -> None:
+    """Write this rank's shards. A collective over `group`."""
+    try:
+        dcp.save(shards, checkpoint_id=path, process_group=group, no_dist=group is None)  # type: ignore[attr-defined]
+    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        raise next(iter(error.failures.values()))[0] from error
+
+
+def load(templates: dict[str, Any], path: Path) -> None:
+    """Fill tensors that are sharded in any way, or not at all. Each rank reads for itself."""
+    reader = _Reader(path)
+    reader.read_metadata()  # torch would bury a refusal in an error of its own
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*single process")
+        dcp.load(templates, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]

@@ -1,0 +1,170 @@
+"""The user's state: from live objects to plain data, and from a checkpoint back into them."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paceline.run import codec
+from paceline.run.wrappers import imported, plain_name
+from paceline.store import checkpoints
+from paceline.store.folder import Folder, PathLike
+
+STATE_FILE = "state.pt"
+
+
+def rank_file(rank: int) -> str:
+    """Holds those entries of a rank's state that differ from rank 0's."""
+    return f"rank-{rank}.pt"
+
+
+def check(state: Any) -> None:
+    """Refuse a state that could not be restored in place."""
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"state is a {type(state).__name__}; it must be a dict, as dict(model=model)"
+        )
+    for name, value in state.items():
+        if not isinstance(name, str):
+            raise TypeError(f"state has the key {name!r}; its keys must be text")
+        if not (isinstance(value, dict) or _is_stateful(value)):
+            raise TypeError(
+                f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place; "
+                "put it inside a dict, or give it state_dict and load_state_dict"
+            )
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def capture(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Each entry's state dict. Tensors are still the live ones."""
+    check(state)
+    return {name: _state_dict(value) for name, value in state.items()}
+
+
+def _state_dict(value: Any) -> Any:
+    if not _is_stateful(value):
+        return dict(value)
+    saved = value.state_dict()
+    if isinstance(value, nn.Module):
+        return _renamed(saved, {key: plain_name(value, key) for key in _keys(saved)})
+    return saved
+
+
+def _keys(weights: Any) -> list[str]:
+    return [*weights, *getattr(weights, "_metadata", ())]
+
+
+def _renamed(weights: Any, names: dict[str, str]) -> Any:
+    renamed: Any = OrderedDict((names.get(key, key), value) for key, value in weights.items())
+    versions = getattr(weights, "_metadata", {})
+    renamed._metadata = {names.get(key, key): value for key, value in versions.items()}
+    return renamed
+
+
+def read(path: Path, state: Mapping[str, Any], *, rank: int = 0) -> dict[str, Any]:
+    """The entries of a checkpoint that `state` has, laid out over ranks as its tensors are."""
+    saved = torch.load(path / STATE_FILE, map_location="cpu", weights_only=True)
+    if rank and (path / rank_file(rank)).exists():
+        saved |= torch.load(path / rank_file(rank), map_location="cpu", weights_only=True)
+    if missing := [name for name in state if name not in saved]:
+        raise KeyError(f"state has {missing[0]!r}, but {path} holds only {list(saved)}")
+    sharded = imported("torch.distributed.tensor", "DTensor")
+    live = {name: _state_dict(v) for name, v in state.items() if isinstance(v, nn.Module)}
+    shards: dict[str, torch.Tensor] = {}
+
+    def tensor(where: codec.Path, value: Any) -> Any:
+        like: Any = _counterpart(state, live, where) if sharded else None
+        shape = value.shape if torch.is_tensor(value) else torch.Size(value[1])
+        spread = isinstance(like, sharded) and like.shape == shape
+        if torch.is_tensor(value) and spread:
+            from torch.distributed.tensor import distribute_tensor
+
+            return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+        if torch.is_tensor(value):
+            return value
+        name, _, dtype = value
+        shards[name] = (
+            torch.empty_like(like, dtype=dtype) if spread else torch.empty(shape, dtype=dtype)
+        )
+        return shards[name]
+
+    decoded = {name: codec.decode(saved[name], tensor, (name,)) for name in state}
+    if shards:
+        from paceline.run.shards import load as load_shards
+
+        load_shards(shards, path)
+    return decoded
+
+
+def _counterpart(state: Mapping[str, Any], live: dict[str, Any], where: codec.Path) -> Any:
+    """The live tensor that a saved one belongs with. A fresh optimizer has only its parameters."""
+    owner = state[where[0]]
+    try:
+        if isinstance(owner, Optimizer):
+            parameters = [p for group in owner.param_groups for p in group["params"]]
+            return parameters[where[2]] if where[1] == "state" else None
+        found = live.get(where[0], owner)
+        for part in where[1:]:
+            found = found[part]
+    except (LookupError, TypeError):
+        return None
+    return found
+
+
+def restore(state: Mapping[str, Any], saved: dict[str, Any]) -> None:
+    """Load what `read` gave into the live objects."""
+    for name, value in state.items():
+        try:
+            if isinstance(value, nn.Module):
+                names = {plain_name(value, key): key for key in _keys(value.state_dict())}
+                value.load_state_dict(_renamed(saved[name], names))
+            elif _is_stateful(value):
+                value.load_state_dict(saved[name])
+            else:
+                value.clear()
+                value.update(saved[name])
+        except Exception as error:
+            error.add_note(f"while loading state[{name!r}] from its checkpoint")
+            raise
+
+
+def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) -> int:
+    """Load a run's newest checkpoint, or a step or a named snapshot, and return its step.
+
+    `state` may hold only some of the run's entries, such as its model. Nothing is written.
+
+    >>> with Run("runs/loaded", Plan(torch.arange(6), batch_size=2), {"seen": {}}) as run:
+    ...     for step in run:
+    ...         run.state["seen"]["last"] = step.index
+    >>> seen = {}
+    >>> load("runs/loaded", {"seen": seen}), seen
+    (3, {'last': 2})
+    """
+    check(state)
+    folder = Folder.at(path)
+    folder.read_manifest()
+    for attempts_left in (2, 1, 0):
+        saved = checkpoints.listed(folder)
+        try:
+            found = checkpoints.newest_whole(
+                c for c in saved if at is None or at in (c.step, c.name)
+            )
+            entries = found and read(found[0].path, state)
+            break
+        except (FileNotFoundError, ValueError):
+            # A live run may have pruned or replaced it meanwhile.
+            if not attempts_left or saved == checkpoints.listed(folder):
+                raise
+    if found is None:
+        held = ", ".join(repr(c.name or c.step) for c in saved) or "none"
+        wanted = "checkpoint" if at is None else f"checkpoint or snapshot {at!r}"
+        raise FileNotFoundError(f"{folder.path} has no {wanted} (it has: {held})")
+    restore(state, entries or {})
+    return found[0].step

@@ -1,0 +1,106 @@
+"""Modules inside torch.compile, DistributedDataParallel and fully_shard."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def imported(module: str, name: str) -> Any:
+    """A class for `isinstance`, without the second that its import takes when nobody uses it."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def modules_in(state: Mapping[str, Any], kind: Any = nn.Module) -> list[Any]:
+    """Every module of this kind in the state, at any depth, parents first."""
+    roots = [value for value in state.values() if isinstance(value, nn.Module)]
+    return list(
+        {id(m): m for root in roots for m in root.modules() if isinstance(m, kind)}.values()
+    )
+
+
+def sharded_in(state: Mapping[str, Any]) -> list[Any]:
+    kind = imported("torch.distributed.fsdp", "FSDPModule")
+    return modules_in(state, kind) if kind else []
+
+
+def plain_name(module: nn.Module, key: str) -> str:
+    """A key of `module.state_dict()`, as it would be with no wrapper at any depth."""
+    compiled = imported("torch._dynamo.eval_frame", "OptimizedModule")
+    kept = []
+    current: nn.Module | None = module
+    for part in key.split("."):
+        wraps = isinstance(current, DistributedDataParallel | nn.DataParallel) and part == "module"
+        if not (wraps or (isinstance(current, compiled) and part == "_orig_mod")):
+            kept.append(part)
+        current = None if current is None else current._modules.get(part)
+    return ".".join(kept)
+
+
+@contextmanager
+def no_gradient_sync(state: Mapping[str, Any]) -> Iterator[None]:
+    """Let gradients pile up on this rank."""
+    with ExitStack() as stack:
+        for module in modules_in(state, DistributedDataParallel):
+            stack.enter_context(module.no_sync())
+        for module in sharded_in(state):
+            module.set_requires_gradient_sync(False, recurse=False)
+            stack.callback(module.set_requires_gradient_sync, True, recurse=False)
+        yield
+
+
+def share_buffers(state: Mapping[str, Any]) -> None:
+    """Give every rank rank 0's batch statistics, as the wrapper's next forward pass would."""
+    for wrapper in modules_in(state, DistributedDataParallel):
+        if wrapper.broadcast_buffers and (buffers := wrapper.modules_buffers):
+            for buffer in buffers:
+                dist.broadcast(buffer.data, group=wrapper.process_group, group_src=0)
+
+
+class _Probe(nn.Module):
+    """A stand-in whose gradients arrive last parameter first, as a real model's roughly do."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, _: object) -> torch.Tensor:
+        trained = [p for p in self.model.parameters() if p.requires_grad]
+        return torch.stack([p.real.sum(dtype=torch.float32) for p in trained]).sum() * 0
+
+
+def settle_buckets(state: Mapping[str, Any]) -> None:
+    """Make DDP rebuild its buckets now, with one throwaway backward pass.
+
+    It does so after its first pass in each process. From three ranks on, the layout of the buckets
+    decides the order of the sums, so a resumed run's first step would round differently.
+    """
+    for wrapper in modules_in(state, DistributedDataParallel):
+        if wrapper.process_group.size() < 3:
+            continue
+        model = wrapper.module
+        if wrapper.static_graph or any(getattr(m, "sparse", False) for m in model.modules()):
+            warnings.warn(
+                "DistributedDataParallel with static_graph or sparse gradients rebuilds its "
+                "buckets after the first step, so a resumed run can round differently; to cure "
+                "that, use find_unused_parameters=True without static_graph",
+                stacklevel=1,
+            )
+        elif not wrapper.find_unused_parameters:
+            gradients = [(p, p.grad) for p in model.parameters()]
+            for parameter, _ in gradients:
+                parameter.grad = None
+            wrapper.module = _Probe(model)
+            try:
+                with torch.enable_grad():
+                    wrapper(None).backward()
+            finally:
+                wrapper.module = model
+                for parameter, gradient in gradients:
+                    parameter.grad = gradient

@@ -1,0 +1,18 @@
+import os
+
+import torch
+from hypothesis import HealthCheck, settings
+
+# Tests run side by side and start processes of their own, so each keeps to one thread.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
