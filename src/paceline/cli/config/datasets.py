@@ -1,0 +1,52 @@
+"""What a config need not say about its data, because the data can tell."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from paceline.data.sources import Columns, open_source
+from paceline.data.stream import Stream
+
+FACTS = ("n", "labels", "data_source")
+
+
+def facts(data: Any) -> dict[str, Callable[[], Any]]:
+    """The `FACTS`, each worked out only if a target has an argument of that name."""
+    return {
+        "n": partial(size_of, data),
+        "labels": cache(partial(_labels_of, data)),
+        "data_source": lambda: data,
+    }
+
+
+def varies_by_epoch(data: Any) -> bool:
+    return callable(data) and not hasattr(data, "__len__")
+
+
+def size_of(data: Any) -> int | None:
+    """The number of samples, or None for a stream or a function of the epoch."""
+    if isinstance(data, Stream | IterableDataset) or varies_by_epoch(data):
+        return None
+    return len(open_source(data))
+
+
+def _labels_of(data: Any) -> Any:
+    """The second item of each sample, without reading the first where that can be done."""
+    if size_of(data) is not None:
+        source = open_source(data)
+        everything = np.arange(len(source))
+        if isinstance(source, Columns):
+            if isinstance(columns := source.gather(everything[:1]), list) and len(columns) > 1:
+                blocks = np.array_split(everything, len(everything) // 1024 + 1)
+                return np.concatenate([np.asarray(source.gather(block)[1]) for block in blocks])
+        elif hasattr(source.dataset, "targets"):
+            return np.asarray(source.dataset.targets)[source.keys(everything)]
+        elif isinstance(sample := data[0], tuple | list) and len(sample) > 1:
+            return np.array([data[index][1] for index in range(len(data))])
+    raise ValueError(
+        "it needs the data's labels, and finds neither (input, label) pairs nor `.targets`; "
+        "give the labels or weights as a list or a file"
+    )

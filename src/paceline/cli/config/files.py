@@ -1,0 +1,161 @@
+"""Config files: reading them with what they extend and the overrides, and saving the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import MarkedYAMLError, YAMLError
+
+from paceline.cli.config.mistakes import Mistakes
+from paceline.store.files import replacing
+
+Tree = dict[Any, Any]
+
+_MOST_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Source:
+    """A config as plain data, merged and resolved, with the mistakes found in it so far."""
+
+    tree: Tree
+    folders: tuple[Path, ...]  # where its code and its files are looked for
+    mistakes: Mistakes
+
+
+def load(path: Path, overrides: Sequence[str] = ()) -> Source:
+    """Read a config, and apply overrides such as "plan.epochs=6"."""
+    mistakes = Mistakes(str(path))
+    config = OmegaConf.create(_extended(path, mistakes))
+    mistakes.report()
+    for override in overrides:
+        try:
+            _override(config, override)
+        except (ValueError, LookupError, TypeError, YAMLError, OmegaConfBaseException) as error:
+            mistakes.add(override, _cause(error))
+    tree = _resolved(config, "", mistakes)
+    folders = tuple(Path(folder).resolve() for folder in _paths(tree, "folders", mistakes))
+    return Source(tree, folders, mistakes)
+
+
+def save(source: Source, path: Path, step: int) -> list[str]:
+    """Record the config of a run that is at `step`. Return the keys that differ from before."""
+    tree = {**source.tree, "folders": [str(folder) for folder in source.folders]}
+    if isinstance(tree.get("run"), dict):
+        # A job that is requeued from this file must not reopen a run that has stopped itself.
+        tree["run"] = {key: value for key, value in tree["run"].items() if key != "reopen"}
+    changed = []
+    if step and path.exists():
+        before = read(path)
+        # The checkpoint's rates hold over edited ones, and a replay must start from the same.
+        tree |= {
+            key: before[key] for key in ("optimizer", "scheduler") if key in before.keys() & tree
+        }
+        changed = [
+            key for key in tree | before if (tree.get(key) or None) != (before.get(key) or None)
+        ]
+        if changed:
+            _write(before, path.with_stem(f"{path.stem}-before-step-{step}"))
+    _write(tree, path)
+    return changed
+
+
+def _write(tree: Tree, path: Path) -> None:
+    with replacing(path, durable=True) as file:
+        file.write(OmegaConf.to_yaml(tree))
+
+
+def read(path: Path) -> Tree:
+    """One file, as it stands."""
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError("it is larger than 1 MiB; put long lists in files of their own")
+    with open(path, "rb") as file:
+        tree = OmegaConf.to_container(OmegaConf.load(file))
+    if not isinstance(tree, dict) or not any(value is not None for value in tree.values()):
+        raise ValueError("it holds no keys; a config has lines such as `plan: {epochs: 4}`")
+    return tree
+
+
+def _extended(path: Path, mistakes: Mistakes, children: tuple[Path, ...] = ()) -> Tree:
+    try:
+        if path.resolve() in children:
+            raise ValueError("it extends itself")
+        tree = read(path)
+    except (OSError, ValueError, YAMLError, OmegaConfBaseException, RecursionError) as error:
+        mistakes.add(str(path), _cause(error))
+        return {}
+    folders = [str(path.parent / name) for name in [".", *_paths(tree, "folders", mistakes)]]
+    merged: Tree = {}
+    for name in _paths(tree, "extends", mistakes):
+        base = _extended(path.parent / name, mistakes, (*children, path.resolve()))
+        folders += base.pop("folders", [])
+        merged = _merged(merged, base)
+    # A run's own folder holds no code, and naming it would tie its forks to it.
+    if len(folders) > 1 and path.with_name("run.json").exists():
+        del folders[0]
+    return _merged(merged, tree) | {"folders": list(dict.fromkeys(folders))}
+
+
+def _paths(tree: Tree, key: str, mistakes: Mistakes) -> list[Path]:
+    """Take a key that holds one path or several out of the tree."""
+    given = tree.pop(key, None) or []
+    names = given if isinstance(given, list) else [given]
+    if not all(isinstance(name, str) for name in names):
+        mistakes.add(key, f"is {given!r}; it must be a path, or a list of paths")
+        return []
+    return [Path(name).expanduser() for name in names]
+
+
+def _merged(base: Any, change: Any) -> Any:
+    """Mappings merge key by key, but one target's arguments never pass to another."""
+    if not (isinstance(base, dict) and isinstance(change, dict)):
+        return change
+    if change.get("_target_", base.get("_target_")) != base.get("_target_"):
+        return change
+    return base | {key: _merged(base.get(key), value) for key, value in change.items()}
+
+
+def _override(config: DictConfig, override: str) -> None:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (key and equals):
+        raise ValueError("it is not KEY=VALUE; write it like plan.epochs=6, with no spaces")
+    value = _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
+    if isinstance(value, dict):
+        value = _merged(_plain(OmegaConf.select(config, key)), value)
+    OmegaConf.update(config, key, value, merge=False)
+
+
+def _plain(value: Any) -> Any:
+    return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+
+
+def _resolved(node: Any, key: str, mistakes: Mistakes) -> Any:
+    """Plain data, made value by value, so that one broken `${...}` does not hide the next."""
+    if not OmegaConf.is_config(node):
+        return node
+    is_mapping = isinstance(node, DictConfig)
+    values = {}
+    for name in node if is_mapping else range(len(node)):
+        own = f"{key}.{name}".removeprefix(".")
+        try:
+            values[name] = _resolved(node[name], own, mistakes)
+        except (OmegaConfBaseException, RecursionError) as error:
+            mistakes.add(own, _cause(error))
+            values[name] = None
+    return values if is_mapping else list(values.values())
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, MarkedYAMLError) and (mark := error.problem_mark):
+        start = error.context_mark
+        context = f", {error.context} from line {start.line + 1}" if start else ""
+        tabs = "; indent with spaces, not tabs" if "cannot start" in str(error.problem) else ""
+        return f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}{context}{tabs}"
+    if isinstance(error, YAMLError):
+        return f"{str(error).splitlines()[0]}; save it as UTF-8 text"
+    if isinstance(error, MissingMandatoryValue):
+        return "is ???, so it needs a value"
+    return getattr(error, "strerror", None) or str(error).splitlines()[0]

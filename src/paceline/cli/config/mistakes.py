@@ -1,0 +1,108 @@
+"""Gathering a config's mistakes, so that they are all told at once."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from paceline.cli.errors import ConfigError, raised_within
+
+
+class Mistake(Exception):
+    """What is wrong under a key. Raise it where the work cannot go on."""
+
+    def __init__(self, key: str, text: str) -> None:
+        super().__init__(f"{key}: {text}")
+        self.key, self.text = key, text
+
+
+class Mistakes:
+    """The mistakes of one config."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._found: dict[str, str] = {}
+        self._excused: list[str] = []
+
+    def add(self, key: str, text: str) -> None:
+        # A value that could not be resolved is a mistake once, and not again for being absent.
+        self._found.setdefault(key, text)
+
+    def excuse(self, key: str) -> None:
+        """This key is absent only because it was misspelt, and that has been noted."""
+        self._excused.append(key)
+
+    def touch(self, *keys: str) -> bool:
+        """Whether any lies at, above or below these keys: then what follows from them is moot."""
+        return any(
+            f"{known}.".startswith(f"{key}.") or key.startswith(f"{known}.")
+            for known in [*self._found, *self._excused]
+            for key in keys
+        )
+
+    @contextmanager
+    def noted(self, key: str) -> Iterator[None]:
+        """Note a mistake in the block, and go on after the block."""
+        try:
+            with blamed_on(key):
+                yield
+        except Mistake as mistake:
+            self.add(mistake.key, mistake.text)
+
+    def report(self) -> None:
+        """Raise ConfigError if there are any."""
+        if self._found:
+            raise ConfigError(self._name, list(self._found.items()))
+
+
+@contextmanager
+def blamed_on(key: str) -> Iterator[None]:
+    """A value that paceline or torch refuses is a Mistake. The user's own errors pass through."""
+    try:
+        yield
+    except Mistake:
+        raise
+    except Exception as error:
+        refused = isinstance(error, ValueError | TypeError | LookupError | RuntimeError)
+        if refused and raised_within(error, ("torch", "numpy")):
+            raise Mistake(key, str(error)) from None
+        if not hasattr(error, "__notes__"):
+            error.add_note(f"while making the config's `{key}`")
+        raise
+
+
+@dataclass(frozen=True)
+class Where:
+    """The place in a config that is being read. `where / "lr"` is one level down."""
+
+    key: str
+    folders: tuple[Path, ...]
+    mistakes: Mistakes
+    supplied: tuple[str, ...] = ()  # the arguments that targets here get without asking
+
+    def __truediv__(self, name: object) -> "Where":
+        return replace(self, key=f"{self.key}.{name}".removeprefix("."))
+
+    def add(self, text: str) -> None:
+        self.mistakes.add(self.key, text)
+
+
+def closest(given: Any, known: Iterable[str]) -> str | None:
+    """The known name that was most likely meant, whatever its letter case."""
+    names = {name.lower(): name for name in known}
+    close = get_close_matches(str(given).lower(), names, n=1)
+    return names[close[0]] if close else None
+
+
+def suggestion(given: Any, known: Iterable[str]) -> str:
+    """What to say after a name that is not known."""
+    known = list(known)
+    if not isinstance(given, str):
+        return "a comma in a number starts a new key; write 0.5 or 10000"
+    if ":" in given or "=" in given:
+        return "write `key: value`, with a space after the colon"
+    if close := closest(given, known):
+        return f"did you mean {close!r}?"
+    return f"there are {', '.join(known)}" if 0 < len(known) <= 24 else "check its spelling"

@@ -1,0 +1,31 @@
+"""Which errors are told in a line, and which keep their traceback."""
+
+from collections.abc import Collection, Sequence
+from traceback import walk_tb
+
+from paceline.store.text import printable
+
+_PLUMBING = {"paceline", "typer", "click", "contextlib", "pathlib", "shutil", "os"}
+
+
+class ConfigError(Exception):
+    """All the mistakes that were found in a config, as (key, what is wrong)."""
+
+    def __init__(self, name: str, mistakes: Sequence[tuple[str, str]]) -> None:
+        count = "a mistake" if len(mistakes) == 1 else f"{len(mistakes)} mistakes"
+        lines = [f"{name} has {count}", *(f"  {key}: {text}" for key, text in mistakes)]
+        super().__init__("\n".join(map(printable, lines)))
+
+
+def raised_within(error: BaseException, packages: Collection[str] = ()) -> bool:
+    """Whether it passed through none but our own code and these packages."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    return {module.partition(".")[0] for module in modules} <= {*_PLUMBING, *packages}
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether paceline itself said no, so that a traceback would add nothing."""
+    # An error from a worker has only our frames, and carries the user's as a cause or a note.
+    relayed = error.__cause__ is not None or hasattr(error, "__notes__")
+    expected = isinstance(error, ValueError | RuntimeError | OSError | FloatingPointError)
+    return expected and not relayed and raised_within(error)

@@ -1,0 +1,1 @@
+"""From a checked `Config` to live objects, and training with them."""

@@ -1,0 +1,113 @@
+"""A config's data, as the plan to train on and the plans to validate on."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.cli.config import datasets
+from paceline.cli.config.calls import Call, build
+from paceline.cli.config.mistakes import Mistakes
+from paceline.cli.config.schema import STEP, Config, Validation
+from paceline.cli.job import sampling
+from paceline.cli.job.sampling import Sides
+from paceline.data.plan import Plan
+from paceline.timeline.intervals import Interval
+from paceline.timeline.samplers import InOrder, Shuffle
+
+
+@dataclass(frozen=True)
+class Plans:
+    """Every plan of a config, and every interval by its key."""
+
+    train: Plan
+    validations: dict[str, tuple[Plan, Interval]]
+    intervals: dict[str, Interval]
+
+    def __str__(self) -> str:
+        names = {key.rpartition(".")[2]: interval for key, interval in self.intervals.items()}
+        lines = [self.train.describe(**names)]
+        for name, (plan, _) in self.validations.items():
+            if not plan._timeline.provisional:
+                lines.append(f"{name}_* is measured on {plan.samples_in_epoch(0):,} samples")
+        return "\n".join(lines)
+
+
+def seeded(call: Call, seed: int) -> Any:
+    """Make a call as a script would after seeding the global generators."""
+    torch.manual_seed(seed % 2**64)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    return call.build({})
+
+
+def make(config: Config, mistakes: Mistakes, ranks: int = 1) -> Plans:
+    """Load the data and lay out the plans. Raises ConfigError if any cannot be made."""
+    # Both get the same seed, so that a function which splits at random splits alike for both.
+    with mistakes.noted("data.train"):
+        data = held = seeded(config.data.train, config.plan.seed)
+        datasets.size_of(data)
+        training, validating = sampling.split(config.data, datasets.facts(data))
+    if config.data.validation and config.validations:
+        with mistakes.noted("data.validation"):
+            held = seeded(config.data.validation, config.plan.seed)
+            datasets.size_of(held)
+    mistakes.report()
+
+    with mistakes.noted("plan"):
+        plan = _training(config, data, training)
+    mistakes.report()
+    validations, intervals = {}, {}
+    for name, keys in config.validations.items():
+        key = "validate" if name == "val" else f"validate.{name}"
+        intervals[key] = keys.every
+        with mistakes.noted(key):
+            size = keys.batch_size or _batch_size(config, plan, ranks)
+            validations[name] = _validation(config, keys, plan, held, validating, size), keys.every
+    if config.scheduler and config.schedule != STEP:
+        intervals["schedule"] = config.schedule
+    if config.run.checkpoint:
+        intervals["run.checkpoint"] = config.run.checkpoint
+    for key, interval in intervals.items():
+        if interval._unit == "epochs":
+            with mistakes.noted(key):
+                interval._passed(0, plan._timeline)  # a stream of unknown length has no thirds
+    mistakes.report()
+    return Plans(plan, validations, intervals)
+
+
+def _training(config: Config, data: Any, sides: Sides) -> Plan:
+    keys = dict(vars(config.plan))
+    sampler, epochs = sampling.sampler(keys.pop("sampler"), datasets.facts(data), sides, Shuffle)
+    keys["epochs"] = keys["epochs"] or (None if keys["steps"] else epochs)
+    return Plan(data, sampler=sampler, **build(keys))
+
+
+def _validation(
+    config: Config, keys: Validation, training: Plan, data: Any, sides: Sides, batch_size: int
+) -> Plan:
+    sampler, epochs = None, None
+    if keys.sampler or datasets.varies_by_epoch(data) or datasets.size_of(data) is not None:
+        # The first few batches of sorted data would be no fair sample of it.
+        default = Shuffle if keys.max_steps_per_epoch else InOrder
+        sampler, epochs = sampling.sampler(keys.sampler, datasets.facts(data), sides, default)
+    varies = epochs or datasets.varies_by_epoch(data) or len(keys.sampler or ()) > 1
+    own_batches = any(map(sampling.fixes_batches, keys.sampler or ()))
+    return Plan(
+        data,
+        batch_size=keys.batch_size if own_batches else batch_size,
+        epochs=training.epochs if varies else 1,
+        seed=training.seed,
+        sampler=sampler,
+        max_steps_per_epoch=keys.max_steps_per_epoch,
+        transform=build(keys.transform),
+        collate=build(keys.collate or config.plan.collate),
+    )
+
+
+def _batch_size(config: Config, plan: Plan, ranks: int) -> int:
+    """As many samples as training holds in memory at once."""
+    largest = max(e.batch_size or -(-e.samples // e.steps) for e in plan._timeline.epochs)
+    return min(largest, (config.run.microbatch_size or largest) * ranks)

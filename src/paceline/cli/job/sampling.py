@@ -1,0 +1,131 @@
+"""A config's samplers, kept to one side of its split."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler
+
+from paceline.cli.config.calls import BALANCED, Call, Supplies, build
+from paceline.cli.config.mistakes import Mistake, blamed_on
+from paceline.cli.config.numbers import Numbers
+from paceline.cli.config.schema import Data
+from paceline.timeline.checks import Indices, by_epoch, naturals
+from paceline.timeline.samplers import InOrder, Shuffle, TokenBudget, Weighted
+from paceline.timeline.splits import RotatingFolds, Tasks, holdout, kfold
+
+_SCORES = {Shuffle: None, InOrder: None, Weighted: "weights", TokenBudget: "lengths"}
+
+
+@dataclass(frozen=True)
+class Sides:
+    """The indices that a plan may use: all (None), one set, or a set for each rotating fold."""
+
+    indices: Sequence[Indices | None] = (None,)
+    rotation: RotatingFolds | None = None
+
+
+def split(data: Data, facts: Supplies) -> tuple[Sides, Sides]:
+    """The training and the validation side. They never depend on the plan's seed."""
+    if not (data.holdout or data.folds):
+        return Sides(), Sides()
+    key = "data.holdout" if data.holdout else "data.folds"
+    with blamed_on(key):
+        if (size := facts["n"]()) is None:
+            raise ValueError("only data of one fixed size can be split; give data.validation")
+        if isinstance(data.holdout, Numbers):
+            data.holdout.check_bounds(size)
+        if data.holdout:
+            pairs = [holdout(size, build(data.holdout, facts))]
+        elif isinstance(data.folds, int):
+            pairs = kfold(size, data.folds)
+        else:
+            pairs = list(build(data.folds, facts))
+        rotation = RotatingFolds(pairs, data.epochs_per_fold or 1)  # it also refuses any overlap
+    if data.fold is not None:
+        if data.fold >= len(pairs):
+            raise Mistake("data.fold", f"is {data.fold}; the folds are 0 to {len(pairs) - 1}")
+        pairs = [pairs[data.fold]]
+    train, validation = zip(*pairs, strict=True)
+    turns = rotation if data.epochs_per_fold else None
+    return Sides(train, turns), Sides(validation, turns)
+
+
+def sampler(
+    calls: list[Call] | None, facts: Supplies, sides: Sides, default: type[Shuffle | InOrder]
+) -> tuple[Any, int | None]:
+    """Plan's `sampler`, and the number of epochs that tasks or rotating folds call for."""
+    made = [[_one(call, facts, side) for call in calls or ()] for side in sides.indices]
+    epochs = next((each.epochs for each in made[0] if isinstance(each, Tasks)), None)
+    by_fold = [
+        _by_epoch(listed, side)
+        if listed
+        else None
+        if side is None and default is Shuffle
+        else default(side)
+        for listed, side in zip(made, sides.indices, strict=True)
+    ]
+    if (rotation := sides.rotation) is None:
+        return by_fold[0], epochs
+    functions = [by_epoch("sampler", each) for each in by_fold]
+    return lambda epoch: functions[rotation.fold_of(epoch)](epoch), epochs or rotation.epochs
+
+
+def _by_epoch(listed: list[Any], side: Indices | None) -> Callable[[int], Any]:
+    entry_of = by_epoch("sampler", listed)
+
+    def sampler_of(epoch: int) -> Any:
+        entry = entry_of(epoch)
+        if isinstance(entry, Tasks):
+            indices = entry.indices(entry.task_of(epoch))
+            return Shuffle(indices if side is None else np.intersect1d(indices, side))
+        return entry(epoch) if callable(entry) else entry
+
+    return sampler_of
+
+
+def _one(call: Call, facts: Supplies, side: Indices | None) -> Any:
+    if call.partial or call.target not in _SCORES:
+        made = call.build(facts)
+        if isinstance(made, RotatingFolds):
+            raise Mistake(call.key, "to rotate folds, give data.folds and data.epochs_per_fold")
+        if side is not None and not isinstance(made, Tasks):
+            raise Mistake(
+                call.key,
+                "it could draw held-out samples; with data.holdout or data.folds, use "
+                "paceline's Shuffle, InOrder, Weighted, TokenBudget or Tasks",
+            )
+        return made
+    kwargs = call.arguments(facts)
+    with blamed_on(call.key):
+        if side is not None:
+            _keep_to(side, kwargs, _SCORES[call.target])  # type: ignore[index]
+        if isinstance(call.kwargs.get("weights"), str) and kwargs["weights"] == BALANCED:
+            kwargs["weights"] = _balanced(facts["labels"](), kwargs.get("indices"))
+        return call.target(**kwargs)
+
+
+def _keep_to(side: Indices, kwargs: dict[str, Any], scores: str | None) -> None:
+    """Leave the other side's samples out of a sampler's indices, and their scores with them."""
+    if kwargs.get("indices") is None:
+        kwargs["indices"] = side
+        return
+    indices = naturals("indices", kwargs["indices"])
+    if not (kept := np.isin(indices, side)).any():
+        raise ValueError("all of its indices lie on the other side of the split")
+    kwargs["indices"] = indices[kept]
+    if scores and not isinstance(kwargs[scores], str) and len(kwargs[scores]) == len(indices):
+        kwargs[scores] = np.asarray(kwargs[scores])[kept]
+
+
+def _balanced(labels: Any, indices: Any) -> Any:
+    """Weights under which each class among the indices is drawn equally often."""
+    own = labels if indices is None else labels[indices]
+    _, classes, counts = np.unique(own, return_inverse=True, return_counts=True)
+    return 1 / counts[classes]
+
+
+def fixes_batches(call: Call) -> bool:
+    """Whether a plan with this sampler takes no batch size."""
+    return call.target in (TokenBudget, BatchSampler)

@@ -1,0 +1,68 @@
+"""A rule or a scheduler that watches a name which is never logged would silently do nothing."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from paceline.cli.config.mistakes import Mistakes, suggestion
+from paceline.cli.config.schema import Config
+from paceline.cli.job import objective
+from paceline.cli.job.plans import Plans
+
+
+def check_names(config: Config, mistakes: Mistakes) -> None:
+    """Before any data is loaded, if the config alone tells what will be logged."""
+    measured = objective.names(config)
+    sources = ("loss", "metrics", "objective", "validate", "clip_norm", "precision")
+    if measured is None or mistakes.touch(
+        *sources, "data.validation", "data.holdout", "data.folds"
+    ):
+        return
+    logged = [*measured, *(f"{p}_{name}" for p in config.validations for name in measured), "lr"]
+    logged += ["grad_norm"] * bool(config.clip_norm) + ["skipped"] * (config.precision == "fp16")
+    _check(config, logged, mistakes)
+
+
+def check_intervals(config: Config, plans: Plans, mistakes: Mistakes) -> None:
+    """Once the plan is known: a validation that is never due logs nothing."""
+    timeline = plans.train._timeline
+    for prefix, (_, interval) in plans.validations.items():
+        counted = interval._unit != "seconds" and not timeline.provisional
+        if counted and next(interval._firings(timeline), None) is None:
+            for key, name in _watched(config).items():
+                if name.startswith(f"{prefix}_"):
+                    never = f'"{interval}" is never due in {timeline.total_steps:,} steps'
+                    mistakes.add(key, f"{name!r} will never be logged: {never}")
+
+
+def checker(config: Config, mistakes: Mistakes) -> Callable[..., None] | None:
+    """For an objective: a callback for `fit`, which checks once every validation has been seen."""
+    if objective.names(config) is not None or not _watched(config):
+        return None
+    logged: dict[str, Any] = {}
+    waiting = {f"{prefix}_loss" for prefix in config.validations}
+
+    def check(run: object, step: object, stats: dict[str, Any]) -> None:
+        logged.update(dict.fromkeys(stats))
+        if "loss" in logged and waiting <= logged.keys():
+            _check(config, logged, mistakes)
+            mistakes.report()
+
+    return check
+
+
+def _watched(config: Config) -> dict[str, str]:
+    rules = enumerate(config.rules)
+    watched = {f"rules.{n}.metric": rule.metric for n, rule in rules if hasattr(rule, "metric")}
+    if config.scheduler and config.scheduler.target is ReduceLROnPlateau:
+        watched["monitor"] = config.monitor
+    return {key: str(name) for key, name in watched.items()}
+
+
+def _check(config: Config, logged: Collection[str], mistakes: Mistakes) -> None:
+    for key, name in _watched(config).items():
+        if name not in logged:
+            unvalidated = name.startswith("val") and not config.validations
+            cure = "nothing is validated" if unvalidated else suggestion(name, logged)
+            mistakes.add(key, f"{name!r} will never be logged; {cure}")

@@ -1,0 +1,66 @@
+"""What the commands print about a run. Users' names and values stay plain text."""
+
+import json
+import math
+import shlex
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from paceline.store.control import LIVE, Status
+from paceline.store.text import printable
+
+_SLOW = 5.0  # seconds without a report, after which a live run is said to be in a long step
+
+
+def as_text(status: Status) -> str:
+    """A headline, and a line for each thing that is known."""
+    total = "" if status.total_steps is None else f" of {status.total_steps}"
+    epoch = "" if status.epoch is None else f", epoch {status.epoch}"
+    live = status.status in LIVE
+    spent = _clock(status.seconds) if status.seconds else ""
+    if live and spent and status.seconds_left is not None:
+        spent += f", {_clock(status.seconds_left)} to go"
+    process = f"{status.pid} on {status.host}" if live else ""
+    silence = time.time() - (status.updated or math.inf)
+    if status.status == "running" and silence > _SLOW:
+        process += f", alive but silent for {_clock(silence)}"
+    gone = "its process vanished; start it again to resume" if status.status == "dead" else ""
+    rows = {
+        "reason": status.reason or gone,
+        "time": spent,
+        "process": process,
+        "checkpoint": "" if status.checkpoint is None else f"at step {status.checkpoint}",
+        "metrics": pairs(status.metrics),
+        "rates": pairs(status.rates),
+        "set": pairs(status.settings),
+        "knobs": pairs({k: status.settings.get(k, v) for k, v in status.knobs.items()}),
+    }
+    lines = [f"{status.status} at step {status.next_step}{total}{epoch}"]
+    lines += [f"  {name:<12}{text}" for name, text in rows.items() if text]
+    return "\n".join(map(printable, lines))
+
+
+def as_json(status: Status) -> str:
+    """Strict JSON, in which a number that is not finite is "NaN", "Infinity" or "-Infinity"."""
+    return json.dumps(json.loads(json.dumps(asdict(status)), parse_constant=str))
+
+
+def pairs(values: Mapping[str, Any]) -> str:
+    """As in `loss=0.25  mode=easy`."""
+    texts = {key: f"{v:.5g}" if isinstance(v, float) else v for key, v in values.items()}
+    return printable("  ".join(f"{key}={text}" for key, text in texts.items()))
+
+
+def branched(folder: Path, start: int, *, has_config: bool) -> str:
+    """How to go on with a fork or a replay."""
+    command = shlex.join(["paceline", "train", str(folder / "config.yaml"), "--dir", str(folder)])
+    how = f"train it with: {command}" if has_config else "point your script at it"
+    return printable(f"{folder} will start at step {start}; {how}")
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
