@@ -52,7 +52,8 @@ class _Candidates:
         if self.listed is None:
             return population
         if self.largest >= population:
-            place = int(np.argmax(self.listed)) if isinstance(self.listed, np.ndarray) else -1
+            ascending = isinstance(self.listed, range)
+            place = len(self.listed) - 1 if ascending else int(np.argmax(self.listed))
             raise ValueError(
                 f"indices[{place}] is {self.largest}, but the data has {population} samples"
             )

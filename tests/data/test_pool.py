@@ -1,0 +1,197 @@
+import gc
+import multiprocessing
+import os
+import threading
+import traceback
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from support import is_gone, output_of, python, same, until, with_tmpfs
+from support.datasets import Made, fatal, large, noisy, stuck
+
+from paceline import InOrder, Plan, Run, TokenBudget, pad_collate
+
+
+def children():
+    return {child.pid for child in multiprocessing.active_children()}
+
+
+def test_a_batch_that_is_kept_is_never_overwritten():
+    plan = Plan(Made(200, large), batch_size=4)
+    kept = [batch[1:].numpy() for batch in plan.loader(workers=2)]
+    assert same(kept, [batch[1:].numpy() for batch in plan.loader()])
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        list,
+        pad_collate(0),
+        lambda rows: [row.numpy() for row in rows],
+        lambda rows: {"text": [str(len(row)) for row in rows], "none": None, "set": {1}},
+        lambda rows: (rows[0].bfloat16(), rows[0] > 3, rows[0][:0], rows[0][::7], rows[0].sum()),
+    ],
+)
+def test_ragged_and_odd_batches_arrive_unchanged(collate):
+    plan = Plan(Made(12, lambda n: large(n).repeat(1 + n)), batch_size=3, collate=collate)
+    assert same(list(plan.loader(workers=2)), list(plan.loader()))
+
+
+def test_the_layout_of_a_batch_arrives_unchanged():
+    plan = Plan(Made(4, large), batch_size=4, collate=lambda rows: torch.stack(rows).T[1:])
+    (batch,) = plan.loader(workers=1)
+    assert batch.stride() == plan.batch(0).stride() == (1, 3000)
+
+
+def test_one_pool_of_single_threads_serves_all_epochs_and_every_validation():
+    data = Made(12, lambda _: (os.getpid(), torch.get_num_threads()))
+    samplers = [InOrder(), TokenBudget([1] * 12, 5), InOrder(range(4))]
+    plan = Plan(data, batch_size=[2, None, 3], epochs=3, sampler=samplers)
+    seen = []
+    with Run(None, plan, {}, workers=2) as run:
+        for step in run:
+            seen.append(step.batch)
+            run.evaluate(lambda batch: seen.append(batch) or {}, Plan(data, batch_size=6))
+        pool = children()
+    pids, threads = (set(torch.cat(column).tolist()) for column in zip(*seen, strict=True))
+    assert pids == pool and len(pool) == 2 and threads == {1}
+    assert not children()
+
+
+def test_the_next_epoch_is_read_while_this_one_ends(tmp_path):
+    def data(epoch):
+        return Made(2, lambda index: (tmp_path / f"{epoch}").touch() or index)
+
+    with Run(None, Plan(data, batch_size=1, epochs=2), {}, workers=1) as run:
+        for step in run.take(2):
+            assert not step.ends_epoch or until((tmp_path / "1").exists)
+
+
+def test_validation_data_that_cannot_be_pickled_reaches_forked_workers():
+    lock = threading.Lock()
+    validation = Plan(Made(4, lambda index: float(index + lock.locked())), batch_size=2)
+    plan = Plan(Made(20, noisy), batch_size=2)
+    with Run(None, plan, {}, workers=2) as run:
+        for step in run:
+            assert same(step.batch, plan.batch(step.index))
+            assert run.evaluate(lambda batch: {"mean": batch.mean()}, validation) == {"mean": 1.5}
+
+
+class Picky(Exception):
+    def __init__(self, what, why):
+        super().__init__(f"{what} is {why}")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("error", [KeyError("lost"), Picky("it", "lost"), StopIteration("lost")])
+def test_an_error_in_a_sample_keeps_its_traceback_and_names_its_place(workers, error):
+    def own_reader(index):
+        if index == 7:
+            raise error
+        return index
+
+    seen = []
+    with pytest.raises(Exception, match="step 2, epoch 0, index 7") as caught:
+        seen.extend(
+            Plan(Made(12, own_reader), batch_size=3, sampler=InOrder()).loader(workers=workers)
+        )
+    text = "".join(traceback.format_exception(caught.value))
+    assert "in own_reader" in text and "lost" in text and len(seen) == 2
+    assert isinstance(caught.value, KeyError) == isinstance(error, KeyError)
+
+
+def test_a_killed_worker_is_replaced_and_its_batch_made_again(tmp_path):
+    plan = Plan(Made(40, partial(fatal, tmp_path / "died", 13)), batch_size=4)
+    with pytest.warns(UserWarning, match=r"a worker died \(signal SIGKILL\)"):
+        batches = list(plan.loader(workers=2))
+    assert same(batches, list(plan.loader()))
+
+
+@pytest.mark.filterwarnings("ignore:a worker died")
+def test_a_worker_that_keeps_dying_is_reported_with_step_and_indices():
+    plan = Plan(Made(9, partial(fatal, None, 5)), batch_size=2, sampler=InOrder())
+    with pytest.raises(RuntimeError, match=r"died 3 times.*step 2, epoch 0, indices \[4, 5\]"):
+        list(plan.loader(workers=2))
+    assert not children()
+
+
+def test_a_stuck_worker_is_reported_with_step_and_indices():
+    plan = Plan(Made(9, stuck), batch_size=2, sampler=InOrder())
+    with pytest.raises(TimeoutError, match=r"step 2, epoch 0, indices \[4, 5\]"):
+        list(plan.loader(start=2, workers=1, worker_timeout=0.2))
+    assert not children()
+
+
+def test_leaving_a_loader_early_ends_its_workers():
+    for _ in Plan(Made(90, int), batch_size=2).loader(workers=2):
+        assert len(children()) == 2
+        break
+    assert not children()
+
+
+SCRIPT = """
+import multiprocessing, sys, time
+from dataclasses import dataclass
+import torch
+from support import same
+from support.datasets import Made, large
+from paceline import Plan, Run
+
+@dataclass
+class Own:
+    x: torch.Tensor
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method(sys.argv[1])
+    plan = Plan(Made(40, large), batch_size=4, epochs=2, transform=lambda x: Own(x + torch.rand(1)))
+    with Run(None, plan, {}, workers=2) as run:
+        for step in run:
+            assert same(step.batch, plan.batch(step.index))
+        print(run.evaluate(lambda b: {"n": len(b)}, Plan(Made(6, lambda i: i), batch_size=3)), flush=True)
+        time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_give_the_same_batches_and_end_when_their_parent_is_killed(tmp_path, method):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    with python(tmp_path / "script.py", method) as process:
+        assert process.stdout.readline() == "{'n': 3.0}\n", process.stderr.read()
+        workers = psutil.Process(process.pid).children()
+        process.kill()
+        assert len(workers) >= 2 and until(lambda: all(map(is_gone, workers)))
+
+
+BIG_BATCHES = """
+import torch
+from support.datasets import Made
+from paceline import Plan
+plan = Plan(Made(24, lambda i: torch.full((2**20,), i)), batch_size=4)  # 32 MB each
+unfinished = iter(plan.loader(workers=1))
+next(unfinished)
+print(sum(int(batch[:, -1].sum()) for batch in plan.loader(workers=2)))
+"""
+
+
+def test_a_tiny_dev_shm_is_enough_and_an_unfinished_loader_does_not_hang_the_exit():
+    if (prefix := with_tmpfs("/dev/shm", "1m")) is None:
+        pytest.skip("needs unshare, to mount a small /dev/shm")
+    assert output_of("-c", BIG_BATCHES, before=prefix) == "276\n"
+
+
+def test_memory_and_open_files_stay_flat(tmp_path):
+    """benchmarks/scaling.py does the same over 100,000 steps."""
+    plan = Plan(np.zeros((300, 5000), np.float32), batch_size=1, steps=3000)
+    usage = []
+    with Run(tmp_path, plan, {}, workers=1, checkpoint="500 steps", progress=False) as run:
+        for _ in range(3):
+            for _ in run.take(999):
+                run.log(value=1.0)
+            gc.collect()
+            family = [psutil.Process(), *map(psutil.Process, children())]
+            usage.append([(p.memory_info().rss, p.num_fds()) for p in family])
+    growth = np.subtract(usage[2], usage[0]).max(axis=0)
+    assert growth[0] < 5e6 and growth[1] <= 4  # a leak of batches would be 40 MB

@@ -1,0 +1,196 @@
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import output_of, same
+from support.datasets import EpochAware, Made, Pair, Record
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+
+from paceline import InOrder, Plan, Run, pad_collate
+
+X, Y = torch.arange(60.0).view(10, 6), torch.arange(10)
+
+
+@pytest.mark.parametrize("transform", [None, lambda sample: sample])
+@pytest.mark.parametrize(
+    ("data", "sample"),
+    [
+        ((X, Y), lambda i: (X[i], Y[i])),
+        ((X.numpy(), Y.numpy()), lambda i: (X[i], Y[i])),
+        ({"x": X, "y": Y}, lambda i: {"x": X[i], "y": Y[i]}),
+        (Pair(X, Y), lambda i: Pair(X[i], Y[i])),
+        (X.bfloat16(), lambda i: X[i].bfloat16()),
+        (X[:, ::2], lambda i: X[i, ::2]),
+        (X.numpy().astype(">f4"), lambda i: X[i]),
+        (TensorDataset(X, Y), lambda i: (X[i], Y[i])),
+        (Subset(Subset(TensorDataset(Y), [9, 7, 5, 3]), [3, 0]), lambda i: (Y[[3, 9][i]],)),
+        (Subset(list("abcdef"), [4, 2]), lambda i: "ec"[i]),
+        (ConcatDataset([TensorDataset(Y[:4]), TensorDataset(Y[4:])]), lambda i: (Y[i],)),
+        (Made(7, lambda i: {"a": (i, 0.5), "b": [True, "t"], "c": np.ones(2)}), None),
+    ],
+)
+def test_a_batch_is_what_torch_would_collate(data, sample, transform):
+    plan = Plan(data, batch_size=4, epochs=2, transform=transform)
+    sample = sample or data.make
+    for step, batch in enumerate(plan.loader()):
+        assert same(batch, default_collate([sample(i) for i in plan.indices(step).tolist()]))
+        assert same(batch, plan.batch(step))
+
+
+def test_a_tensor_dataset_is_gathered_unless_a_subclass_reads_it_otherwise(monkeypatch):
+    class Doubled(TensorDataset):
+        def __getitem__(self, index):
+            return 2 * self.tensors[0][index]
+
+    monkeypatch.setattr(TensorDataset, "__getitem__", None)
+    options = dict(batch_size=3, sampler=InOrder())
+    assert Plan(TensorDataset(Y), **options).batch(0)[0].tolist() == [0, 1, 2]
+    assert Plan(Subset(Doubled(Y), [1, 2, 3]), **options).batch(0).tolist() == [2, 4, 6]
+
+
+def test_getitems_reads_the_whole_batch_at_once():
+    class Batched(Made):
+        def __getitems__(self, indices):
+            return [len(indices)] * len(indices)
+
+    assert Plan(Batched(9, None), batch_size=3).batch(1).tolist() == [3, 3, 3]
+
+
+def test_a_batch_reads_no_other_sample():
+    data = Made(1000, lambda index: index + torch.rand(()))
+    plan = Plan(data, batch_size=5, epochs=3)
+    plan.batch(431), plan.batch(7)
+    assert data.read == [*plan.indices(431), *plan.indices(7)]
+
+
+def test_neither_a_transform_nor_the_loop_can_change_the_arrays():
+    data = torch.zeros(4, 2)
+    Plan(data, batch_size=4, transform=lambda row: row.add_(1)).batch(0)
+    plan = Plan(data, batch_size=4)
+    plan.batch(0).add_(1)
+    plan.indices(0)[:] = 0
+    assert not data.any() and sorted(plan.indices(0)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_epoch_can_have_its_own_dataset(workers):
+    plan = Plan(lambda epoch: torch.zeros(4 + epoch, 2**epoch), batch_size=3, epochs=3)
+    shapes = [tuple(batch.shape) for batch in plan.loader(workers=workers)]
+    assert shapes == [(3, 1), (1, 1), (3, 2), (2, 2), (3, 4), (3, 4)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("wrap", [lambda d: d, lambda d: Subset(d, range(6))])
+def test_every_sample_is_made_under_its_own_epoch(workers, wrap):
+    plan = Plan(wrap(EpochAware()), batch_size=4, epochs=3, span_epochs=True)
+    assert torch.cat(list(plan.loader(workers=workers))).tolist() == [0] * 6 + [1] * 6 + [2] * 6
+
+
+def test_validating_on_the_same_dataset_does_not_move_its_epoch():
+    data = EpochAware()
+    with Run(None, Plan(data, batch_size=2, epochs=2), {}) as run:
+        for step in run:
+            assert step.batch.tolist() == [step.epoch] * 2
+            assert run.evaluate(lambda b: {"e": b.max()}, Plan(data, batch_size=6)) == {"e": 0}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_dataclass_samples_make_a_dataclass_batch(workers):
+    plan = Plan([Record(X[0], "a"), Record(X[1], "b")], batch_size=2, sampler=InOrder())
+    assert same(list(plan.loader(workers=workers)), [Record(X[:2], ["a", "b"])])
+
+
+def test_pad_collate_pads_each_field_with_its_own_value():
+    samples = [
+        {"ids": [1, 2], "labels": np.array([3, 4]), "frames": torch.ones(1, 2), "y": 1},
+        {"ids": [], "labels": np.array([5]), "frames": torch.ones(2, 2), "y": 0},
+    ]
+    assert same(
+        pad_collate({"labels": -100})(samples),
+        {
+            "ids": torch.tensor([[1, 2], [0, 0]]),
+            "labels": torch.tensor([[3, 4], [5, -100]]),
+            "frames": torch.tensor([[[1.0, 1], [0, 0]], [[1, 1], [1, 1]]]),
+            "y": torch.tensor([1, 0]),
+        },
+    )
+
+
+@pytest.mark.parametrize("row", [torch.ones, np.ones, lambda n: [1] * n])
+def test_ragged_samples_without_padding_name_the_cure(row):
+    with pytest.raises((RuntimeError, ValueError), match="pad_collate"):
+        Plan([row(1), row(2)], batch_size=2).batch(0)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((n for n in range(3)), r"only once.*Stream"),
+        ({1, 2}, "Stream"),
+        ((X, Y[:9]), "equally long"),
+        ((X, list(range(10))), "column 1 of the data is a list"),
+        ("train.csv", "must be arrays"),
+    ],
+)
+def test_unreadable_data_is_refused_when_the_plan_is_made(data, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Plan(data, batch_size=2, epochs=3)
+
+
+def test_a_plan_is_immutable_and_can_be_pickled():
+    plan = Plan((X, Y), batch_size=[2, 3], epochs=2)
+    with pytest.raises(AttributeError):
+        plan.epochs = 3
+    assert same(list(plan.loader()), list(pickle.loads(pickle.dumps(plan)).loader()))
+
+
+def test_a_folder_of_images_is_the_same_with_workers(tmp_path):
+    for shade in range(6):
+        Image.new("RGB", (80 + shade, 80), (40 * shade, 0, 0)).save(tmp_path / f"{shade}.png")
+
+    def crop(path):
+        left = np.random.randint(8)
+        return np.array(Image.open(path).crop((left, 0, left + 72, 80))), int(path.stem)
+
+    plan = Plan(sorted(tmp_path.iterdir()), batch_size=4, transform=crop)
+    images, shades = plan.batch(0)
+    assert images.shape == (4, 80, 72, 3) and images[:, 0, 0, 0].tolist() == (40 * shades).tolist()
+    assert same(list(plan.loader()), list(plan.loader(workers=2)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_hugging_face_datasets_from_local_files(tmp_path, workers):
+    import datasets
+
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"n": {n}, "t": "r{n}"}}\n' for n in range(20)))
+    table = datasets.Dataset.from_json(str(tmp_path / "rows.jsonl"), cache_dir=tmp_path)
+    stream = table.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=5)
+    for data in (table, table.with_format("torch"), stream):
+        plan = Plan(data, batch_size=20, epochs=2)
+        first, second = plan.loader(workers=workers)
+        assert sorted(first["n"].tolist()) == sorted(second["n"].tolist()) == list(range(20))
+        assert first["t"] == [f"r{n}" for n in first["n"]] != second["t"]
+        assert same(plan.batch(1), second)
+
+
+MAPPED = """
+import multiprocessing, resource, sys, numpy as np
+from paceline import InOrder, Plan
+multiprocessing.set_start_method("spawn")
+resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+rows = np.load(sys.argv[1], mmap_mode="r")
+plan = Plan((rows[1:], rows[1:, ::2]), batch_size=64, steps=5, sampler=InOrder(range(2**21 - 2, 0, -5000)))
+for workers in (0, 1):
+    print([int(whole.sum() + half.sum()) for whole, half in plan.loader(workers=workers)])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on data")
+def test_a_memory_map_larger_than_the_memory_allowed_is_never_loaded(tmp_path):
+    rows = np.lib.format.open_memmap(tmp_path / "rows.npy", "w+", np.float32, (2**21, 1024))
+    rows[-1] = 1  # 8 GB, nearly all of it a hole
+    rows.flush()
+    assert output_of("-c", MAPPED, tmp_path / "rows.npy").splitlines() == ["[1536, 0, 0, 0, 0]"] * 2
