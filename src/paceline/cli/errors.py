@@ -5,7 +5,7 @@ from traceback import walk_tb
 
 from paceline.store.text import printable
 
-_PLUMBING = {"paceline", "typer", "click", "contextlib", "pathlib", "shutil", "os"}
+_PLUMBING = {"paceline", "click", "contextlib", "pathlib", "shutil", "os"}
 
 
 class ConfigError(Exception):

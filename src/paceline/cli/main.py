@@ -2,46 +2,42 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Annotated
 
-import typer
+import click
 
 from paceline.cli import steering, training
 from paceline.cli.errors import ConfigError, is_refusal
 from paceline.store.text import printable
 from paceline.store.version import __version__
 
-# Plain output: a user's text is never read as markup, and their traceback looks as it always does.
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
+
+class _InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_InOrder,
+    commands=[*training.COMMANDS, *steering.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (*training.COMMANDS, *steering.COMMANDS):
-    app.command(command.__name__.removesuffix("_"))(command)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"paceline {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
-    ] = False,
-) -> None:
+@click.version_option(__version__, message="paceline %(version)s")
+def commands() -> None:
     """PyTorch training runs that can be counted, previewed, steered and resumed exactly."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run one command, and exit with its status."""
+    """Run one command. It returns if all went well, and otherwise exits with a status."""
     try:
-        app(arguments, prog_name="paceline")
+        commands.main(arguments, "paceline", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort as error:
+        # Click takes an EOFError for Ctrl-D, but here it comes from the user's own code.
+        if isinstance(error.__cause__, EOFError):
+            raise error.__cause__ from None
+        sys.exit(130)
     except ConfigError as error:
         print(f"paceline: {error}", file=sys.stderr)
         sys.exit(2)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.store.control import LIVE, Status
+from paceline.store.folder import Folder
 from paceline.store.text import printable
 
 _SLOW = 5.0  # seconds without a report, after which a live run is said to be in a long step
@@ -55,10 +56,11 @@ def pairs(values: Mapping[str, Any]) -> str:
     return printable("  ".join(f"{key}={text}" for key, text in texts.items()))
 
 
-def branched(folder: Path, start: int, *, has_config: bool) -> str:
+def branched(folder: Path, start: int) -> str:
     """How to go on with a fork or a replay."""
-    command = shlex.join(["paceline", "train", str(folder / "config.yaml"), "--dir", str(folder)])
-    how = f"train it with: {command}" if has_config else "point your script at it"
+    config = Folder(folder).config
+    command = shlex.join(["paceline", "train", str(config)])
+    how = f"train it with: {command}" if config.exists() else "point your script at it"
     return printable(f"{folder} will start at step {start}; {how}")
 
 

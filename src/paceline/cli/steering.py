@@ -1,76 +1,95 @@
 """The commands that need only a run's folder."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Argument, BadParameter, Option
+import click
 
 from paceline.cli import report
 from paceline.store import branch
 from paceline.store.control import Control
 from paceline.store.files import replacing
-from paceline.store.folder import Folder
 
-RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
-NewFolder = Annotated[Path, Argument(metavar="NEW", help="The folder to make.")]
-Timeout = Annotated[
-    float, Option(min=0, metavar="SECONDS", help="How long to wait for the step in hand to end.")
-]
+_PATH = click.Path(path_type=Path)
+_run = click.argument("run", type=_PATH)
+_new = click.argument("new", type=_PATH)
+_timeout = click.option(
+    "--timeout",
+    type=click.FloatRange(min=0),
+    default=60.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long to wait for the step in hand to end.",
+)
 
 
-def status(
-    folder: RunFolder,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-) -> None:
+@click.command
+@_run
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def status(run: Path, as_json: bool) -> None:
     """Say how a run stands: running, paused, ended or dead."""
-    found = Control(folder).status()
+    found = Control(run).status()
     print(report.as_json(found) if as_json else report.as_text(found))
 
 
-def pause(folder: RunFolder, timeout: Timeout = 60) -> None:
+@click.command
+@_run
+@_timeout
+def pause(run: Path, timeout: float) -> None:
     """Hold a live run when its step is finished."""
-    print(f"paused at step {Control(folder, timeout).pause()}")
+    print(f"paused at step {Control(run, timeout).pause()}")
 
 
-def resume(folder: RunFolder, timeout: Timeout = 60) -> None:
+@click.command
+@_run
+@_timeout
+def resume(run: Path, timeout: float) -> None:
     """Let a paused run go on."""
-    print(f"resumed at step {Control(folder, timeout).resume()}")
+    print(f"resumed at step {Control(run, timeout).resume()}")
 
 
-def stop(folder: RunFolder, timeout: Timeout = 60) -> None:
+@click.command
+@_run
+@_timeout
+def stop(run: Path, timeout: float) -> None:
     """Save and end a live run. Started again, it goes on."""
-    print(f"stopped at step {Control(folder, timeout).stop()}")
+    print(f"stopped at step {Control(run, timeout).stop()}")
 
 
-def snapshot(
-    folder: RunFolder,
-    name: Annotated[str | None, Argument(help="Using a name again replaces it.")] = None,
-    timeout: Timeout = 60,
-) -> None:
-    """Save a checkpoint of a live run that is never pruned."""
-    print(f"saved at step {Control(folder, timeout).snapshot(name)}")
+@click.command
+@_run
+@click.argument("name", required=False)
+@_timeout
+def snapshot(run: Path, name: str | None, timeout: float) -> None:
+    """Save a checkpoint of a live run that is never pruned.
+
+    Using a NAME again replaces its snapshot.
+    """
+    print(f"saved at step {Control(run, timeout).snapshot(name)}")
 
 
-def set_(
-    folder: RunFolder,
-    settings: Annotated[
-        list[str], Argument(metavar="KEY=VALUE...", help="As lr=1e-3. lr=none lifts it.")
-    ],
-    timeout: Timeout = 60,
-) -> None:
-    """Change lr, lr_scale, weight_decay or a knob of a live run."""
-    control = Control(folder, timeout)
+@click.command("set")
+@_run
+@click.argument("settings", nargs=-1, required=True, metavar="KEY=VALUE...")
+@_timeout
+def set_(run: Path, settings: Sequence[str], timeout: float) -> None:
+    """Change lr, lr_scale, weight_decay or a knob of a live run.
+
+    lr=1e-3 pins the rate, and lr=none gives it back to the scheduler.
+    """
+    control = Control(run, timeout)
     knobs = control.status().knobs
     values = {}
     for setting in settings:
         key, equals, text = (part.strip() for part in setting.partition("="))
         if not (key and equals):
-            raise BadParameter(f"{setting!r} is not KEY=VALUE; write it like lr=1e-3")
+            raise click.UsageError(f"{setting!r} is not KEY=VALUE; write it like lr=1e-3")
         if key in values:
-            raise BadParameter(f"{key!r} is given twice")
+            raise click.UsageError(f"{key!r} is given twice")
         values[key] = _value(text, is_text=isinstance(knobs.get(key), str))
     print(f"set {report.pairs(values)} at step {control.set(**values)}")
 
@@ -87,49 +106,48 @@ def _value(text: str, *, is_text: bool) -> Any:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
-def fork(
-    folder: RunFolder,
-    new: NewFolder,
-    step: Annotated[int, Option(min=0, help="The step from which the two may differ.")],
-) -> None:
+@click.command
+@_run
+@_new
+@click.option("--step", type=click.IntRange(min=0), required=True, help="Where the two may part.")
+def fork(run: Path, new: Path, step: int) -> None:
     """Copy a run as it was at a step, to go on another way."""
-    start = branch.fork(folder, new, step)
-    print(report.branched(new, start, has_config=Folder.at(new).config.exists()))
+    print(report.branched(new, branch.fork(run, new, step)))
 
 
-def replay(folder: RunFolder, new: NewFolder) -> None:
+@click.command
+@_run
+@_new
+def replay(run: Path, new: Path) -> None:
     """Make a run that starts afresh and repeats another's settings."""
-    branch.replay(folder, new)
-    print(report.branched(new, 0, has_config=Folder.at(new).config.exists()))
+    branch.replay(run, new)
+    print(report.branched(new, 0))
 
 
-def export(
-    folder: RunFolder,
-    output: Annotated[
-        Path | None, Option("--output", "-o", dir_okay=False, help="By default, standard output.")
-    ] = None,
-) -> None:
+@click.command
+@_run
+@click.option("-o", "--output", type=_PATH, help="A file. By default, standard output.")
+def export(run: Path, output: Path | None) -> None:
     """Write the metrics of any run, live or dead, as CSV."""
+    control = Control(run)
     if output is None:
-        Control(folder).export(sys.stdout)
+        control.export(sys.stdout)
         return
     with replacing(output) as file:
-        Control(folder).export(file)
+        control.export(file)
 
 
-def ui(
-    folder: Annotated[
-        Path, Argument(exists=True, file_okay=False, help="A run, or a folder of runs.")
-    ],
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8765,
-) -> None:
-    """Watch and steer runs in a browser."""
+@click.command
+@click.argument("folder", type=_PATH)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), help="0 takes any free port.")
+def ui(folder: Path, host: str, port: int | None) -> None:
+    """Watch and steer a run, or a folder of runs, in a browser."""
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise RuntimeError("the dashboard needs an extra: pip install 'paceline[ui]'")
-    from paceline.dashboard.server import serve
+    from paceline.dashboard.server import PORT, serve
 
-    serve(folder, host=host, port=port)
+    serve(folder, host=host, port=PORT if port is None else port)
 
 
 COMMANDS = (status, pause, resume, stop, snapshot, set_, fork, replay, export, ui)

@@ -87,7 +87,7 @@ def _extended(path: Path, mistakes: Mistakes, children: tuple[Path, ...] = ()) -
     except (OSError, ValueError, YAMLError, OmegaConfBaseException, RecursionError) as error:
         mistakes.add(str(path), _cause(error))
         return {}
-    folders = [str(path.parent / name) for name in [".", *_paths(tree, "folders", mistakes)]]
+    folders = [str(path.parent / name) for name in [Path(), *_paths(tree, "folders", mistakes)]]
     merged: Tree = {}
     for name in _paths(tree, "extends", mistakes):
         base = _extended(path.parent / name, mistakes, (*children, path.resolve()))
@@ -96,7 +96,7 @@ def _extended(path: Path, mistakes: Mistakes, children: tuple[Path, ...] = ()) -
     # A run's own folder holds no code, and naming it would tie its forks to it.
     if len(folders) > 1 and path.with_name("run.json").exists():
         del folders[0]
-    return _merged(merged, tree) | {"folders": list(dict.fromkeys(folders))}
+    return {**_merged(merged, tree), "folders": list(dict.fromkeys(folders))}
 
 
 def _paths(tree: Tree, key: str, mistakes: Mistakes) -> list[Path]:

@@ -45,7 +45,7 @@ def _holdout(given: Any, where: Where) -> float | Numbers | Call:
     if isinstance(given, list | dict | str) and not str(given).endswith("%"):
         return numbers.read("indices", given, where)
     if (type(given) is float and 0 < given < 1) or (type(given) is int and given > 0):
-        return given  # type: ignore[no-any-return]
+        return given
     raise ValueError(f"is {given!r}; it must be a share such as 0.2, a count, or indices")
 
 

@@ -100,7 +100,7 @@ def _one(call: Call, facts: Supplies, side: Indices | None) -> Any:
     kwargs = call.arguments(facts)
     with blamed_on(call.key):
         if side is not None:
-            _keep_to(side, kwargs, _SCORES[call.target])  # type: ignore[index]
+            _keep_to(side, kwargs, _SCORES[call.target])
         if isinstance(call.kwargs.get("weights"), str) and kwargs["weights"] == BALANCED:
             kwargs["weights"] = _balanced(facts["labels"](), kwargs.get("indices"))
         return call.target(**kwargs)
