@@ -1,6 +1,7 @@
 """Watching and steering a run from outside, through its folder alone."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from pathlib import Path
@@ -92,8 +93,12 @@ class Control:
 
     def metrics(self, since: int = 0) -> list[dict[str, Any]]:
         """The logged rows from step `since` on."""
+        return list(chain.from_iterable(self.metric_chunks(since)))
+
+    def metric_chunks(self, since: int = 0) -> Iterator[list[dict[str, Any]]]:
+        """The same rows, some hundreds at a time, for a log too long to hold as dicts."""
         self._folder.read_manifest()
-        return list(chain.from_iterable(metrics.read(self._folder.metrics, since)))
+        return filter(None, metrics.read(self._folder.metrics, since))
 
     def journal(self) -> list[dict[str, Any]]:
         """Every entry, with its `step`, `event` and `time`, in the order of writing."""

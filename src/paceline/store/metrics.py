@@ -14,7 +14,7 @@ from paceline.store.files import write_at
 
 Row = dict[str, Any]
 
-_CHUNK = 2**18
+_CHUNK = 2**16  # bytes; its rows fit the processor's cache, and larger ones parse slower
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 

@@ -1,0 +1,66 @@
+"""A run's metrics as curves in memory, kept up to date by reading only what is new."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from paceline.dashboard.curve import Curve
+from paceline.store.control import Control
+
+
+class History:
+    """It holds 16 bytes for each logged value."""
+
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._lock = threading.Lock()  # two pages that open a run at once share one reading
+        self._started: float | None = None
+        self._since = 0
+        self._curves: dict[str, Curve] = {}
+
+    def curves(self) -> dict[str, Curve]:
+        """Every metric as it now stands, in the order of first logging."""
+        with self._lock:
+            # Asked before the rows are read, so that a rewind meanwhile is noticed the next time.
+            started = self._control.status().started
+            if started is None or started != self._started:
+                self._started, self._since, self._curves = started, 0, {}
+            self._read_on()
+            return self._curves
+
+    def _read_on(self) -> None:
+        """The last row is read again, for the run may have added to it."""
+        since = self._since
+        pieces = defaultdict(list, {name: [c.before(since)] for name, c in self._curves.items()})
+        for rows in self._control.metric_chunks(since):
+            for name, piece in _columns(rows):
+                pieces[name].append(piece)
+            since = rows[-1]["step"]
+        curves = {name: Curve.joined(each) for name, each in pieces.items()}
+        self._curves = {name: curve for name, curve in curves.items() if len(curve.steps)}
+        self._since = since
+
+
+def _columns(rows: list[dict[str, Any]]) -> Iterator[tuple[str, Curve]]:
+    """Opening a long run is spent here, so the usual chunk is never walked by Python code."""
+    steps = np.fromiter(map(itemgetter("step"), rows), np.int64, len(rows))
+    unread = sum(map(len, rows)) - 2 * len(rows)
+    seen = {"step", "epoch"}
+    for row in rows:
+        if not unread:
+            return
+        if row.keys() <= seen:
+            continue
+        for name in [name for name in row if name not in seen]:
+            seen.add(name)
+            try:
+                curve = Curve(steps, np.fromiter(map(itemgetter(name), rows), float, len(rows)))
+            except KeyError:  # it is not logged at every step
+                places = [place for place, each in enumerate(rows) if name in each]
+                curve = Curve(steps[places], np.array([rows[at][name] for at in places], float))
+            unread -= len(curve.steps)
+            yield name, curve
