@@ -4,7 +4,7 @@ import platform
 import time
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -137,7 +137,8 @@ class Records:
 
     def report(self, report: dict[str, Any]) -> None:
         if self._folder is not None and self._writer is not None:
-            write_json(self._folder.status, {**report, **self._holder, "updated": time.time()})
+            with suppress(OSError):  # it is only for onlookers, and the next one replaces it
+                write_json(self._folder.status, {**report, **self._holder, "updated": time.time()})
 
     def export(self) -> None:
         if self._folder is not None and self._csv_is_stale:

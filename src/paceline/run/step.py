@@ -77,6 +77,11 @@ class Step:
         """Whether this is the last step of its epoch."""
         return self.index_in_epoch + 1 == self._scene.plan._timeline.epochs[self.epoch].steps
 
+    @property
+    def ends_plan(self) -> bool:
+        """Whether this is the last step of all."""
+        return self.index + 1 == self._scene.plan._timeline.total_steps
+
     def due(self, interval: Interval | str) -> bool:
         """Whether the interval fires on this step. Asking changes nothing."""
         interval = Interval.parse(interval)

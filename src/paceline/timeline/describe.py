@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any, TypeVar
 
-import numpy as np
-
 from paceline.timeline.counts import Epoch, Timeline
 from paceline.timeline.intervals import Interval
 
@@ -83,8 +81,7 @@ def _headline(timeline: Timeline) -> str:
 def _batch_size(epoch: Epoch) -> str:
     if epoch.bounds is None:
         return f"{epoch.batch_size:,}"
-    sizes = np.diff(epoch.bounds[: epoch.steps + 1])
-    return _span(int(sizes.min()), int(sizes.max()))
+    return f"~{epoch.samples / epoch.steps:,.0f}"
 
 
 def _firings_by_epoch(interval: Interval, timeline: Timeline) -> list[str]:

@@ -1,0 +1,95 @@
+import os
+from functools import partial
+
+import pytest
+import torch
+from support import same
+from support.datasets import Made, Pair, Record, large
+from support.processes import on_ranks, started
+from support.training import X, Y, make_plan, make_state, train
+from torch.nn.functional import cross_entropy
+
+from paceline import Plan, Run, fit
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def test_nested_batches_arrive_on_the_device_unchanged_while_it_is_busy():
+    data = Made(64, lambda i: {"pair": Pair(large(i), i), "record": Record(large(i), "name")})
+    plan, busy = Plan(data, batch_size=4, epochs=3), torch.ones(4096, 4096, device="cuda")
+    with Run(None, plan, {}, device="cuda", workers=2) as run:
+        sums = [(busy @ busy, step.batch["pair"].x + step.batch["record"].x)[1] for step in run]
+    expected = [batch["pair"].x + batch["record"].x for batch in plan.loader()]
+    assert sums[0].is_cuda and same([each.cpu() for each in sums], expected)
+
+
+def test_arrays_on_the_device_are_gathered_there():
+    batches = list(Plan((X.cuda(), Y.cuda()), batch_size=7).loader(workers=2))
+    assert batches[0][0].is_cuda
+    assert same(
+        [[part.cpu() for part in b] for b in batches], list(Plan((X, Y), batch_size=7).loader())
+    )
+
+
+def test_a_step_with_its_copy_and_its_log_does_not_wait_for_the_device(monkeypatch):
+    monkeypatch.setattr("paceline.run.session._REPORT", 1e9)
+    total = torch.zeros((), device="cuda")
+    with Run(None, Plan(torch.ones(20), batch_size=2), {}, device="cuda") as run:
+        for step in run:
+            run.log(total=total.add_(step.batch.sum()))
+            torch.cuda.set_sync_debug_mode("error" if step.index < 9 else "default")
+    assert [row["total"] for row in run.history()] == list(range(2, 21, 2))
+
+
+@pytest.mark.parametrize(("precision", "compile"), [(None, False), ("bf16", True), ("fp16", False)])
+def test_a_resume_with_dropout_and_validation_is_bit_exact(tmp_path, precision, compile):
+    def stretch(path, stop_at=None):
+        state = make_state(make_plan(), lambda model: model.cuda())
+        state["mine"] = {"sum": torch.zeros((), device="cuda")}
+        state["scaler"] = torch.amp.GradScaler(enabled=precision == "fp16", init_scale=2.0**20)
+
+        def callback(run, step, stats):
+            state["mine"]["sum"] += stats["loss"] + torch.rand((), device="cuda")
+            if step.index == stop_at:
+                run.stop()
+
+        with Run(path, make_plan(), state, device="cuda", reopen=True) as run:
+            fit(
+                run,
+                lambda batch: cross_entropy(state["model"](batch[0]), batch[1]),
+                validation=make_plan(epochs=1, batch_size=10),
+                precision=precision,
+                compile=compile,
+                callback=callback,
+            )
+        return dict(state["model"].state_dict()), state["mine"], run.history()
+
+    def compare():
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+        expected = stretch(None)
+        stretch(tmp_path, stop_at=8)
+        return same(stretch(tmp_path), expected), sum(row.get("skipped", 0) for row in expected[2])
+
+    with started(compare) as child:
+        exact, skipped = child.result()
+    assert exact and (skipped > 0) == (precision == "fp16")
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "backend"), [("ddp", 1, "nccl"), ("fsdp", 1, "nccl"), ("ddp", 3, "gloo")]
+)
+def test_wrapped_models_on_the_device_resume_bit_for_bit(tmp_path, kind, size, backend):
+    def stretch(path, steps, rank):
+        from torch.distributed.fsdp import fully_shard
+
+        torch.cuda.set_device(0)
+        wrap = fully_shard if kind == "fsdp" else torch.nn.parallel.DistributedDataParallel
+        plan = make_plan(batch_size=15, epochs=4)
+        state = make_state(plan, lambda model: wrap(model.cuda()))
+        _, rows = train(path, steps=steps, plan=plan, state=state, device="cuda")
+        return rows, [getattr(p, "to_local", p.detach)().cpu() for p in state["model"].parameters()]
+
+    expected = on_ranks(size, partial(stretch, None, None), backend=backend)
+    on_ranks(size, partial(stretch, tmp_path, 3), backend=backend)
+    assert same(on_ranks(size, partial(stretch, tmp_path, None), backend=backend), expected)

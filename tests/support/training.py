@@ -1,0 +1,71 @@
+"""A small training run with everything that makes resuming hard."""
+
+import random
+from copy import deepcopy
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import OneCycleLR
+
+from paceline import Plan, Run
+
+_GENERATOR = torch.Generator().manual_seed(0)
+X = torch.randn(30, 6, generator=_GENERATOR)
+Y = torch.randint(3, (30,), generator=_GENERATOR)
+
+
+def augment(sample):
+    return sample[0] + 0.1 * torch.randn(6) + np.random.normal(0, 0.1) * random.random(), sample[1]
+
+
+def make_plan(**changes):
+    """5 + 4 + 3 = 12 steps."""
+    options = dict(batch_size=[6, 8, 12], epochs=3, transform=augment) | changes
+    return Plan((X, Y), **options)
+
+
+def make_state(plan, wrap=lambda model: model, lr=0.05):
+    torch.manual_seed(0)
+    layers = [nn.Linear(6, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 3)]
+    model = wrap(nn.Sequential(*layers))
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = OneCycleLR(optimizer, lr, total_steps=plan.total_steps)
+    return dict(model=model, optimizer=optimizer, scheduler=scheduler)
+
+
+def update(run, step):
+    state = run.state
+    for (x, y), weight in step.microbatches:
+        loss = cross_entropy(state["model"](x), y)
+        (loss * weight).backward()
+    state["optimizer"].step(), state["scheduler"].step(), state["optimizer"].zero_grad()
+    run.log(loss=loss)
+
+
+def train(path, then=lambda run, step: None, steps=None, plan=None, state=None, **options):
+    """Train, calling `then` at the end of each step. Return the weights and the metrics."""
+    plan = plan or make_plan()
+    state = state or make_state(plan)
+    with Run(path, plan, state, progress=False, **options) as run:
+        for step in run if steps is None else run.take(steps):
+            update(run, step)
+            then(run, step)
+    return dict(deepcopy(state["model"].state_dict())), run.history()
+
+
+class Crash(Exception):
+    pass
+
+
+def on_step(index, action):
+    return lambda run, step: action(run) if step.index == index else None
+
+
+def crash(run):
+    raise Crash
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
