@@ -1,10 +1,9 @@
-"""A small model that notes what Lightning does with it. As a script, it is one rank of a job."""
+"""A small model that notes what Lightning does with it."""
 
-import json
 import os
-import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning
 import torch
@@ -112,25 +111,24 @@ def uneven_data():
     return PlanDataModule(plan, Plan(torch.arange(5), batch_size=4, sampler=InOrder()))
 
 
-def one_rank(folder, resume):
-    rank, size = int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"])
-    torch.distributed.init_process_group(
-        "gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=size
-    )
+def jobs_of_one_rank(folder, resume, rank):
+    """A whole job, one resumed from `resume`, and one from each of the first's checkpoints."""
+    os.environ["LOCAL_RANK"] = str(rank)  # tells Lightning that the ranks are started already
 
     def job(*callbacks, resume=None):
-        environment = LightningEnvironment()
-        environment._main_port = 1  # never used, but it would look for a free one
-        strategy = DDPStrategy(cluster_environment=environment)
-        model = fit(uneven_data(), *callbacks, resume=resume, strategy=strategy, devices=size)
-        mean = model.trainer.callback_metrics.get("mean", torch.nan)
-        return {"events": model.events, "weight": model.weight.tolist(), "mean": float(mean)}
+        strategy = DDPStrategy(cluster_environment=LightningEnvironment())
+        model = fit(uneven_data(), *callbacks, resume=resume, strategy=strategy, devices=2)
+        return SimpleNamespace(
+            events=model.events,
+            batches=model.seen("train"),
+            validated=model.seen("validate"),
+            weight=model.weight.tolist(),
+            mean=float(model.trainer.callback_metrics.get("mean", torch.nan)),
+        )
 
     saver = SaveEverywhere(folder, "on_train_batch_end", "on_train_epoch_end")
-    report = {"whole": job(saver), "from_one_rank": job(resume=resume)}
-    report["resumed"] = [[str(path), done, job(resume=path)] for path, done in saver.saved]
-    Path(folder, f"rank{rank}.json").write_text(json.dumps(report))
-
-
-if __name__ == "__main__":
-    one_rank(*sys.argv[1:])
+    return SimpleNamespace(
+        whole=job(saver),
+        from_one_rank=job(resume=resume),
+        resumed=[(path, done, job(resume=path)) for path, done in saver.saved],
+    )

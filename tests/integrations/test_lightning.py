@@ -1,17 +1,22 @@
-import json
 import multiprocessing
-import os
 import pickle
-import subprocess
-import sys
+from functools import partial
 
 import lightning
 import pytest
 import torch
-from integrations import lightning_kit
-from integrations.lightning_kit import Model, SaveEverywhere, Steps, fit, trainer_with, uneven_data
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from integrations.lightning_kit import (
+    Model,
+    SaveEverywhere,
+    Steps,
+    fit,
+    jobs_of_one_rank,
+    trainer_with,
+    uneven_data,
+)
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.tuner import Tuner
+from support.processes import on_ranks
 
 from paceline import InOrder, Plan, PlanChanged, Stream
 from paceline.integrations.lightning import PlanDataModule
@@ -136,8 +141,7 @@ def test_the_work_that_an_exception_cut_short_is_done_again(hook, tmp_path):
         if trainer.current_epoch == 1:
             raise KeyError
 
-    failing = lightning.Callback()
-    setattr(failing, hook, fail)
+    failing = LambdaCallback(**{hook: fail})
     with pytest.warns(match="ckpt_path"), pytest.raises(KeyError):
         fit(data_for(), failing, OnExceptionCheckpoint(tmp_path), enable_checkpointing=True)
     done = 7 if hook == "on_before_backward" else 10
@@ -158,6 +162,37 @@ def test_a_trainer_that_was_stopped_goes_on_in_a_second_fit():
     trainer.fit_loop.epoch_loop.max_steps = -1
     trainer.fit(model, data)
     assert model.seen("train") == fit(data_for()).seen("train")
+
+
+def test_a_stop_in_mid_epoch_is_not_taken_for_the_epochs_end(tmp_path):
+    def stop(trainer, *_):
+        trainer.should_stop = trainer.global_step == 7  # in the last epoch
+
+    stopper = LambdaCallback(on_train_batch_end=stop)
+    data = partial(PlanDataModule, Plan(NINE, batch_size=2, epochs=2))
+    first = fit(data(), stopper)
+    first.trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    second = fit(data(), resume=path)
+    assert len(first.seen("train")) == 7
+    assert first.seen("train") + second.seen("train") == fit(data()).seen("train")
+
+
+def test_manual_optimization_with_two_updates_a_step_follows_and_resumes(tmp_path):
+    class Twice(Model):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+            self.optimizers().step()
+            self.zero_grad()
+
+    saver = SaveEverywhere(tmp_path, "on_train_batch_end")
+    trainer_with(saver).fit(whole := Twice(), data_for())
+    assert whole.seen("train") == fit(data_for()).seen("train")
+    path, done = saver.saved[6]
+    trainer_with().fit(resumed := Twice(), data_for(), ckpt_path=path)
+    assert_goes_on(whole, done, resumed)
 
 
 def test_a_new_trainer_starts_the_plan_afresh():
@@ -299,53 +334,40 @@ def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     saver = SaveEverywhere(folder / "alone", "on_train_batch_end")
     alone = fit(uneven_data(), saver)
-    command = [sys.executable, lightning_kit.__file__, folder, saver.saved[1][0]]
-    shared = os.environ | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen(command, env=shared | {"LOCAL_RANK": rank}) for rank in "01"]
-    try:
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return alone, [json.loads((folder / f"rank{rank}.json").read_text()) for rank in "01"]
-
-
-def batches_of(job, kind="train"):
-    return [event[-1] for event in job["events"] if event[0] == kind]
+    return alone, on_ranks(2, partial(jobs_of_one_rank, folder, saver.saved[1][0]))
 
 
 def test_two_ranks_divide_each_batch_and_both_get_a_lone_sample(two_ranks):
-    alone, reports = two_ranks
-    *pairs, lone = zip(*(batches_of(report["whole"]) for report in reports), strict=True)
+    alone, ranks = two_ranks
+    *pairs, lone = zip(*(rank.whole.batches for rank in ranks), strict=True)
     assert [first + second for first, second in pairs] == alone.seen("train")[:-1]
     assert lone == (alone.seen("train")[-1],) * 2
 
 
 def test_two_ranks_reach_the_weights_of_one_although_their_shares_are_uneven(two_ranks):
-    alone, reports = two_ranks
-    for report in reports:
-        assert report["whole"]["weight"] == pytest.approx(alone.weight.tolist(), abs=1e-12)
+    alone, ranks = two_ranks
+    for rank in ranks:
+        assert rank.whole.weight == pytest.approx(alone.weight.tolist(), abs=1e-12)
 
 
-def test_two_ranks_validate_on_every_sample_once(two_ranks):
-    _, reports = two_ranks
-    assert [batches_of(report["whole"], "validate")[0] for report in reports] == [[0, 1, 2], [3, 4]]
-    assert [report["whole"]["mean"] for report in reports] == pytest.approx([2, 2])
+def test_two_ranks_validate_on_every_sample_once_and_log_the_exact_mean(two_ranks):
+    _, ranks = two_ranks
+    assert [rank.whole.validated[0] for rank in ranks] == [[0, 1, 2], [3, 4]]
+    assert [rank.whole.mean for rank in ranks] == pytest.approx([2, 2])
 
 
 def test_two_ranks_resume_exactly_from_every_step_and_epoch_end(two_ranks):
-    for report in two_ranks[1]:
-        assert len(report["resumed"]) == 8
-        for _, done, resumed in report["resumed"]:
-            rest = {"events": report["whole"]["events"][done:]}
-            assert batches_of(resumed) == batches_of(rest)
-            assert resumed["weight"] == report["whole"]["weight"]
+    for rank in two_ranks[1]:
+        assert len(rank.resumed) == 8
+        for _, done, resumed in rank.resumed:
+            assert resumed.events == rank.whole.events[done:]
+            assert resumed.weight == rank.whole.weight
 
 
 def test_a_checkpoint_resumes_on_another_number_of_ranks(two_ranks):
-    alone, (report, _) = two_ranks
-    assert batches_of(report["from_one_rank"]) == batches_of(report["whole"])[2:]
-    assert report["from_one_rank"]["weight"] == pytest.approx(alone.weight.tolist(), abs=1e-12)
-    resumed = fit(uneven_data(), resume=report["resumed"][0][0])
+    alone, (rank, _) = two_ranks
+    assert rank.from_one_rank.batches == rank.whole.batches[2:]
+    assert rank.from_one_rank.weight == pytest.approx(alone.weight.tolist(), abs=1e-12)
+    resumed = fit(uneven_data(), resume=rank.resumed[0][0])
     assert resumed.seen("train") == alone.seen("train")[1:]
     assert resumed.weight.tolist() == pytest.approx(alone.weight.tolist(), abs=1e-12)
