@@ -3,7 +3,8 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from operator import itemgetter
+from functools import reduce
+from operator import ior, itemgetter
 from typing import Any
 
 import numpy as np
@@ -46,21 +47,15 @@ class History:
 
 
 def _columns(rows: list[dict[str, Any]]) -> Iterator[tuple[str, Curve]]:
-    """Opening a long run is spent here, so the usual chunk is never walked by Python code."""
+    """Opening a long run is spent here, so a metric of every step is read with no Python loop."""
     steps = np.fromiter(map(itemgetter("step"), rows), np.int64, len(rows))
-    unread = sum(map(len, rows)) - 2 * len(rows)
-    seen = {"step", "epoch"}
-    for row in rows:
-        if not unread:
-            return
-        if row.keys() <= seen:
+    merged: dict[str, Any] = reduce(ior, rows, {})
+    for name in merged:
+        if name in ("step", "epoch"):
             continue
-        for name in [name for name in row if name not in seen]:
-            seen.add(name)
-            try:
-                curve = Curve(steps, np.fromiter(map(itemgetter(name), rows), float, len(rows)))
-            except KeyError:  # it is not logged at every step
-                places = [place for place, each in enumerate(rows) if name in each]
-                curve = Curve(steps[places], np.array([rows[at][name] for at in places], float))
-            unread -= len(curve.steps)
-            yield name, curve
+        try:
+            curve = Curve(steps, np.fromiter(map(itemgetter(name), rows), float, len(rows)))
+        except KeyError:
+            places = [place for place, row in enumerate(rows) if name in row]
+            curve = Curve(steps[places], np.array([rows[place][name] for place in places], float))
+        yield name, curve

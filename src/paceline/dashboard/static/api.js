@@ -2,13 +2,15 @@
 
 const token = new URLSearchParams(location.search).get("token");
 
+export class Unreachable extends Error {}
+
 export function url(route, query = {}) {
   return `api/${route}?${new URLSearchParams({ ...query, token })}`;
 }
 
 export async function get(route, query, options) {
   const response = await fetch(url(route, query), options).catch(() => {
-    throw new Error("The dashboard’s server does not answer. Runs go on without it.");
+    throw new Unreachable("The dashboard’s server does not answer. Runs go on without it.");
   });
   if (!response.ok) throw new Error(await response.text());
   return response.json();

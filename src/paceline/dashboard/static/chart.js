@@ -76,8 +76,9 @@ export class Chart {
     const stroke = color(run.color);
     const size = () => this.#lines.find((line) => line.run.name === run.name).curve.steps.length;
     const points = { show: () => size() <= SPARSE, size: 5, width: 0, fill: stroke };
-    const main = { stroke, width: 1.4, points };
-    return curve.means ? [{ stroke, width: 1, alpha: 0.28, points: { show: false } }, main] : [main];
+    const main = { stroke, width: 1.4, pxAlign: 0, points };
+    const faint = { ...main, width: 1, alpha: 0.25, points: { show: false } };
+    return curve.means ? [faint, main] : [main];
   }
 
   #build(isLog) {
@@ -117,10 +118,16 @@ export class Chart {
         y: false,
         points: { show: false },
         drag: { setScale: false, dist: 4 },
-        sync: { key: "steps", filters: { pub: (type) => type === "mousemove" || type === "mouseleave" } },
+        sync: {
+          key: "steps",
+          filters: { pub: (type) => type === "mousemove" || type === "mouseleave" },
+        },
         bind: { dblclick: () => () => change({ zoom: null }) },
       },
-      hooks: { setCursor: [() => this.#showLegend()], setSelect: [(plot) => zoomToSelection(plot)] },
+      hooks: {
+        setCursor: [() => this.#showLegend()],
+        setSelect: [(plot) => zoomToSelection(plot)],
+      },
     };
     this.#plot?.destroy();
     this.#plot = new uPlot(options, [[]], this.area);

@@ -10,6 +10,7 @@ const FEW = 6; // charts that need no filter
 const [grid, slider, filter] = ["charts", "smooth", "filter"].map(byId);
 const { first, last } = byId("zoom").elements;
 const charts = new Map();
+let drawn = []; // the names of the runs in them
 
 /** In device pixels, and in coarse steps, so that resizing does not ask for new curves. */
 export function chartWidth() {
@@ -17,10 +18,19 @@ export function chartWidth() {
   return Math.max(Math.ceil(pixels / 250) * 250, 250);
 }
 
+/** Fade the charts while they are still those of other runs. */
+export function expectRuns(runs) {
+  grid.ariaBusy = String(runs.some((run) => !drawn.includes(run.name)));
+}
+
 export function showCharts(runs, steps) {
+  drawn = runs.map((run) => run.name);
+  expectRuns(runs);
   const names = new Set(runs.flatMap((run) => run.curves.map((curve) => curve.name)));
   for (const [name, chart] of charts) {
-    if (!names.has(name)) charts.delete(name) && chart.remove();
+    if (names.has(name)) continue;
+    chart.remove();
+    charts.delete(name);
   }
   for (const name of names) if (!charts.has(name)) charts.set(name, new Chart(name, grid));
   applyFilter();

@@ -14,12 +14,19 @@ export function showJournal({ name, journal, status }) {
   );
   const rows = () => shown.map((entry, place) => row(entry, ahead[place]));
   fill(byId("journal"), [name, shown, ahead], rows);
-  write(byId("journal-count"), journal.length > MOST ? `last ${MOST} of ${count(journal.length)}` : "");
+  write(
+    byId("journal-count"),
+    journal.length > MOST ? `last ${MOST} of ${count(journal.length)}` : "",
+  );
 }
 
 function row(entry, isAhead) {
   const date = new Date(entry.time * 1000);
-  const time = date.toLocaleTimeString([], { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
+  const time = date.toLocaleTimeString([], {
+    hour: "2-digit",
+    minute: "2-digit",
+    hourCycle: "h23",
+  });
   const note = isAhead ? "still ahead" : BY[entry.by];
   return el(
     entry.event === "set" ? "li.set" : "li",

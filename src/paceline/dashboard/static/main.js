@@ -1,8 +1,8 @@
 // Keeps the page in step with the server: the list of runs, the chosen ones, and their curves.
 // Each is polled by itself, so the buttons work while a long log is still being read.
 
-import { get } from "./api.js";
-import { chartWidth, showCharts } from "./charts.js";
+import { get, Unreachable } from "./api.js";
+import { chartWidth, expectRuns, showCharts } from "./charts.js";
 import { byId, write } from "./dom.js";
 import { onCommand, showHeader } from "./header.js";
 import { showJournal } from "./journal.js";
@@ -33,16 +33,23 @@ function report(source, errors) {
   byId("trouble").hidden = !text;
 }
 
-/** Wait for all of a poll's requests. One run that fails does not hide the others. */
+/**
+ * The answers to a poll's requests, so that one run that fails does not hide the others.
+ * With the server gone it is null, and the page keeps what it last knew.
+ */
 async function settle(source, requests) {
   const results = await Promise.allSettled(requests);
-  report(source, results.map((result) => result.reason).filter(Boolean));
+  const errors = results.map((result) => result.reason).filter(Boolean);
+  report(source, errors);
+  if (errors.some((error) => error instanceof Unreachable)) return null;
   return results.map((result) => result.value).filter(Boolean);
 }
 
 async function readOverview() {
-  [overview = overview] = await settle("overview", [get("runs")]);
-  if (!overview) return;
+  const answers = await settle("overview", [get("runs")]);
+  if (!answers?.length) return;
+  if (!overview) queueMicrotask(refreshRuns);
+  [overview] = answers;
   byId("empty").hidden = overview.runs.length > 0;
   showRuns(overview, runs, open);
   const listed = (name) => overview.runs.some((run) => run.name === name);
@@ -58,9 +65,11 @@ async function readOverview() {
 async function readRuns() {
   if (!overview) return;
   const [name, names] = [view.run, view.run === null ? [] : chosen()];
-  const answers = await settle("runs", names.map((run) => get("run", { run })));
-  if (name !== view.run) return;
-  if (troubles.get("overview").length && !answers.length) return; // keep what was last known
+  const answers = await settle(
+    "runs",
+    names.map((run) => get("run", { run })),
+  );
+  if (!answers || name !== view.run) return;
   const colors = colorsFor(names);
   const label = (name) => (name === "." ? overview.folder : name);
   runs = answers.map((run) => ({ ...run, label: label(run.name), color: colors.get(run.name) }));
@@ -78,6 +87,7 @@ async function readRuns() {
 async function readCurves() {
   const asked = runs;
   if (!asked.length) return;
+  expectRuns(asked);
   const end = Math.max(1, ...asked.map((run) => run.status.next_step));
   const [first, last] = view.zoom ?? [0, end];
   const query = { first, last, width: chartWidth(), smooth: view.smooth };
@@ -89,14 +99,10 @@ async function readCurves() {
     return { ...run, ...fetched.get(run.name) };
   };
   const drawn = await settle("curves", asked.map(withCurves));
-  if (drawn.length || !troubles.get("overview").length) showCharts(drawn, [first, last]);
+  if (drawn) showCharts(drawn, [first, last]);
 }
 
-poll(async () => {
-  const isFirst = !overview;
-  await readOverview();
-  if (isFirst) refreshRuns();
-}, 2000);
+poll(readOverview, 2000);
 const refreshRuns = poll(readRuns, 500);
 const refreshCurves = poll(readCurves, 5000);
 

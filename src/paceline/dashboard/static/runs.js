@@ -4,7 +4,7 @@ import { byId, el, fill, write } from "./dom.js";
 import { toggle, view } from "./view.js";
 import { count } from "./words.js";
 
-const COLORS = 8; // --run-0 to --run-7 in page.css
+const COLORS = 8; // --run-0 to --run-7 in base.css
 const slots = new Map();
 
 /** A CSS variable for each name. A run keeps its colour for as long as it is drawn. */
@@ -12,7 +12,10 @@ export function colorsFor(names) {
   for (const name of slots.keys()) if (!names.includes(name)) slots.delete(name);
   for (const name of names.filter((name) => !slots.has(name))) {
     const taken = new Set(slots.values());
-    slots.set(name, [...Array(taken.size + 1).keys()].find((slot) => !taken.has(slot)));
+    slots.set(
+      name,
+      [...Array(taken.size + 1).keys()].find((slot) => !taken.has(slot)),
+    );
   }
   return new Map([...slots].map(([name, slot]) => [name, `--run-${slot % COLORS}`]));
 }
@@ -21,7 +24,10 @@ export function showRuns({ folder, runs }, drawn, open) {
   const list = byId("runs");
   const names = runs.map((run) => run.name);
   write(byId("folder"), folder);
-  document.body.classList.toggle("solo", names.every((name) => name === "."));
+  document.body.classList.toggle(
+    "solo",
+    names.every((name) => name === "."),
+  );
   fill(list, names, () => names.map((name) => item(name, name === "." ? folder : name, open)));
   runs.forEach((brief, place) => {
     const details = drawn.find((run) => run.name === brief.name);

@@ -11,7 +11,10 @@ export function showTimeline({ epochs, checkpoints, status }) {
   // A stream of unknown length has no end to draw, so the track leaves some room ahead.
   const total = planned || (status.total_steps ?? Math.ceil(status.next_step * 1.25));
   const at = (step) => percent(Math.min(step, total), total);
-  const length = `${plural(sum(epochs, (row) => row.epochs), "epoch")}, ${plural(total, "step")}`;
+  const length = `${plural(
+    sum(epochs, (row) => row.epochs),
+    "epoch",
+  )}, ${plural(total, "step")}`;
 
   write(byId("plan-summary"), planned ? length : "a stream of unknown length");
   byId("timeline").classList.toggle("endless", !planned);

@@ -12,7 +12,7 @@ export const percent = (part, whole) => `${(100 * part) / (whole || 1)}%`;
 export function number(value, digits = 4) {
   const [n, size] = [Number(value), Math.abs(value)];
   if (!Number.isFinite(n)) return String(n).replace("Infinity", "inf");
-  if (size >= 1e7 || (size < 1e-3 && size > 0)) {
+  if (size >= 1e7 || (size < 1e-4 && size > 0)) {
     return n.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
   }
   return size >= 10 ** digits ? count(Math.round(n)) : String(Number(n.toPrecision(digits)));
