@@ -16,6 +16,7 @@ from paceline.timeline.intervals import Interval
 Loss = Callable[[Any], torch.Tensor | Mapping[str, Any]]
 Stats = dict[str, Any]
 
+_MOST_SHAPES = 32
 _DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -120,7 +121,13 @@ def _update(
 def _prepared(run: Run, loss: Loss, precision: Any, compile: bool) -> Callable[[Any], Stats]:
     """`loss` under autocast and torch.compile, and always giving a dict."""
     device = run.state["optimizer"].param_groups[0]["params"][0].device
-    function = torch.compile(loss) if compile else loss
+    function = loss
+    if compile:
+        # With dynamic shapes the kernels depend on which shapes came first, so a resumed run
+        # would round differently. Each shape gets its own instead.
+        function = torch.compiler.config.patch(recompile_limit=_MOST_SHAPES)(  # type: ignore[attr-defined]
+            torch.compile(loss, dynamic=False)
+        )
 
     def forward(batch: Any) -> Stats:
         with torch.autocast(device.type, _DTYPES[precision], enabled=precision is not None):

@@ -150,7 +150,8 @@ if __name__ == "__main__":
     with Run(None, plan, {}, workers=2) as run:
         for step in run:
             assert same(step.batch, plan.batch(step.index))
-        print(run.evaluate(lambda b: {"n": len(b)}, Plan(Made(6, lambda i: i), batch_size=3)), flush=True)
+        validation = Plan(Made(6, lambda i: i), batch_size=3)
+        print(run.evaluate(lambda b: {"n": len(b)}, validation), flush=True)
         time.sleep(600)
 """
 

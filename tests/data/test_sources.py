@@ -182,7 +182,8 @@ from paceline import InOrder, Plan
 multiprocessing.set_start_method("spawn")
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 rows = np.load(sys.argv[1], mmap_mode="r")
-plan = Plan((rows[1:], rows[1:, ::2]), batch_size=64, steps=5, sampler=InOrder(range(2**21 - 2, 0, -5000)))
+backwards = InOrder(range(2**21 - 2, 0, -5000))
+plan = Plan((rows[1:], rows[1:, ::2]), batch_size=64, steps=5, sampler=backwards)
 for workers in (0, 1):
     print([int(whole.sum() + half.sum()) for whole, half in plan.loader(workers=workers)])
 """

@@ -44,6 +44,8 @@ def test_a_step_with_its_copy_and_its_log_does_not_wait_for_the_device(monkeypat
 @pytest.mark.parametrize(("precision", "compile"), [(None, False), ("bf16", True), ("fp16", False)])
 def test_a_resume_with_dropout_and_validation_is_bit_exact(tmp_path, precision, compile):
     def stretch(path, stop_at=None):
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
         state = make_state(make_plan(), lambda model: model.cuda())
         state["mine"] = {"sum": torch.zeros((), device="cuda")}
         state["scaler"] = torch.amp.GradScaler(enabled=precision == "fp16", init_scale=2.0**20)
@@ -62,18 +64,16 @@ def test_a_resume_with_dropout_and_validation_is_bit_exact(tmp_path, precision, 
                 compile=compile,
                 callback=callback,
             )
-        return dict(state["model"].state_dict()), state["mine"], run.history()
+        return dict(state["model"].cpu().state_dict()), state["mine"]["sum"].item(), run.history()
 
-    def compare():
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.use_deterministic_algorithms(True)
-        expected = stretch(None)
-        stretch(tmp_path, stop_at=8)
-        return same(stretch(tmp_path), expected), sum(row.get("skipped", 0) for row in expected[2])
+    def alone(*arguments):
+        with started(partial(stretch, *arguments)) as child:
+            return child.result()
 
-    with started(compare) as child:
-        exact, skipped = child.result()
-    assert exact and (skipped > 0) == (precision == "fp16")
+    expected = alone(None)
+    alone(tmp_path, 8)
+    assert same(alone(tmp_path), expected)
+    assert any(row.get("skipped") for row in expected[2]) == (precision == "fp16")
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from support.training import (
     update,
 )
 from torch import nn
+from torch.optim import lr_scheduler
 
 import paceline
 from paceline import Control, InOrder, Plan, PlanChanged, Run, Stream, TokenBudget, Weighted
@@ -108,8 +109,20 @@ def test_a_changed_plan_is_named_and_the_folder_is_untouched(tmp_path, changes, 
     assert files_in(tmp_path) == before
 
 
-def test_a_longer_plan_needs_reopen_and_stretches_the_schedule(tmp_path):
-    train(tmp_path)
+def warm_cosine(plan):
+    state = make_state(plan)
+    optimizer = state["optimizer"] = torch.optim.AdamW(state["model"].parameters())
+    warm = plan.total_steps // 4
+    parts = [
+        lr_scheduler.LinearLR(optimizer, total_iters=warm),
+        lr_scheduler.CosineAnnealingLR(optimizer, plan.total_steps - warm),
+    ]
+    return state | {"scheduler": lr_scheduler.SequentialLR(optimizer, parts, [warm])}
+
+
+@pytest.mark.parametrize("make_state", [make_state, warm_cosine])
+def test_a_longer_plan_needs_reopen_and_stretches_the_schedule(tmp_path, make_state):
+    train(tmp_path, state=make_state(make_plan()))
     with pytest.raises(PlanChanged, match="reopen=True"):
         train(tmp_path, plan=make_plan(epochs=5))
     rates = {"reopened": [], "whole": []}

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
@@ -37,7 +37,7 @@ class Start:
     """Where a run goes on from."""
 
     checkpoint: Path | None = None
-    index: dict[str, Any] | None = None
+    index: dict[str, Any] = field(default_factory=dict)
     entries: Sequence[journal.Entry] = ()
 
 
@@ -80,7 +80,7 @@ class Records:
             folder.write_manifest(self._manifest)
         old = folder.read_manifest()
         found = checkpoints.newest_whole(checkpoints.listed(folder))
-        self._resumed, index = found or (None, None)
+        self._resumed, index = found or (None, {})
         report = read_json(folder.status)
         if found is None and report.get("checkpoint") is not None:
             raise FileNotFoundError(
@@ -155,16 +155,14 @@ def extend(rows: list[Row], more: list[Row]) -> list[Row]:
 
 
 def _check_plan(
-    old: Fingerprint, new: Fingerprint, plan: Plan, index: dict[str, Any] | None, *, reopen: bool
+    old: Fingerprint, new: Fingerprint, plan: Plan, index: dict[str, Any], *, reopen: bool
 ) -> None:
     if (change := difference(old, new)) is None:
         return
     cure = "restore the plan, or use a new folder"
     if is_longer(old, new):
         timeline = plan._timeline
-        step, samples, epochs = (
-            (index[k] for k in ("step", "samples", "epochs")) if index else (0, 0, 0)
-        )
+        step, samples, epochs = (index.get(key, 0) for key in ("step", "samples", "epochs"))
         finished = difference(old, new, epochs)
         if not (finished or timeline.provisional or timeline.samples_before(step) == samples):
             finished = f"step {step - 1} is finished, and would now hold other samples"

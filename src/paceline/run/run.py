@@ -13,12 +13,14 @@ import torch
 from paceline.data.plan import Plan
 from paceline.data.pool import TIMEOUT, Pool
 from paceline.run import state as states
+from paceline.run.bookmark import Bookmark
 from paceline.run.device import Device
 from paceline.run.evaluate import Score, evaluate
+from paceline.run.inbox import Request
 from paceline.run.log import combine
 from paceline.run.records import Sink, extend
 from paceline.run.rules import Case, Rule, TimeLimit, memory_key
-from paceline.run.session import Request, Session
+from paceline.run.session import Session
 from paceline.run.shares import Dealer, Share, Weigh
 from paceline.run.signals import SNAPSHOT, exit_for
 from paceline.run.step import Scene, Step
@@ -68,7 +70,8 @@ class Run:
             if not hasattr(sink, "write"):
                 raise TypeError(f"the sink {sink!r} needs a method write(rows)")
         folder = None if path is None else Folder.at(path)
-        self._session = Session(folder, _a_plan(plan), state, sinks)
+        self._mark = Bookmark(_a_plan(plan), state)
+        self._session = Session(folder, self._mark, sinks)
         self._checkpoint = None if checkpoint is None else Interval.parse(checkpoint)
         self._keep = None if keep is None else whole("keep", keep)
         self._pool = Pool(whole("workers", workers, least=0), worker_timeout)
@@ -91,22 +94,22 @@ class Run:
     @property
     def plan(self) -> Plan:
         """The plan that it follows."""
-        return self._session.plan
+        return self._mark.plan
 
     @property
     def state(self) -> dict[str, Any]:
         """The live state: whatever is in it when a step is finished gets saved and steered."""
-        return self._session.state
+        return self._mark.state
 
     @property
     def next_step(self) -> int:
         """How many steps are finished."""
-        return self._session.next_step
+        return self._mark.next_step
 
     @property
     def status(self) -> str:
         """One of "running", "paused", "finished", "stopped", "interrupted" and "failed"."""
-        return self._session.status
+        return self._mark.status
 
     def __enter__(self) -> Self:
         if self._thread is not None:
@@ -132,7 +135,7 @@ class Run:
         for metric in (metric for metric, unseen in self._unseen.items() if unseen):
             if self.status == "finished":
                 warnings.warn(f"a rule watched {metric!r}, which was never logged", stacklevel=2)
-        for number in [session.signal, *session.signals.take()]:
+        for number in [session.signal, *session.inbox.signals.take()]:
             if number not in (None, SNAPSHOT):
                 raise exit_for(number)
 
@@ -150,22 +153,25 @@ class Run:
                 f"step {self._step.index} was left unfinished, by a break or an inner loop; "
                 "use run.take(n) to train in stretches"
             )
-        session, device, checkpoint = self._session, self._device, self._checkpoint
-        scene = Scene(self.plan, device, session.clock, self.state)
+        session, mark = self._session, self._mark
+        device, checkpoint = self._device, self._checkpoint
+        scene = Scene(self.plan, device, mark.clock, self.state)
         body = key(self.plan.seed, "step", session.ranks.rank)
         session.attend()
-        while count and session.status == "running":
+        while count and mark.status == "running":
             if self._shares is None:
-                self._shares = self._dealer.shares(self.plan._jobs(start=session.next_step))
+                self._shares = self._dealer.shares(self.plan._jobs(start=mark.next_step))
             try:
                 step = self._step = Step(scene, next(self._shares))
             except BaseException:
                 self._shares = None  # if the caller carries on, the step is tried again
                 raise
-            session.start_step()
+            # Settings from outside apply here, after the loop's own, live and on a resume alike.
+            if mark.agenda.ahead and step.index in mark.agenda.ahead:
+                mark.settings.apply(mark.agenda.ahead.pop(step.index))
             device.seed(mix(body, step.index))
             yield step
-            if session.settings.used:
+            if mark.settings.used:
                 self._log_rates()
             self._step = None
             session.finish_step(save=checkpoint is not None and step.due(checkpoint))
@@ -193,7 +199,7 @@ class Run:
 
     def rates(self) -> dict[str, float]:
         """The learning rates that `optimizer.step()` would use now, with what was `set`."""
-        return self._session.settings.rates()
+        return self._mark.settings.rates()
 
     def evaluate(
         self,
@@ -221,7 +227,7 @@ class Run:
 
     def check(self, *rules: Rule) -> None:
         """Apply stop rules to what this step has logged so far. Every rank must call it."""
-        step, session = self._step, self._session
+        step, session, mark = self._step, self._session, self._mark
         if step is None:
             raise RuntimeError("run.check judges a step's values; call it inside the loop")
         row = session.log.row(step.index)
@@ -232,17 +238,17 @@ class Run:
             own = {name: value for name, value in row.items() if name in watched}
             (row,) = combine(session.ranks.gather([({"step": step.index, **own}, step.weight)]))
         for rule in rules:
-            value = session.clock.seconds if isinstance(rule, TimeLimit) else row.get(rule.metric)
+            value = mark.clock.seconds if isinstance(rule, TimeLimit) else row.get(rule.metric)
             name = memory_key(rule)
             if value is not None:
-                memory = session.memory.setdefault(name, {})
+                memory = mark.rules.setdefault(name, {})
                 rule._judge(Case(self, step.index, step.epoch, value, memory))
             if not isinstance(rule, TimeLimit):
-                self._unseen[rule.metric] = name not in session.memory
+                self._unseen[rule.metric] = name not in mark.rules
 
     def knob(self, name: str, default: T) -> T:
         """The current value of a setting of your own, which `set` can change from outside."""
-        return self._session.settings.knob(name, default)  # type: ignore[no-any-return]
+        return self._mark.settings.knob(name, default)  # type: ignore[no-any-return]
 
     def pause(self) -> None:
         """Hold the run when this step is finished, until it is resumed or stopped from outside."""
@@ -261,18 +267,18 @@ class Run:
 
     def set(self, /, **values: Any) -> None:
         """Change `lr`, `lr_scale`, `weight_decay` or knobs from the next step on. None lifts."""
-        self._request("set", **self._session.settings.checked(values))
+        self._request("set", **self._mark.settings.checked(values))
 
     def _request(self, command: str, /, **arguments: Any) -> None:
         self._entered()
-        self._session.requests.append(Request(command, arguments))
+        self._session.inbox.requests.append(Request(command, arguments))
         if self._step is None and threading.current_thread() is self._thread:
             self._session.attend()
-            self._session.wait()
+            self._session.saver.wait()
 
     def _log_rates(self) -> None:
         """An overridden rate is seen only inside `optimizer.step()`, so the run logs it itself."""
-        settings = self._session.settings
+        settings = self._mark.settings
         row = self._session.log.row(self.next_step)
         for name, rate in settings.used.items():
             self.log(**{name if row.get(name, rate) == rate else f"{name}_used": rate})

@@ -22,13 +22,15 @@ from paceline.store.folder import Folder
 class Saver:
     """Every rank copies its state. Rank 0 writes it, and the others only their shards."""
 
-    def __init__(self, folder: Folder, ranks: Ranks, keep: int | None) -> None:
+    def __init__(
+        self, folder: Folder | None, ranks: Ranks, keep: int | None, saved: int | None
+    ) -> None:
         self._folder, self._ranks, self._keep = folder, ranks, keep
         self._encoder = codec.Encoder()
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._group: Any = None
-        self.saved: int | None = None  # the newest step that is safely on disk
+        self.saved = saved  # the newest step that is safely on disk
 
     def save(
         self,
@@ -38,6 +40,8 @@ class Saver:
         then: Callable[[], None],
     ) -> None:
         """Start to save under each name, None being the step's own. A collective."""
+        if self._folder is None:
+            return
         self.wait()
         ranks, entries = self._ranks, capture(state)
         common = [name for name, value in state.items() if isinstance(value, nn.Module | Optimizer)]
@@ -57,7 +61,7 @@ class Saver:
                 self._group = dist.new_group(backend="gloo")
         if shards or ranks.rank == 0:
             targets = [checkpoints.path_for(self._folder, index["step"], name) for name in names]
-            work = (files, shards, index, targets, then)
+            work = (self._folder, files, shards, index, targets, then)
             self._thread = threading.Thread(target=self._write, args=work, name="paceline-saver")
             self._thread.start()
 
@@ -73,17 +77,17 @@ class Saver:
         self.check()
 
     def close(self) -> None:
-        """Finish the save under way, and free the copy."""
-        try:
-            self.wait()
-        finally:
-            self._encoder = codec.Encoder()
-            if self._group is not None and dist.is_initialized():
-                dist.destroy_process_group(self._group)
-            self._group = None
+        """Free the copy, once no save is under way."""
+        if self._thread is not None:
+            self._thread.join()
+        self._encoder = codec.Encoder()
+        if self._group is not None and dist.is_initialized():
+            dist.destroy_process_group(self._group)
+        self._group = None
 
     def _write(
         self,
+        folder: Folder,
         files: dict[str, Any],
         shards: dict[str, Any],
         index: dict[str, Any],
@@ -102,19 +106,19 @@ class Saver:
                 return
             for name, tree in files.items():
                 _torch_save(tree, staging / name)
-            sync(self._folder.metrics)  # no checkpoint may be ahead of its metrics
-            sync(self._folder.path)
+            sync(folder.metrics)  # no checkpoint may be ahead of its metrics
+            sync(folder.path)
             checkpoints.publish(target, index)
             for target in targets[1:]:
                 checkpoints.duplicate(targets[0], target, index)
             self.saved = index["step"]
             if self._keep is not None:
-                checkpoints.prune(self._folder, self._keep)
+                checkpoints.prune(folder, self._keep)
             then()
         except BaseException as error:
             shutil.rmtree(checkpoints.staging_for(target), ignore_errors=True)
             if isinstance(error, OSError) and error.errno:
-                error.filename, error.filename2 = str(target), None
+                error.filename = str(target)
             error.add_note(f"while saving {target}; the earlier checkpoints are kept")
             self._failure = error
 

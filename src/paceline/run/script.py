@@ -1,30 +1,36 @@
 """Where a script that was edited meets a checkpoint that was not: rates and schedule lengths."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-LENGTHS = ("total_steps", "T_max", "total_iters")
+_LENGTHS = ("total_steps", "T_max", "total_iters")
 
 
 def hyperparameters(state: Mapping[str, Any]) -> dict[str, float]:
     """The numbers that people edit between runs, which loading a checkpoint overwrites."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in state.items():
         if isinstance(value, Optimizer):
             for number, group in enumerate(value.param_groups):
                 target = f"{name}.{number}" if len(value.param_groups) > 1 else name
                 # A scheduler moves `lr`, and leaves the script's own value under another key.
-                found[f"{target}.lr"] = group.get(
-                    "max_lr", group.get("initial_lr", group.get("lr"))
-                )
-                found[f"{target}.weight_decay"] = group.get("weight_decay")
+                rate = group.get("max_lr", group.get("initial_lr", group.get("lr")))
+                found |= {f"{target}.lr": rate, f"{target}.weight_decay": group.get("weight_decay")}
         elif isinstance(value, LRScheduler):
-            found |= {f"{name}.{length}": getattr(value, length, None) for length in LENGTHS}
+            found |= _lengths(name, value.state_dict())
     return {key: float(value) for key, value in found.items() if value is not None}
+
+
+def _lengths(name: str, scheduler: dict[str, Any]) -> dict[str, Any]:
+    found = {f"{name}.{length}": scheduler[length] for length in _LENGTHS if length in scheduler}
+    for number, part in enumerate(scheduler.get("_schedulers", ())):
+        found |= _lengths(f"{name}.{number}", part)
+    return found
 
 
 def warn_of_edits(
@@ -34,7 +40,7 @@ def warn_of_edits(
     for key, value in script.items():
         if key in first and key in loaded and value not in (first[key], loaded[key]):
             cure = f"`paceline set {path} {key}={value:g}` sets another while the run is live"
-            if key.endswith(LENGTHS):
+            if key.endswith(_LENGTHS):
                 cure = "reopen=True takes the script's length"
             warnings.warn(
                 f"the script gives {key}={value:g}, but the run began with {first[key]:g}, "
@@ -43,20 +49,28 @@ def warn_of_edits(
             )
 
 
-def keep_lengths(state: Mapping[str, Any], saved: dict[str, Any]) -> list[LRScheduler]:
-    """Put the script's schedule lengths into `saved`. Return the schedulers that this changes."""
-    changed = []
-    for name, scheduler in state.items():
-        if isinstance(scheduler, LRScheduler):
-            own = scheduler.state_dict()
-            if any(own.get(length) != saved[name].get(length) for length in LENGTHS):
-                saved[name] |= {k: own[k] for k in (*LENGTHS, "_schedule_phases") if k in own}
-                changed.append(scheduler)
-    return changed
+def resized(state: Mapping[str, Any], saved: dict[str, Any]) -> list[str]:
+    """The schedulers to which the script gives another length than the checkpoint does."""
+    return [
+        name
+        for name, value in state.items()
+        if isinstance(value, LRScheduler)
+        and _lengths(name, value.state_dict()) != _lengths(name, saved[name])
+    ]
 
 
-def catch_up(scheduler: LRScheduler) -> None:
-    """Move the rate to where the longer schedule has it at this step."""
+@contextmanager
+def caught_up(scheduler: Any, saved: dict[str, Any]) -> Iterator[None]:
+    """Let the optimizer be loaded, then walk the script's own schedule to the saved step."""
+    groups = [dict(group) for group in scheduler.optimizer.param_groups]
+    yield
+    for group, own in zip(scheduler.optimizer.param_groups, groups, strict=True):
+        group.update(own)
+    # A ChainedScheduler keeps no count of its own.
+    counter, count = scheduler, saved
+    if "last_epoch" not in saved:
+        counter, count = scheduler._schedulers[0], saved["_schedulers"][0]
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch frowns on an explicit step, its only closed form
-        scheduler.step(scheduler.last_epoch)
+        warnings.simplefilter("ignore")  # of steps without an update in between
+        for _ in range(count["last_epoch"] - counter.last_epoch):
+            scheduler.step()

@@ -99,6 +99,14 @@ class Timeline:
         epoch = self.epochs[number]
         return epoch.first_sample + epoch.position(index) - epoch.offset
 
+    def epochs_touched(self, step: int) -> int:
+        """How many epochs the steps before this one have drawn samples from."""
+        if not step:
+            return 0
+        number, index = self.locate(step - 1)
+        epoch = self.epochs[number]
+        return number + 1 + (epoch.position(index + 1) > epoch.size)
+
     def size_of(self, number: int) -> int:
         """How many positions an epoch has, even one that the last step only reaches into."""
         if number < len(self.epochs):

@@ -1,0 +1,97 @@
+"""Where a run is, and all that it remembers beside the user's state."""
+
+import warnings
+from contextlib import ExitStack
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from paceline.data.plan import Plan
+from paceline.data.stream import StreamFeed
+from paceline.run import script
+from paceline.run import state as states
+from paceline.run.clock import Clock
+from paceline.run.ranks import Ranks
+from paceline.run.settings import Settings
+from paceline.store.control import LIVE
+from paceline.store.journal import Agenda
+
+
+class Bookmark:
+    """The same on every rank. `index` is how a checkpoint holds it, and `load` reads that back."""
+
+    def __init__(self, plan: Plan, state: dict[str, Any]) -> None:
+        self.plan, self.state = plan, state
+        self.next_step = 0
+        self.status = "running"
+        self.reason: str | None = None  # why it ended
+        self.for_good = False  # whether its own loop has stopped it
+        self.rules: dict[str, Any] = {}
+        self.clock = Clock()
+        self.settings = Settings(state)
+        self.agenda = Agenda()
+        self._script = script.hyperparameters(state)
+
+    @property
+    def live(self) -> bool:
+        return self.status in LIVE
+
+    def __str__(self) -> str:
+        because = f" ({self.reason})" if self.reason else ""
+        return f"{self.status} at step {self.next_step}{because}"
+
+    def index(self, ranks: Ranks) -> dict[str, Any]:
+        step, timeline, feed = self.next_step, self.plan._timeline, self.plan._feed
+        return {
+            "step": step,
+            "samples": timeline.samples_before(step),
+            "epochs": timeline.epochs_touched(step),
+            "stopped": self.for_good,
+            "reason": self.reason,
+            "ranks": ranks.size,
+            "entries": list(self.state),
+            "settings": dict(self.settings.values),
+            "knobs": dict(self.settings.knobs),
+            "rules": deepcopy(self.rules),
+            "clock": self.clock.saved(),
+            "script": self._script,
+            "stream": feed.findings(step) if isinstance(feed, StreamFeed) else [],
+        }
+
+    def load(self, checkpoint: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool) -> None:
+        """Go to a checkpoint, with the user's state."""
+        self._load_state(checkpoint, index, ranks, reopen=reopen)
+        if ranks.rank == 0:
+            loaded = script.hyperparameters(self.state)
+            script.warn_of_edits(self._script, index["script"], loaded, checkpoint.parent.parent)
+        self._script = index["script"]
+        self.next_step, self.rules = index["step"], index["rules"]
+        self.clock = Clock(index["clock"])
+        self.settings.knobs = index["knobs"]
+        self.settings.apply(index["settings"])
+        if isinstance(self.plan._feed, StreamFeed):
+            self.plan._feed.recall(index["stream"])
+        if self.next_step == self.plan._timeline.total_steps:
+            self.status = "finished"
+        elif index["stopped"] and not reopen:
+            self.status, self.reason, self.for_good = "stopped", index["reason"], True
+
+    def _load_state(self, path: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool) -> None:
+        if absent := [name for name in index["entries"] if name not in self.state]:
+            raise KeyError(
+                f"{path} holds {absent[0]!r}, which the state lacks; "
+                "put it in the state before entering the run"
+            )
+        same_ranks = index["ranks"] == ranks.size
+        if not same_ranks and any(name.startswith("rank-") for name in index["files"]):
+            warnings.warn(
+                f"the state differed among the {index['ranks']} ranks that saved it; "
+                "every rank now goes on with that of rank 0",
+                stacklevel=1,
+            )
+        saved = states.read(path, self.state, rank=ranks.rank if same_ranks else 0)
+        resized = script.resized(self.state, saved) if reopen else []
+        with ExitStack() as stack:
+            for name in resized:
+                stack.enter_context(script.caught_up(self.state[name], saved[name]))
+            states.restore({n: v for n, v in self.state.items() if n not in resized}, saved)
