@@ -1,4 +1,4 @@
-"""From YAML files to a checked `Config`. None of the user's targets is called here."""
+"""From YAML files to a checked `Config`. No data is loaded here, and no model made."""
 
 from paceline.cli.config.files import load
 

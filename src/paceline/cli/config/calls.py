@@ -208,6 +208,6 @@ def _check_number(parameter: Parameter, value: Any, where: Where) -> None:
         plain
         and (int in kinds or float in kinds)
         and isinstance(value, str)
-        and value[:1].isdigit()
+        and any(map(str.isdigit, value))
     ):
         where.add(f"is the text {value!r}; write a number like 0.5 or 10000, without quotes")

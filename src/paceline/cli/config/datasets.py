@@ -18,8 +18,12 @@ def facts(data: Any) -> dict[str, Callable[[], Any]]:
     return {
         "n": partial(size_of, data),
         "labels": cache(partial(_labels_of, data)),
-        "data_source": lambda: data,
+        "data_source": partial(_as_dataset, data),
     }
+
+
+def is_stream(data: Any) -> bool:
+    return isinstance(data, Stream | IterableDataset)
 
 
 def varies_by_epoch(data: Any) -> bool:
@@ -28,9 +32,27 @@ def varies_by_epoch(data: Any) -> bool:
 
 def size_of(data: Any) -> int | None:
     """The number of samples, or None for a stream or a function of the epoch."""
-    if isinstance(data, Stream | IterableDataset) or varies_by_epoch(data):
+    if is_stream(data) or varies_by_epoch(data):
         return None
     return len(open_source(data))
+
+
+def _as_dataset(data: Any) -> Any:
+    """A torch sampler would take a tuple of two columns for two samples."""
+    if isinstance(data, tuple | dict) and isinstance(source := open_source(data), Columns):
+        return _Rows(source)
+    return data
+
+
+class _Rows:
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._columns.rows(np.array([index]))[0]
 
 
 def _labels_of(data: Any) -> Any:

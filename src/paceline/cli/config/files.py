@@ -1,4 +1,4 @@
-"""Config files: reading them with what they extend and the overrides, and saving the result."""
+"""Reading a config file, with what it extends and the overrides."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import MarkedYAMLError, YAMLError
 
 from paceline.cli.config.mistakes import Mistakes
-from paceline.store.files import replacing
 
 Tree = dict[Any, Any]
 
 _MOST_BYTES = 2**20
+_STRAY = "; indent with spaces, not tabs, and start no line or value with a bare `, @ or %"
 
 
 @dataclass(frozen=True)
@@ -39,33 +39,6 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Source:
     tree = _resolved(config, "", mistakes)
     folders = tuple(Path(folder).resolve() for folder in _paths(tree, "folders", mistakes))
     return Source(tree, folders, mistakes)
-
-
-def save(source: Source, path: Path, step: int) -> list[str]:
-    """Record the config of a run that is at `step`. Return the keys that differ from before."""
-    tree = {**source.tree, "folders": [str(folder) for folder in source.folders]}
-    if isinstance(tree.get("run"), dict):
-        # A job that is requeued from this file must not reopen a run that has stopped itself.
-        tree["run"] = {key: value for key, value in tree["run"].items() if key != "reopen"}
-    changed = []
-    if step and path.exists():
-        before = read(path)
-        # The checkpoint's rates hold over edited ones, and a replay must start from the same.
-        tree |= {
-            key: before[key] for key in ("optimizer", "scheduler") if key in before.keys() & tree
-        }
-        changed = [
-            key for key in tree | before if (tree.get(key) or None) != (before.get(key) or None)
-        ]
-        if changed:
-            _write(before, path.with_stem(f"{path.stem}-before-step-{step}"))
-    _write(tree, path)
-    return changed
-
-
-def _write(tree: Tree, path: Path) -> None:
-    with replacing(path, durable=True) as file:
-        file.write(OmegaConf.to_yaml(tree))
 
 
 def read(path: Path) -> Tree:
@@ -122,6 +95,9 @@ def _override(config: DictConfig, override: str) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not (key and equals):
         raise ValueError("it is not KEY=VALUE; write it like plan.epochs=6, with no spaces")
+    parent = key.rpartition(".")[0]
+    if parent and isinstance(held := OmegaConf.select(config, parent), str | int | float):
+        raise ValueError(f"{parent} is {held!r}, and has no keys; replace it whole")
     value = _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
     if isinstance(value, dict):
         value = _merged(_plain(OmegaConf.select(config, key)), value)
@@ -152,8 +128,8 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, MarkedYAMLError) and (mark := error.problem_mark):
         start = error.context_mark
         context = f", {error.context} from line {start.line + 1}" if start else ""
-        tabs = "; indent with spaces, not tabs" if "cannot start" in str(error.problem) else ""
-        return f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}{context}{tabs}"
+        cure = _STRAY if "cannot start" in str(error.problem) else ""
+        return f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}{context}{cure}"
     if isinstance(error, YAMLError):
         return f"{str(error).splitlines()[0]}; save it as UTF-8 text"
     if isinstance(error, MissingMandatoryValue):

@@ -1,20 +1,19 @@
 """Indices, weights, lengths and labels, given as a list, a range or a file."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from paceline.cli.config import cells
 from paceline.cli.config.mistakes import Mistake, Where, suggestion
 
-KINDS = ("indices", "weights", "lengths", "labels")
+KINDS = tuple(cells.HEADINGS)
 
-_RANGE = {"start": 0, "stop": None, "step": 1}
-_MOST_BYTES = 100 * 2**20
-_TITLE = re.compile(r"""[\s,;"']*(?!(nan|inf|infinity|true|false)\b|.\d)[^\W\d]""", re.IGNORECASE)
+_RANGE: dict[str, Any] = {"start": 0, "stop": None, "step": 1}
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def read(kind: str, given: Any, where: Where) -> Numbers:
     if isinstance(given, list):
         numbers = _listed(given, where.key)
     elif isinstance(given, str):
-        numbers = _from_file(_find(given, where.folders), where.key, whole=kind != "weights")
+        numbers = _from_file(_find(given, where.folders), where.key, kind)
     else:
         forms = "a list, {start: 0, stop: 100}" if kind == "indices" else "a list"
         raise ValueError(f"is {given!r}; it must be {forms} or the name of a file")
@@ -80,17 +79,18 @@ def _range(given: dict[Any, Any]) -> range:
     for name in given:
         if name not in _RANGE:
             raise ValueError(f"{name!r} is not part of a range; {suggestion(name, _RANGE)}")
-    start, stop, step = parts = list((_RANGE | given).values())
-    if any(type(part) is not int for part in parts) or not (0 <= start < stop and step > 0):  # type: ignore[operator]
+    start, stop, step = (_RANGE | given).values()
+    if {type(start), type(stop), type(step)} != {int} or not (0 <= start < stop and step > 0):
         raise ValueError(f"is {given}; a range needs whole numbers, 0 <= start < stop and step > 0")
-    return range(*parts)  # type: ignore[arg-type]
+    return range(start, stop, step)
 
 
 def _listed(given: list[Any], key: str) -> Numbers:
     for place, value in enumerate(given):
         if type(value) not in (int, float):
             raise ValueError(f"entry {place} is {value!r}; it must be a number")
-    return Numbers(key, np.array(given, dtype=np.float64), "the list", "entry {}".format)
+    values = [float(str(value)) for value in given]  # through text, a huge int is inf, not an error
+    return Numbers(key, np.array(values), "the list", "entry {}".format)
 
 
 def _find(name: str, folders: tuple[Path, ...]) -> Path:
@@ -103,7 +103,7 @@ def _find(name: str, folders: tuple[Path, ...]) -> Path:
     raise ValueError(f"there is no file {name!r} in {' or '.join(map(str, places))}{hint}")
 
 
-def _from_file(path: Path, key: str, *, whole: bool) -> Numbers:
+def _from_file(path: Path, key: str, kind: str) -> Numbers:
     if path.suffix.lower() == ".npy":
         try:
             array = np.load(path)
@@ -112,45 +112,15 @@ def _from_file(path: Path, key: str, *, whole: bool) -> Numbers:
         if array.ndim != 1 or array.dtype.kind not in "iuf":
             raise ValueError(f"{path} holds {array.dtype} in shape {array.shape}, not flat numbers")
         return Numbers(key, array, str(path), lambda at: f"entry {at} of {path}")
-    rows = list(_rows(path))
-    values = [_number(cell, path, line, whole=whole) for line, cells in rows for cell in cells]
+    found = cells.read(path, kind)
+    values = [_number(text, path, line, whole=kind != "weights") for line, text in found]
 
     def place(at: int) -> str:
-        for line, cells in rows:
-            if at < len(cells):
-                return f"{f'value {at + 1} on ' if len(cells) > 1 else ''}line {line} of {path}"
-            at -= len(cells)
-        raise IndexError(at)
+        line = found[at][0]
+        beside = [n for n, (other, _) in enumerate(found) if other == line]
+        return f"value {at - beside[0] + 1} on " * (len(beside) > 1) + f"line {line} of {path}"
 
     return Numbers(key, np.array(values, dtype=np.float64), str(path), place)
-
-
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The cells on each line of a column, of a single row, or of a list in square brackets."""
-    if path.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"{path} is larger than 100 MiB; save it with numpy.save, as .npy")
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"{path} cannot be read as UTF-8 text: {error}") from None
-    count, bracketed, wide = 0, False, None
-    for number, line in enumerate(lines, 1):
-        text = line.partition("#")[0].strip()
-        if not count and _TITLE.match(text):
-            continue
-        bracketed |= not count and text.startswith("[")
-        text = text.strip("[]") if bracketed else text
-        separator = next((each for each in ";\t," if each in text), None)
-        if not (cells := [c for cell in text.split(separator) if (c := cell.strip().strip("\"'"))]):
-            continue
-        count += 1
-        wide = wide or (f"line {number} of {path} is {text[:40]!r}" if len(cells) > 1 else None)
-        if wide and count > 1 and not bracketed:
-            raise ValueError(
-                f"{wide}, which could be a table's row or a number with a comma or space in it; "
-                "keep one number on each line, written like 0.5 or 10000"
-            )
-        yield number, cells
 
 
 def _number(cell: str, path: Path, line: int, *, whole: bool) -> float:

@@ -1,7 +1,7 @@
 """Every key of a config. `plan`, `run` and most top-level keys are those of Plan, Run and fit."""
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
 import torch
@@ -36,7 +36,7 @@ EPOCH, STEP = every(epochs=1), every(steps=1)
 
 Function = Annotated[Call | None, read_function]
 ByEpoch = Annotated[int | list[int | None] | Call | None, count_by_epoch]
-Samplers = Annotated[list[Call] | None, each(call(*FACTS))]
+Samplers = Annotated[list[Call | None] | None, each(call(*FACTS))]
 
 
 def _holdout(given: Any, where: Where) -> float | Numbers | Call:
@@ -77,7 +77,7 @@ def _rule(given: Any, where: Where) -> Any:
 def _validations(given: Any, where: Where) -> Any:
     if not isinstance(given, dict):
         return {"val": Validation(interval(given, where))}
-    if "every" in given:
+    if given.keys() & {each.name for each in fields(Validation)}:
         return {"val": _validation(given, where)}
     return named(_validation)(given, where)
 
@@ -132,7 +132,7 @@ class RunKeys:
     microbatch_size: Annotated[int | None, count] = None
     weigh: Function = None
     reopen: Annotated[bool, flag] = False
-    sinks: Annotated[list[Call], each(call())] = field(default_factory=list)
+    sinks: Annotated[list[Call | None], each(call())] = field(default_factory=list)
     progress: Annotated[bool | None, flag] = None
 
 
@@ -150,7 +150,7 @@ class Config:
     monitor: Annotated[str, text] = "val_loss"
     # Left out, it is every epoch if there is anything to validate on. Null is never.
     validate: Annotated[dict[str, Validation] | None, _validations] = field(default_factory=dict)
-    rules: Annotated[list[Rule], each(_rule)] = field(default_factory=list)
+    rules: Annotated[list[Rule | None], each(_rule)] = field(default_factory=list)
     clip_norm: Annotated[float | None, positive] = None
     clip_value: Annotated[float | None, positive] = None
     precision: Annotated[str, choice("fp32", "bf16", "fp16")] = "fp32"
@@ -172,7 +172,7 @@ def read(source: Source) -> Config:
     folders = [str(folder) for folder in source.folders]
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
     where = Where("", source.folders, source.mistakes)
-    config = read_section(Config, {"data": None} | source.tree, where)
+    config = read_section(Config, source.tree | {"data": source.tree.get("data")}, where)
     _check_together(config, source.mistakes)
     return config
 
@@ -188,7 +188,8 @@ def _check_together(config: Config, mistakes: Mistakes) -> None:
     if not (plan.batch_size or plan.sampler or mistakes.touch("plan.batch_size", "plan.sampler")):
         mistakes.add("plan.batch_size", "is missing; give one, such as 32")
 
-    if mistakes.touch(*(f"data.{name}" for name in vars(data) if name != "train")):
+    splits = (f"data.{name}" for name in vars(data) if name != "train")
+    if data.train is None or mistakes.touch(*splits):
         return
     given = [name for name in ("validation", "holdout", "folds") if getattr(data, name)]
     if len(given) > 1:

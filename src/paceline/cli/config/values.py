@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from paceline.cli.config.calls import Call, read_call, read_function
+from paceline.cli.config.calls import read_call, read_function
 from paceline.cli.config.mistakes import Where, closest, suggestion
 from paceline.timeline.intervals import Interval
 
@@ -92,12 +92,13 @@ def call(*supplied: str) -> Reader:
 
 
 def each(reader: Reader) -> Reader:
-    """A list of what `reader` reads. One alone needs no brackets."""
+    """A list of what `reader` reads. One alone needs no brackets, and a null keeps its place."""
 
     def read(given: Any, where: Where) -> list[Any]:
         if not isinstance(given, list):
             return [reader(given, where)]
-        return list(named(reader)(dict(enumerate(given)), where).values())
+        values = named(reader)(dict(enumerate(given)), where)
+        return [values.get(str(place)) for place in range(len(given))]
 
     return read
 
@@ -118,13 +119,12 @@ def named(reader: Reader) -> Reader:
     return read
 
 
-def count_by_epoch(given: Any, where: Where) -> int | list[int | None] | Call:
+def count_by_epoch(given: Any, where: Where) -> Any:
     """One count, a list by epoch, or a function of the epoch."""
     if isinstance(given, dict) or (isinstance(given, str) and given[:1].isalpha() and "." in given):
         return read_function(given, where)
     if not isinstance(given, list):
-        return count(given, where)  # type: ignore[no-any-return]
+        return count(given, where)
     if not given:
         raise ValueError("is an empty list; give it an entry for epoch 0 at least")
-    counts = named(count)(dict(enumerate(given)), where)
-    return [counts.get(str(epoch)) for epoch in range(len(given))]
+    return each(count)(given, where)

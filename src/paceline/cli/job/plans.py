@@ -48,8 +48,8 @@ def make(config: Config, mistakes: Mistakes, ranks: int = 1) -> Plans:
     # Both get the same seed, so that a function which splits at random splits alike for both.
     with mistakes.noted("data.train"):
         data = held = seeded(config.data.train, config.plan.seed)
-        datasets.size_of(data)
-        training, validating = sampling.split(config.data, datasets.facts(data))
+        datasets.size_of(data)  # refuses what no plan could read, under the right key
+        training, validating = sampling.split(config.data, data)
     if config.data.validation and config.validations:
         with mistakes.noted("data.validation"):
             held = seeded(config.data.validation, config.plan.seed)
@@ -80,19 +80,17 @@ def make(config: Config, mistakes: Mistakes, ranks: int = 1) -> Plans:
 
 def _training(config: Config, data: Any, sides: Sides) -> Plan:
     keys = dict(vars(config.plan))
-    sampler, epochs = sampling.sampler(keys.pop("sampler"), datasets.facts(data), sides, Shuffle)
+    keys["sampler"], epochs = sampling.sampler(config.plan.sampler, data, sides, Shuffle)
     keys["epochs"] = keys["epochs"] or (None if keys["steps"] else epochs)
-    return Plan(data, sampler=sampler, **build(keys))
+    return Plan(data, **build(keys))
 
 
 def _validation(
     config: Config, keys: Validation, training: Plan, data: Any, sides: Sides, batch_size: int
 ) -> Plan:
-    sampler, epochs = None, None
-    if keys.sampler or datasets.varies_by_epoch(data) or datasets.size_of(data) is not None:
-        # The first few batches of sorted data would be no fair sample of it.
-        default = Shuffle if keys.max_steps_per_epoch else InOrder
-        sampler, epochs = sampling.sampler(keys.sampler, datasets.facts(data), sides, default)
+    # The first few batches of sorted data would be no fair sample of it.
+    default = Shuffle if keys.max_steps_per_epoch else InOrder
+    sampler, epochs = sampling.sampler(keys.sampler, data, sides, default)
     varies = epochs or datasets.varies_by_epoch(data) or len(keys.sampler or ()) > 1
     own_batches = any(map(sampling.fixes_batches, keys.sampler or ()))
     return Plan(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler
 
+from paceline.cli.config import datasets
 from paceline.cli.config.calls import BALANCED, Call, Supplies, build
 from paceline.cli.config.mistakes import Mistake, blamed_on
 from paceline.cli.config.numbers import Numbers
@@ -26,18 +27,20 @@ class Sides:
     rotation: RotatingFolds | None = None
 
 
-def split(data: Data, facts: Supplies) -> tuple[Sides, Sides]:
+def split(data: Data, samples: Any) -> tuple[Sides, Sides]:
     """The training and the validation side. They never depend on the plan's seed."""
     if not (data.holdout or data.folds):
         return Sides(), Sides()
-    key = "data.holdout" if data.holdout else "data.folds"
-    with blamed_on(key):
+    facts = datasets.facts(samples)
+    with blamed_on("data.holdout" if data.holdout else "data.folds"):
         if (size := facts["n"]()) is None:
             raise ValueError("only data of one fixed size can be split; give data.validation")
         if isinstance(data.holdout, Numbers):
             data.holdout.check_bounds(size)
         if data.holdout:
-            pairs = [holdout(size, build(data.holdout, facts))]
+            held = build(data.holdout, facts)
+            is_pair = isinstance(held, tuple) and np.ndim(held[0])  # as paceline.holdout gives
+            pairs = [held if is_pair else holdout(size, held)]
         elif isinstance(data.folds, int):
             pairs = kfold(size, data.folds)
         else:
@@ -53,23 +56,19 @@ def split(data: Data, facts: Supplies) -> tuple[Sides, Sides]:
 
 
 def sampler(
-    calls: list[Call] | None, facts: Supplies, sides: Sides, default: type[Shuffle | InOrder]
+    calls: list[Call | None] | None, data: Any, sides: Sides, default: type[Shuffle | InOrder]
 ) -> tuple[Any, int | None]:
     """Plan's `sampler`, and the number of epochs that tasks or rotating folds call for."""
-    made = [[_one(call, facts, side) for call in calls or ()] for side in sides.indices]
-    epochs = next((each.epochs for each in made[0] if isinstance(each, Tasks)), None)
-    by_fold = [
-        _by_epoch(listed, side)
-        if listed
-        else None
-        if side is None and default is Shuffle
-        else default(side)
-        for listed, side in zip(made, sides.indices, strict=True)
-    ]
+    if datasets.is_stream(data) and not calls:
+        return None, None
+    facts, by_fold = datasets.facts(data), []
+    for side in sides.indices:
+        listed = [_one(call, facts, side) if call else default(side) for call in calls or [None]]
+        by_fold.append(_by_epoch(listed, side))
+    epochs = next((each.epochs for each in listed if isinstance(each, Tasks)), None)
     if (rotation := sides.rotation) is None:
         return by_fold[0], epochs
-    functions = [by_epoch("sampler", each) for each in by_fold]
-    return lambda epoch: functions[rotation.fold_of(epoch)](epoch), epochs or rotation.epochs
+    return lambda epoch: by_fold[rotation.fold_of(epoch)](epoch), epochs or rotation.epochs
 
 
 def _by_epoch(listed: list[Any], side: Indices | None) -> Callable[[int], Any]:
@@ -126,6 +125,6 @@ def _balanced(labels: Any, indices: Any) -> Any:
     return 1 / counts[classes]
 
 
-def fixes_batches(call: Call) -> bool:
+def fixes_batches(call: Call | None) -> bool:
     """Whether a plan with this sampler takes no batch size."""
-    return call.target in (TokenBudget, BatchSampler)
+    return call is not None and call.target in (TokenBudget, BatchSampler)

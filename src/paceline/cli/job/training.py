@@ -1,6 +1,7 @@
 """`paceline train` and `paceline plan`: a config, taken through `Plan`, `Run` and `fit`."""
 
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,12 @@ import torch
 from torch import nn
 
 from paceline.cli import report
-from paceline.cli.config import files, schema
+from paceline.cli.config import saved, schema
 from paceline.cli.config.calls import build
 from paceline.cli.config.files import Source
 from paceline.cli.config.mistakes import Mistakes
 from paceline.cli.config.schema import Config
+from paceline.cli.errors import is_refusal, raised_within
 from paceline.cli.job import objective, optimizers, plans, watched
 from paceline.cli.job.parallel import Launch
 from paceline.data.plan import Plan
@@ -43,14 +45,15 @@ def train(source: Source, folder: Path | None, rendezvous: str | None = None) ->
         with mistakes.noted("objective" if config.objective else "loss"):
             loss = objective.make(config, state.get("model"), device)
         with mistakes.noted("run"):
-            sinks = [] if launch.rank else config.run.sinks
+            sinks = [] if launch.rank else list(filter(None, config.run.sinks))
             options = build(vars(config.run) | {"device": device, "sinks": sinks})
             run = Run(folder, made.train, state, **options)
         mistakes.report()
 
-        with run:
-            if launch.rank == 0 and run.status == "running":
-                print(_described(made), flush=True)
+        with _entered(run):
+            if launch.rank == 0:
+                if run.status == "running":
+                    print(_described(made), flush=True)
                 _record(source, run)
             fit(
                 run,
@@ -63,7 +66,7 @@ def train(source: Source, folder: Path | None, rendezvous: str | None = None) ->
                 monitor=config.monitor,
                 precision=None if config.precision == "fp32" else config.precision,  # type: ignore[arg-type]
                 compile=config.compile,
-                rules=[rule for rule in config.rules if rule is not None],
+                rules=list(filter(None, config.rules)),
                 callback=watched.checker(config, mistakes),
             )
     return {} if launch.rank else _summed_up(run, folder)
@@ -108,10 +111,34 @@ def _state(
     return state
 
 
+def _entered(run: Run) -> ExitStack:
+    stack = ExitStack()
+    try:
+        stack.enter_context(run)
+    except (KeyError, RuntimeError, ValueError) as error:
+        if is_refusal(error) or not raised_within(error, ["torch"]):
+            raise
+        cause = " ".join(str(error).split())[:300]
+        raise ValueError(
+            f"cannot go on with the run in {run.path}: {cause}; if the model, optimizer, scheduler "
+            "or precision has changed, restore it or use another --dir"
+        ) from None
+    return stack
+
+
 def _record(source: Source, run: Run) -> None:
-    if run.path and (changed := files.save(source, Folder(run.path).config, run.next_step)):
-        keys = printable(", ".join(changed))
-        print(f"paceline: from step {run.next_step}, the config differs in {keys}", file=sys.stderr)
+    """Save the config, unless the run is over and so owes nothing to it."""
+    if run.path is None:
+        return
+    path = Folder(run.path).config
+    if run.next_step and (changed := saved.changes(source, path)):
+        effect = f"from step {run.next_step} on"
+        if run.status != "running":
+            effect = f"but the run is {run.status}; use another --dir to train with it"
+        text = f"the config differs from the run's own in {', '.join(changed)}, {effect}"
+        print(f"paceline: {printable(text)}", file=sys.stderr)
+    if run.status == "running":
+        saved.save(source, path, run.next_step)
 
 
 def _summed_up(run: Run, folder: Path | None) -> dict[str, Any]:

@@ -53,11 +53,10 @@ def checker(config: Config, mistakes: Mistakes) -> Callable[..., None] | None:
 
 
 def _watched(config: Config) -> dict[str, str]:
-    rules = enumerate(config.rules)
-    watched = {f"rules.{n}.metric": rule.metric for n, rule in rules if hasattr(rule, "metric")}
+    watched = {f"rules.{n}.metric": getattr(r, "metric", None) for n, r in enumerate(config.rules)}
     if config.scheduler and config.scheduler.target is ReduceLROnPlateau:
         watched["monitor"] = config.monitor
-    return {key: str(name) for key, name in watched.items()}
+    return {key: str(name) for key, name in watched.items() if name is not None}
 
 
 def _check(config: Config, logged: Collection[str], mistakes: Mistakes) -> None:
