@@ -304,15 +304,31 @@ def test_a_resume_reads_none_of_a_streams_earlier_epochs(cap, tmp_path):
     assert set(opened) == {2}
 
 
-def test_workers_make_the_same_batches_and_none_is_left():
-    def data(workers):
-        plan = Plan(NINE, batch_size=[2, 4], epochs=2, transform=lambda x: x + torch.rand(()))
-        return PlanDataModule(plan, Plan(NINE, batch_size=5), workers=workers)
+def workers_alive():
+    return {p.pid for p in multiprocessing.active_children() if p.name == "paceline-worker"}
 
-    before = multiprocessing.active_children()
-    model = fit(data(2))
-    assert multiprocessing.active_children() == before
-    assert model.events == fit(data(0)).events
+
+@pytest.mark.parametrize("source", [NINE, stream()], ids=["indexed", "stream"])
+def test_the_same_workers_serve_every_epoch_with_the_same_batches_and_none_is_left(source):
+    def data(workers):
+        plan = Plan(source, batch_size=[2, 4], epochs=3, transform=lambda x: x + torch.rand(()))
+        return PlanDataModule(plan, Plan(NINE, batch_size=1), workers=workers)
+
+    before, seen = workers_alive(), set()
+    watcher = LambdaCallback(on_train_batch_end=lambda *_: seen.update(workers_alive()))
+    cut_short = {"num_sanity_val_steps": 2, "limit_val_batches": 3}  # both leave batches unread
+    model = fit(data(2), watcher, **cut_short)
+    assert len(seen - before) == 2
+    assert workers_alive() <= before
+    assert model.events == fit(data(0), **cut_short).events
+
+
+def test_an_error_in_a_worker_reaches_the_caller_and_no_worker_is_left():
+    before = workers_alive()
+    data = PlanDataModule(Plan(NINE, batch_size=2, transform=lambda x: 1 // 0), workers=1)
+    with pytest.raises(ZeroDivisionError):
+        fit(data)
+    assert workers_alive() <= before
 
 
 @pytest.mark.parametrize(

@@ -9,26 +9,26 @@ import numpy as np
 
 from paceline.data.jobs import Job
 from paceline.data.plan import Plan
-from paceline.data.pool import TIMEOUT, Pool
+from paceline.data.pool import Pool
 from paceline.data.stream import StreamFeed
 from paceline.integrations.lightning.position import Position
 from paceline.timeline.counts import UNKNOWN_LENGTH
 
 T = TypeVar("T")
+GetPool = Callable[[], Pool]  # the trainer keeps its batches, and must pickle after a fit
 
 
 class Batches(ABC):
     """This rank's share of each job. Where that would be empty, it gets the job's first sample."""
 
-    def __init__(self, plan: Plan, epoch: int, workers: int, rank: int, world_size: int) -> None:
-        self._plan, self._epoch, self._workers = plan, epoch, workers
+    def __init__(self, plan: Plan, epoch: int, pool: GetPool, rank: int, world_size: int) -> None:
+        self._plan, self._epoch, self._pool = plan, epoch, pool
         self._rank, self._world_size = rank, world_size
 
     def __iter__(self) -> Iterator[Any]:
         work = ((None, [self._share(job)]) for job in self._jobs())
-        with Pool(self._workers, TIMEOUT) as pool:
-            for _, (batch,) in pool.map(self._plan._reader, work):
-                yield batch
+        for _, (batch,) in self._pool().map(self._plan._reader, work):
+            yield batch
 
     def __len__(self) -> int:
         if self._plan._timeline.provisional:
@@ -50,11 +50,11 @@ class TrainingBatches(Batches):
     """The steps that remain of an epoch. Its length is the whole epoch's, as Lightning expects."""
 
     def __init__(
-        self, plan: Plan, position: Position, workers: int, rank: int, world_size: int
+        self, plan: Plan, position: Position, pool: GetPool, rank: int, world_size: int
     ) -> None:
         # Lightning asks for batches even when it resumes a plan that is finished.
         epoch = position.epoch - 1 if position.ends_plan else position.epoch
-        super().__init__(plan, epoch, workers, rank, world_size)
+        super().__init__(plan, epoch, pool, rank, world_size)
         self._position = position
         self.weights: dict[int, float] = {}
 
@@ -85,8 +85,8 @@ class EvaluationBatches(Batches):
     A metric cannot be told to ignore a stand-in sample, as a gradient can.
     """
 
-    def __init__(self, plan: Plan, epoch: int, workers: int, rank: int, world_size: int) -> None:
-        super().__init__(plan, last_epoch(plan, epoch), workers, rank, world_size)
+    def __init__(self, plan: Plan, epoch: int, pool: GetPool, rank: int, world_size: int) -> None:
+        super().__init__(plan, last_epoch(plan, epoch), pool, rank, world_size)
 
     def _jobs(self) -> Iterator[Job]:
         jobs = self._plan._jobs(self._epoch)

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, Trainer
 
 from paceline.data.plan import Plan
+from paceline.data.pool import TIMEOUT, Pool
 from paceline.data.stream import StreamFeed
 from paceline.integrations.lightning.batches import Batches, EvaluationBatches, TrainingBatches
 from paceline.integrations.lightning.estimate import count_exactly
@@ -55,6 +56,7 @@ class PlanDataModule(LightningDataModule):
                 )
         self._plan, self._validation, self._test = plan, validation, test
         self._workers = whole("workers", workers, least=0)
+        self._pool: Pool | None = None  # made at first use, for ddp_spawn pickles the module
         self._follower = Follower(plan)
         # Lightning tells that there is such data by whether the method is overridden.
         if validation is not None:
@@ -84,7 +86,7 @@ class PlanDataModule(LightningDataModule):
     def train_dataloader(self) -> Batches:
         """This rank's batches for the rest of the epoch."""
         position = self._follower.position
-        batches = TrainingBatches(self._plan, position, self._workers, *self._place())
+        batches = TrainingBatches(self._plan, position, self._shared_pool, *self._place())
         if self.trainer is not None:
             seek(self.trainer, position)
             self._follower.stop_at_the_end(self.trainer)
@@ -111,6 +113,25 @@ class PlanDataModule(LightningDataModule):
                 self._plan._feed.recall(state_dict["lengths"])
         self._follower.position = Position(**state_dict["position"])
 
+    def teardown(self, stage: str) -> None:
+        """End the workers."""
+        self._end_workers()
+
+    def on_exception(self, exception: BaseException) -> None:
+        """End the workers."""
+        self._end_workers()
+
+    def _shared_pool(self) -> Pool:
+        """The workers of all epochs and plans. Where they cannot be forked, a start is slow."""
+        if self._pool is None:
+            self._pool = Pool(self._workers, TIMEOUT)
+        return self._pool
+
+    def _end_workers(self) -> None:
+        if self._pool is not None:
+            self._pool.__exit__()
+        self._pool = None
+
     def _validation_batches(self) -> Batches:
         return self._evaluation_batches(self._validation)
 
@@ -123,7 +144,7 @@ class PlanDataModule(LightningDataModule):
         fitting = self.trainer is not None and self.trainer.state.fn == "fit"
         if epoch and not position.step and not fitting:
             epoch -= 1  # the model is that of the epoch which has just ended
-        return EvaluationBatches(plan, epoch, self._workers, *self._place())
+        return EvaluationBatches(plan, epoch, self._shared_pool, *self._place())
 
     def _place(self) -> tuple[int, int]:
         """The rank and the number of ranks among which the data is divided."""
