@@ -126,6 +126,12 @@ def test_export_writes_csv_to_standard_output_or_a_file(cli, train):
     assert Path("out.csv").read_bytes() == Path("run/metrics.csv").read_bytes()
 
 
+def test_export_spells_control_characters_out_on_a_terminal(cli, live, monkeypatch):
+    live.pause()
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert cli("export", "live").out.startswith("step,epoch,loss,\\x1b[31m[red]\n0,0,nan,inf\n")
+
+
 def test_a_failed_export_leaves_the_old_file(cli):
     Path("out.csv").write_text("old")
     assert cli("export", "nowhere", "-o", "out.csv").status == 1

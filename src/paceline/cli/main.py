@@ -45,5 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not is_refusal(error):
             raise
         text = str(error).replace("reopen=True", "run.reopen=true")
+        if isinstance(error, OSError) and error.filename:
+            text = f"{error.filename}: {error.strerror}"
         print(f"paceline: {printable(text)}", file=sys.stderr)
         sys.exit(1)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
+from io import StringIO, TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import click
 from paceline.cli import report
 from paceline.store import branch
 from paceline.store.control import Control
-from paceline.store.files import replacing
+from paceline.store.text import printable
 
 _PATH = click.Path(path_type=Path)
 _run = click.argument("run", type=_PATH)
@@ -130,11 +131,17 @@ def replay(run: Path, new: Path) -> None:
 def export(run: Path, output: Path | None) -> None:
     """Write the metrics of any run, live or dead, as CSV."""
     control = Control(run)
-    if output is None:
+    if output is not None:
+        control.status()  # a folder that holds no run must not cost the file its contents
+        with open(output, "w", encoding="utf-8", newline="") as file:
+            control.export(file)
+    elif sys.stdout.isatty():
+        control.export(table := StringIO(newline=""))
+        print(*map(printable, table.getvalue().split("\r\n")), sep="\n", end="")
+    else:
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", newline="")
         control.export(sys.stdout)
-        return
-    with replacing(output) as file:
-        control.export(file)
 
 
 @click.command

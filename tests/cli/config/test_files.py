@@ -61,6 +61,7 @@ def test_a_config_saved_on_windows_reads_the_same(encoding):
         ("a: 1\na: 2", [], "duplicate key a"),
         ("extends: own.yaml", [], "extends itself"),
         ("extends: gone.yaml", [], "gone.yaml: No such file"),
+        ("extends: .", [], "it is a folder"),
         ("extends: {a: 1}", [], "must be a path"),
         ("a: ${b}\nc: ???", [], r"(?s)a: .*'b' not found.*c: is \?\?\?"),
         ("a: 1", ["plan.epochs", "6"], "plan.epochs: it is not KEY=VALUE"),

@@ -43,6 +43,8 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Source:
 
 def read(path: Path) -> Tree:
     """One file, as it stands."""
+    if path.is_dir():
+        raise ValueError(f"it is a folder; name a YAML file, such as {path / 'config.yaml'}")
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError("it is larger than 1 MiB; put long lists in files of their own")
     with open(path, "rb") as file:
