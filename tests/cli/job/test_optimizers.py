@@ -34,6 +34,12 @@ def test_a_plateau_scheduler_follows_the_validation(train):
     assert rates(train, never_gains, "validate=epoch")[-3:] == [0.05, 0.05, 0.025]
 
 
+def test_a_schedule_that_a_plateau_scheduler_would_ignore_is_refused(cli):
+    plateau = f"scheduler={{_target_: {SCHEDULERS}.ReduceLROnPlateau}}", "schedule=epoch"
+    assert "whenever val_loss is logged" in cli("plan", "job.yaml", *plateau).mistakes["schedule"]
+    assert cli("plan", "job.yaml", *plateau, "validate=epoch").status == 0
+
+
 def test_each_part_of_a_sequence_lasts_until_the_next_milestone(train):
     warm = f"{{_target_: {SCHEDULERS}.LinearLR, start_factor: 0.5}}"
     cool = f"{{_target_: {SCHEDULERS}.LinearLR, start_factor: 1, end_factor: 0}}"

@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paceline.cli.config.mistakes import Mistakes, suggestion
-from paceline.cli.config.schema import Config
+from paceline.cli.config.schema import STEP, Config
 from paceline.cli.job import objective
 from paceline.cli.job.plans import Plans
 
@@ -25,8 +25,13 @@ def check_names(config: Config, mistakes: Mistakes) -> None:
 
 
 def check_intervals(config: Config, plans: Plans, mistakes: Mistakes) -> None:
-    """Once the plan is known: a validation that is never due logs nothing."""
+    """Once the plan is known: a validation that is never due, or a schedule with no effect."""
     timeline = plans.train._timeline
+    own = [i for p, (_, i) in plans.validations.items() if config.monitor.startswith(f"{p}_")]
+    if "monitor" in _watched(config) and config.schedule not in (STEP, *own):
+        mistakes.add(
+            "schedule", f"leave it out: a plateau is judged whenever {config.monitor} is logged"
+        )
     for prefix, (_, interval) in plans.validations.items():
         counted = interval._unit != "seconds" and not timeline.provisional
         if counted and next(interval._firings(timeline), None) is None:
