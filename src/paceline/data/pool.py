@@ -119,6 +119,10 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the workers. Using the pool again starts new ones."""
         workers, self._workers = self._workers, []
         for worker in workers:
             worker.stop()

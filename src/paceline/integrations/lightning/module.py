@@ -129,7 +129,7 @@ class PlanDataModule(LightningDataModule):
 
     def _end_workers(self) -> None:
         if self._pool is not None:
-            self._pool.__exit__()
+            self._pool.close()
         self._pool = None
 
     def _validation_batches(self) -> Batches:

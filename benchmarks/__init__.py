@@ -1,0 +1,1 @@
+"""`make bench`. Each module has `measure(data)`, which yields tables."""
