@@ -4,6 +4,7 @@ A real Run writes the folder. Each trial then starts a new server process, which
 of the run, and a new page with an empty cache in a Chromium that is already running. Timed: from
 navigating to the printed link until the frame after every chart is drawn. The files are in the
 operating system's cache. Each spike is one step wide, and is looked for in the canvas's pixels.
+Writing the run takes a minute or more.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """What the page asks of the server. These routes are private to the page, and change with it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -10,6 +11,7 @@ from urllib.parse import quote
 from pydantic import BaseModel, Field
 from pydantic_core import to_json
 from starlette.applications import Starlette
+from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
 from starlette.requests import Request
@@ -18,7 +20,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from paceline.dashboard.catalog import Catalog
-from paceline.dashboard.curve import View
+from paceline.dashboard.curve import Curve, View
 from paceline.dashboard.guard import Address, Guard
 from paceline.dashboard.history import History
 from paceline.store.control import Control
@@ -65,6 +67,9 @@ class _Api:
         self._catalog = Catalog(root)
         self._history = lru_cache(_HISTORIES)(lambda path: History(Control(path)))
 
+    def page(self, request: Request) -> Response:
+        return FileResponse(_STATIC / "index.html", background=BackgroundTask(self._read_ahead))
+
     def runs(self, request: Request) -> Response:
         return _json(self._catalog.overview())
 
@@ -73,7 +78,7 @@ class _Api:
 
     def curves(self, request: Request) -> Response:
         view = View(**_Query.model_validate(dict(request.query_params)).model_dump())
-        curves = self._history(self._catalog.open(_name(request)).path).curves()
+        curves = self._curves_of(_name(request))
         return _json([{"name": name, **curve.drawn(view)} for name, curve in curves.items()])
 
     def csv(self, request: Request) -> Response:
@@ -88,13 +93,21 @@ class _Api:
         control = self._catalog.open(_name(request))
         return _json({"step": await run_in_threadpool(command.send, control)})
 
+    def _curves_of(self, name: str) -> dict[str, Curve]:
+        return self._history(self._catalog.open(name).path).curves()
+
+    def _read_ahead(self) -> None:
+        """If the folder is one run, the page is sure to ask for it: read it while that loads."""
+        with suppress(OSError, ValueError):  # it is not, or the page will be told what is wrong
+            self._curves_of(".")
+
 
 def create_app(root: Path, address: Address, token: str) -> Starlette:
     """The dashboard for the runs in `root`, behind its guard."""
     api = _Api(root)
     return Starlette(
         routes=[
-            Route("/", lambda request: FileResponse(_STATIC / "index.html")),
+            Route("/", api.page),
             Route("/api/runs", api.runs),
             Route("/api/run", api.run),
             Route("/api/curves", api.curves),

@@ -31,7 +31,8 @@ def serve(folder: str | os.PathLike[str], host: str = "127.0.0.1", port: int = P
         proxy_headers=False,
         timeout_graceful_shutdown=1,
     )
-    # The socket listens before the link is printed, so the link works at once.
+    # All is loaded and the socket listens before the link is printed, so it works at once.
+    config.load()
     with _listen(host, port) as listener, suppress(KeyboardInterrupt):
         print(f"Dashboard: {address.url(listener.getsockname()[1])}?token={token}", flush=True)
         if not address.is_loopback:

@@ -44,6 +44,7 @@ export function valueLabels(ticks) {
 }
 
 export function stepLabels(ticks) {
-  const inThousands = ticks.every((tick) => tick % 1000 === 0);
-  return ticks.map((tick) => (inThousands && tick ? `${count(tick / 1000)}k` : count(tick + 0)));
+  const isRound = ticks.every((tick) => tick % 1000 === 0);
+  const short = (tick) => (tick < 1e6 ? `${tick / 1e3}k` : `${tick / 1e6}M`);
+  return ticks.map((tick) => (isRound && tick ? short(tick) : count(Math.abs(tick))));
 }

@@ -88,7 +88,7 @@ export class Chart {
     const anyRange = { incrs: [10], space: 0 };
     const options = {
       ...this.#size(),
-      padding: [10, 14, 0, 0],
+      padding: [10, 22, 0, 0],
       legend: { show: false },
       series: [{}, ...this.#lines.toReversed().flatMap((line) => this.#series(line))],
       scales: {
