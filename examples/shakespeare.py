@@ -117,7 +117,7 @@ def main(argv: list[str] | None = None) -> None:
             scheduler.step()
             # This rank's mean. The run joins the ranks' means by their weights.
             run.log(loss=total / step.weight if step.weight else 0.0)
-            if step.due("2 epochs") or step.index + 1 == plan.total_steps:
+            if step.due("2 epochs") or step.ends_plan:
                 run.log(val_loss=run.evaluate(score, validation, weigh=count_targets)["loss"])
 
     if run.status == "finished" and speaks:

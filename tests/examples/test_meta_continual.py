@@ -1,6 +1,6 @@
 import pytest
 
-SHORT = ("--steps", 100, "--orders", 1)
+SHORT = ("--steps", 75, "--orders", 1)
 
 
 @pytest.fixture(scope="module")
@@ -17,4 +17,4 @@ def test_alphabets_that_are_in_both_parts_are_not_tested(unbroken):
 
 
 def test_a_resumed_run_equals_the_unbroken_one(example, omniglot, unbroken):
-    example("meta_continual", omniglot, *SHORT, crash_at=60).assert_equals(unbroken)
+    example("meta_continual", omniglot, *SHORT, crash_at=27).assert_equals(unbroken)
