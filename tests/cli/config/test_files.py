@@ -66,6 +66,7 @@ def test_a_config_saved_on_windows_reads_the_same(encoding):
         ("a: ${b}\nc: ???", [], r"(?s)a: .*'b' not found.*c: is \?\?\?"),
         ("a: 1", ["plan.epochs", "6"], "plan.epochs: it is not KEY=VALUE"),
         ("a: epoch", ["a.b=1"], "a is 'epoch', and has no keys"),
+        ("a: 1", ["a=[16,", "32]"], "quote an override that has spaces"),
         ("a: [1]", ["a.3=1"], "a.3=1: .*out of range"),
         pytest.param("#" * 2**21, [], "larger than 1 MiB", id="huge"),
     ],

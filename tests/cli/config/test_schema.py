@@ -66,6 +66,7 @@ seed: 3
         ("optimizer.lr=0,1", "optimizer.lr", "is the text '0,1'"),
         ("'optimizer={lr: 0,1}'", "optimizer.1", "a comma in a number"),
         ("'plan={epochs:4}'", "plan.epochs:4", "a space after the colon"),
+        ("optimizer.lr=fast", "optimizer.lr", "is the text 'fast'"),
         ("optimizer.lr=-1", "optimizer", "Invalid learning rate"),
         ("scheduler=None", "scheduler", "null for none"),
         ("validate=100", "validate", "give it a unit"),

@@ -204,10 +204,6 @@ def _check_number(parameter: Parameter, value: Any, where: Where) -> None:
     annotation = parameter.annotation
     kinds = getattr(annotation, "__args__", (annotation,))
     plain = all(isinstance(kind, type) and kind not in (str, object) for kind in kinds)
-    if (
-        plain
-        and (int in kinds or float in kinds)
-        and isinstance(value, str)
-        and any(map(str.isdigit, value))
-    ):
+    numeric = plain and (int in kinds or float in kinds) and not isinstance(parameter.default, str)
+    if numeric and isinstance(value, str):
         where.add(f"is the text {value!r}; write a number like 0.5 or 10000, without quotes")

@@ -34,7 +34,9 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Source:
     for override in overrides:
         try:
             _override(config, override)
-        except (ValueError, LookupError, TypeError, YAMLError, OmegaConfBaseException) as error:
+        except YAMLError:
+            mistakes.add(override, "its value is not YAML; quote an override that has spaces in it")
+        except (ValueError, LookupError, TypeError, OmegaConfBaseException) as error:
             mistakes.add(override, _cause(error))
     tree = _resolved(config, "", mistakes)
     folders = tuple(Path(folder).resolve() for folder in _paths(tree, "folders", mistakes))
