@@ -4,21 +4,11 @@ import argparse
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
 from pathlib import Path
 
 from benchmarks import report
 
 NAMES = ["arrays", "images", "loops", "ranks", "saving", "steering", "scaling", "dashboard"]
-
-
-def measured(name, data):
-    multiprocessing.set_start_method("fork", force=True)
-    tables = []
-    for table in import_module(f"benchmarks.{name}").measure(data):
-        print(report.section(table), end="\n\n", flush=True)
-        tables.append(table)
-    return tables
 
 
 def main():
@@ -31,7 +21,7 @@ def main():
     for name in options.names or NAMES:
         # A fresh process for each, so that none inherits another's heap or threads.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            tables += process.submit(measured, name, options.data).result()
+            tables += process.submit(report.measured, name, options.data).result()
     if not options.names:
         report.write(tables, Path(__file__).parent.parent / "docs")
 

@@ -4,6 +4,7 @@ import logging
 import tempfile
 import time
 import warnings
+from collections import deque
 from contextlib import redirect_stdout
 from io import StringIO
 
@@ -59,9 +60,11 @@ def in_lightning(loader, step, model=None, optimizer=None, *, barebones=False):
         quiet = dict(enable_progress_bar=False, enable_model_summary=False, log_every_n_steps=1)
         logged = dict(logger=CSVLogger(folder), enable_checkpointing=False, **quiet)
         trainer = lightning.Trainer(max_epochs=1, **{"barebones": True} if barebones else logged)
-        start = time.perf_counter()
-        trainer.fit(Module(), loader)
-        return time.perf_counter() - start
+        module, start = Module(), time.perf_counter()
+        trainer.fit(module, loader)
+        seconds = time.perf_counter() - start
+    assert trainer.fit_loop.epoch_loop.batch_progress.total.completed == len(loader)
+    return seconds
 
 
 def whole_epoch(x, y):
@@ -119,7 +122,7 @@ def whole_epoch(x, y):
 
 
 def empty_steps():
-    ready = list(torch.arange(EMPTY_STEPS).split(1))
+    ready = deque(torch.arange(EMPTY_STEPS).split(1))  # Lightning takes a list for many loaders
 
     def ours():
         with tempfile.TemporaryDirectory() as folder:
@@ -156,7 +159,7 @@ def empty_steps():
                 disable_tqdm=True,
                 use_cpu=True,
             )
-            trainer = Idle(nn.Linear(1, 1), options, lambda _: {"input": ready[0]}, ready)
+            trainer = Idle(nn.Linear(1, 1), options, lambda _: {"input": ready[0]}, list(ready))
             start = time.perf_counter()
             trainer.train()
             return time.perf_counter() - start

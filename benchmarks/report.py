@@ -1,8 +1,10 @@
 """The tables as a page of the docs, and a chart."""
 
+import multiprocessing
 import os
 import platform
 import re
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,6 +12,16 @@ from matplotlib.figure import Figure
 
 _PACKAGES = ["torch", "numpy", "lightning", "pytorch-ignite", "transformers"]
 _PACKAGES += ["tensordict", "torchdata", "grain", "spdl"]
+
+
+def measured(name, data):
+    """Run one benchmark, and print its tables as they come."""
+    multiprocessing.set_start_method("fork", force=True)
+    tables = []
+    for table in import_module(f"benchmarks.{name}").measure(data):
+        print(section(table), end="\n\n", flush=True)
+        tables.append(table)
+    return tables
 
 
 def section(table):

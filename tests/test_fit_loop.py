@@ -16,7 +16,7 @@ def fitted(plan, scheduler=None, path=None, state=None, loss=None, **options):
     with Run(path, plan, state, reopen=True) as run:
         fit(
             run,
-            loss and (lambda x: loss(model, x)) or (lambda x: model(x[:, None]).mean()),
+            (loss and (lambda x: loss(model, x))) or (lambda x: model(x[:, None]).mean()),
             **options,
         )
     rows = run.history()

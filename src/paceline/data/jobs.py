@@ -24,6 +24,8 @@ class Job(NamedTuple):
 
     def pieces(self) -> list[tuple[int, int, Any]]:
         """(epoch, position, items) for each epoch that it draws on: two, if it spans an end."""
+        if self.position + len(self.items) <= self.edge:
+            return [(self.epoch, self.position, self.items)]
         own = max(self.edge - self.position, 0)
         pieces = [
             (self.epoch, self.position, self.items[:own]),

@@ -110,7 +110,7 @@ class Pool:
     """Serves any number of plans. Workers start at first use; with none, it reads in place."""
 
     def __init__(self, workers: int, timeout: float) -> None:
-        self._size, self._timeout = workers, timeout
+        self.size, self._timeout = workers, timeout
         self._workers: list[_Worker] = []
         self._names: WeakKeyDictionary[Reader, int] = WeakKeyDictionary()
         self._numbers = count()
@@ -133,7 +133,7 @@ class Pool:
         self, reader: Reader, work: Iterator[tuple[T, list[Job]]]
     ) -> Iterator[tuple[T, list[Any]]]:
         """Replace the jobs of each item of work with their batches."""
-        if not self._size or reader.on_device:
+        if not self.size or reader.on_device:
             return ((tag, [reader.read(job) for job in jobs]) for tag, jobs in work)
         return self._prefetch(reader, work)
 
@@ -144,7 +144,7 @@ class Pool:
         failure: Exception | None = None
         while True:
             try:
-                while failure is None and len(queue) <= _AHEAD * self._size:
+                while failure is None and len(queue) <= _AHEAD * self.size:
                     tag, jobs = next(work)
                     queue.append((tag, self._submit(reader, jobs)))
             except Exception as error:  # it belongs to a later step, so it waits for its turn
@@ -175,7 +175,7 @@ class Pool:
         if not self._workers:
             self._names[reader] = name
             readers = self._readers()
-            for _ in range(self._size):
+            for _ in range(self.size):
                 worker = _Worker()
                 worker.start(readers)
                 self._workers.append(worker)

@@ -1,6 +1,6 @@
 """From a job to its batch. `Plan.batch`, loaders, workers and runs all come through here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -80,16 +80,15 @@ class Reader:
             source = self.source(pieces[0][0])
             if isinstance(source, Columns):
                 return source.gather(job.items)
+        make = partial(self._make, job, pieces, allocate)
+        if (threads := torch.get_num_threads()) == 1:
+            return self._seeder.run(make)
         # Workers have one thread, and a sum over more threads rounds differently.
-        pools = thread_pools()
-        counts = [pool.num_threads for pool in pools]
         try:
-            for pool in pools:
-                pool.set_num_threads(1)
-            return self._seeder.run(partial(self._make, job, pieces, allocate))
+            _use_threads(1)
+            return self._seeder.run(make)
         finally:
-            for pool, count in zip(pools, counts, strict=True):
-                pool.set_num_threads(count)
+            _use_threads(threads)
 
     def _make(
         self,
@@ -132,29 +131,33 @@ class Reader:
             return given
 
         if seed:
-            keys = words(key(self._seed, "sample", epoch), position, position + len(items)).tolist()
+            keys = words(key(self._seed, "sample", epoch), position, position + len(items))
+            given = _seeded(given, keys.tolist(), seed)
+        # Generators, so that a StopIteration in the user's code is an error, not a short batch.
+        made = given if dataset is None else (dataset[index] for index in given)
         samples: list[Any] = []
         try:
-            for sample in given:
-                if seed:
-                    seed(keys[len(samples)])
-                if dataset is not None:
-                    sample = dataset[sample]
-                samples.append(sample if transform is None else transform(sample))
+            samples.extend(made if transform is None else (transform(sample) for sample in made))
         except Exception as error:
             at = len(samples)
             place = f"stream position {position + at}" if source is None else f"index {items[at]}"
-            failure = error
-            if isinstance(error, StopIteration):  # it would end the caller's loop in silence
-                failure = RuntimeError("reading a sample raised StopIteration")
-            failure.add_note(f"while reading step {job.step}, epoch {epoch}, {place}")
-            raise failure  # noqa: B904
+            error.add_note(f"while reading step {job.step}, epoch {epoch}, {place}")
+            raise
         return samples
 
 
+def _seeded(items: Any, keys: list[int], seed: Seed) -> Iterator[Any]:
+    for item, own in zip(items, keys, strict=False):
+        seed(own)
+        yield item
+
+
+def _use_threads(count: int) -> None:
+    """Unlike torch.set_num_threads, this does not change how MKL works from then on."""
+    for pool in _openmp_pools():
+        pool.set_num_threads(count)
+
+
 @cache
-def thread_pools() -> list[Any]:
-    """The OpenMP pools of this process, which torch computes on."""
-    torch.get_num_threads()  # makes torch set its pool up now, not in the middle of a batch
-    # torch.set_num_threads would also change how MKL and oneDNN work from then on.
+def _openmp_pools() -> list[Any]:
     return list(ThreadpoolController().select(user_api="openmp").lib_controllers)

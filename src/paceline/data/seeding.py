@@ -1,26 +1,23 @@
 """Seed each sample, but pay only for the generators that the user's code really uses.
 
 The first batch is made with every generator seeded, and shows which are used. From then on the
-others are parked at a known state for each batch. If one has moved afterwards, it joins those in
-use and the batch is made again. So the result is always that of seeding all of them.
+others are only watched. If one has moved after a batch, it joins those in use and the batch is made
+again. So the result is always that of seeding all of them.
 """
 
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from paceline.data import generators
-from paceline.data.generators import GENERATORS, Generator
+from paceline.data.generators import SEEDS
 
 T = TypeVar("T")
 Seed = Callable[[int], object]
-
-_PARKED = 0x5EED_FACE_0DD_BA11
 
 # Code can depend on a generator and leave it where it was, as under torch.random.fork_rng.
 _PEEKS = (
@@ -37,72 +34,65 @@ class Seeder:
     """Runs code that calls `seed(key)` before each sample, and learns what that has to do."""
 
     def __init__(self, *, repeatable: bool) -> None:
-        # Work that cannot be done twice, as a transform may change a stream's sample in place,
-        # always gets every generator.
-        self._used: set[int] | None = None if repeatable else set(range(len(GENERATORS)))
+        self._used: set[int] = set()  # places in SEEDS
+        self._seed: Seed | None = None
+        self._learned = not repeatable
+        if not repeatable:  # as when a transform may change a stream's sample in place
+            self._adopt(set(range(len(SEEDS))))
 
     def run(self, make: Callable[[Seed | None], T]) -> T:
         """Call `make(seed)`, with None if no seeding is needed. The caller's generators stay."""
-        state = generators.save()
+        saved = generators.save()
+        untouched = False
         try:
-            if self._used is None:
+            if not self._learned:
                 return self._learn(make)
             while True:
-                parked = [n for n in range(len(GENERATORS)) if n not in self._used]
-                for number in parked:
-                    GENERATORS[number].seed(_PARKED)
                 try:
-                    result = make(_seeding(tuple(sorted(self._used))))
+                    result = make(self._seed)
                 except Exception:
-                    if not self._adopt(parked):
+                    if not self._adopt(_moved(saved.marks)):
                         raise
-                else:
-                    if not self._adopt(parked):
-                        return result
+                    continue
+                moved = _moved(saved.marks) if len(self._used) < len(SEEDS) else self._used
+                if not (moved and self._adopt(moved)):
+                    untouched = not moved and saved.spare is None
+                    return result
         finally:
-            generators.restore(state)
+            if not untouched:
+                generators.restore(saved)
 
-    def _adopt(self, parked: list[int]) -> bool:
-        moved = {n for n in parked if GENERATORS[n].draw() != _parked_draw(n)}
-        self._used = (self._used or set()) | moved
-        return bool(moved)
+    def _adopt(self, moved: set[int]) -> bool:
+        """Seed these generators from now on. Say whether any is new."""
+        if moved <= self._used:
+            return False
+        self._used = self._used | moved
+        first, *others = (SEEDS[number] for number in self._used)
+        self._seed = (lambda key: (first(key), others[0](key))) if others else first
+        if len(self._used) == len(SEEDS):
+            self._seed = generators.seed_all
+        return True
 
     def _learn(self, make: Callable[[Seed], T]) -> T:
         used: set[int] = set()
-        keys: list[int] = []
+        marks = generators.marks()
 
         def seed(key: int) -> None:
-            for number, generator in enumerate(GENERATORS):
-                if keys and number not in used and _moved(generator, keys[-1]):
-                    used.add(number)
-                generator.seed(key)
-            keys.append(key)
+            nonlocal marks
+            used.update(_moved(marks))
+            generators.seed_all(key)
+            marks = generators.marks()
 
         with _noting_peeks(used):
             result = make(seed)
-        seed(_PARKED)  # looks at what followed the last key
-        self._used = used
+        self._adopt(used | _moved(marks))
+        self._learned = True
         return result
 
 
-def _moved(generator: Generator, key: int) -> bool:
-    drawn = generator.draw()
-    generator.seed(key)
-    return drawn != generator.draw()
-
-
-@cache
-def _parked_draw(number: int) -> float:
-    GENERATORS[number].seed(_PARKED)
-    return GENERATORS[number].draw()
-
-
-@cache
-def _seeding(used: tuple[int, ...]) -> Seed | None:
-    seeds = [GENERATORS[number].seed for number in used]
-    if len(seeds) < 2:
-        return seeds[0] if seeds else None
-    return lambda key: [seed(key) for seed in seeds]
+def _moved(before: tuple[Any, ...]) -> set[int]:
+    now = generators.marks()
+    return set() if now == before else {n for n, mark in enumerate(now) if mark != before[n]}
 
 
 @contextmanager

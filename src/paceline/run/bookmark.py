@@ -66,7 +66,7 @@ class Bookmark:
             script.warn_of_edits(self._script, index["script"], loaded, checkpoint.parent.parent)
         self._script = index["script"]
         self.next_step, self.rules = index["step"], index["rules"]
-        self.clock = Clock(index["clock"])
+        self.clock = Clock(**index["clock"])
         self.settings.knobs = index["knobs"]
         self.settings.apply(index["settings"])
         if isinstance(self.plan._feed, StreamFeed):

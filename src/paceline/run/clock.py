@@ -1,25 +1,35 @@
 """Time spent training, and the intervals that are counted in it."""
 
+import math
 import time
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from paceline.timeline.intervals import Interval
 
 
+@dataclass
+class Timer:
+    """An interval in time that has been asked about."""
+
+    period: float
+    left: int | None  # firings, if it has a limit
+    earlier: int = -1  # the two steps on which it fired last
+    last: int = -1
+
+
 class Clock:
     """Read once between steps, by rank 0. It stops for pauses, and goes on after a restart."""
 
-    def __init__(self, saved: dict[str, Any] | None = None) -> None:
-        self.seconds: float = saved["seconds"] if saved else 0.0
-        self._before: float = saved["before"] if saved else 0.0
-        # For each interval that has been asked about: its firings, and its last two steps.
-        timers = saved["timers"] if saved else {}
-        self._timers: dict[Interval, list[int]] = {Interval.parse(t): v for t, v in timers.items()}
-        self._periods = {each: float(each._period or 1) for each in self._timers}
+    def __init__(self, seconds: float = 0.0, before: float = 0.0, timers: Any = ()) -> None:
+        self.seconds, self._before = seconds, before
+        self._timers = {text: Timer(**timer) for text, timer in dict(timers).items()}
+        self._alarm = 0.0  # no timer fires before this reading
         self.resume()
 
     def saved(self) -> dict[str, Any]:
-        timers = {str(interval): list(timer) for interval, timer in self._timers.items()}
+        """The arguments that make this clock again."""
+        timers = {text: asdict(timer) for text, timer in self._timers.items()}
         return {"seconds": self.seconds, "before": self._before, "timers": timers}
 
     def resume(self) -> None:
@@ -28,22 +38,24 @@ class Clock:
 
     def advance(self, seconds: float, step: int) -> None:
         """Take the reading with which `step` starts."""
-        self._before = before = self.seconds
-        self.seconds = seconds
-        for interval, period in self._periods.items():
-            if seconds // period > before // period:
-                self._fire(interval, step)
+        self._before, self.seconds = self.seconds, seconds
+        if seconds >= self._alarm:
+            self._alarm = math.inf
+            for timer in self._timers.values():
+                self._tick(timer, step)
 
-    def firings(self, interval: Interval, step: int) -> list[int]:
-        """The last two steps on which it fired, up to the present `step`; -1 for none."""
-        if interval not in self._timers:
-            self._timers[interval] = [0, -1, -1]
-            period = self._periods[interval] = float(interval._period or 1)
-            if self.seconds // period > self._before // period:
-                self._fire(interval, step)
-        return self._timers[interval][1:]
+    def timer(self, interval: Interval, step: int) -> Timer:
+        """How an interval in time stands at the present `step`."""
+        timer = self._timers.get(interval._text)
+        if timer is None:
+            timer = Timer(float(interval._period or 1), interval._limit)
+            self._timers[interval._text] = timer
+            self._tick(timer, step)
+        return timer
 
-    def _fire(self, interval: Interval, step: int) -> None:
-        count, _, last = self._timers[interval]
-        if count != interval._limit:
-            self._timers[interval] = [count + 1, last, step]
+    def _tick(self, timer: Timer, step: int) -> None:
+        passed = self.seconds // timer.period
+        self._alarm = min(self._alarm, (passed + 0.999) * timer.period)  # early, against rounding
+        if passed > self._before // timer.period and timer.left != 0:
+            timer.earlier, timer.last = timer.last, step
+            timer.left = timer.left and timer.left - 1

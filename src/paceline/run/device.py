@@ -1,7 +1,8 @@
 """Moving batches to a device, and keying its random generator."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -25,16 +26,10 @@ class Device:
         self._stream: Any = None
         if self.target is not None and self.target.type == "cuda":
             self._stream = torch.cuda.Stream(self.target)  # type: ignore[no-untyped-call]
-
-    def seed(self, key: int) -> None:
-        """Key the global generators, and the device's."""
-        generators.seed_all(key)
-        if self.accelerator is None:
-            return
-        if self.accelerator.type == "cuda":
-            torch.cuda.default_generators[self.accelerator.index].manual_seed(key)
-        else:
-            torch.get_device_module(self.accelerator).manual_seed(key)
+        # Keys the global generators, and the device's.
+        self.seed: Callable[[int], None] = generators.seed_all
+        if self.accelerator is not None:
+            self.seed = partial(_seed_with, self.accelerator)
 
     @contextmanager
     def generators_kept(self) -> Iterator[None]:
@@ -61,3 +56,11 @@ class Device:
         if parts is None:
             return batch.to(self.target) if hasattr(batch, "to") else batch
         return rebuild(batch, {name: self.move(part) for name, part in parts.items()})
+
+
+def _seed_with(device: torch.device, key: int) -> None:
+    generators.seed_all(key)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(key)
+    else:
+        torch.get_device_module(device).manual_seed(key)

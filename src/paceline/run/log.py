@@ -29,17 +29,14 @@ class Log:
             for name, own in (("step", step), ("epoch", epoch)):
                 if values.pop(name, own) != own:
                     raise ValueError(f"every row has its own {name!r}; log this under another name")
-        for name, value in values.items():
-            if type(value) is not float:
-                values[name] = number(name, value)
         rows = self.rows
-        if rows and rows[-1][0]["step"] == step:
-            rows[-1][0].update(values)
-        elif values:
-            rows.append(({"step": step, "epoch": epoch, **values}, weight))
+        row = rows[-1][0] if rows and rows[-1][0]["step"] == step else {"step": step, "epoch": epoch}
         for name, value in values.items():
-            if type(value) is torch.Tensor:
-                self._on_device.append((rows[-1][0], name, value))
+            if type(value) is not float and type(value := number(name, value)) is torch.Tensor:
+                self._on_device.append((row, name, value))
+            if len(row) == 2:  # its first value
+                rows.append((row, weight))
+            row[name] = value
 
     def fetch(self) -> None:
         """Bring the values that lie on a device home. This is the only wait for it."""
@@ -56,14 +53,16 @@ class Log:
 
 def number(name: str, value: Any) -> Any:
     """A Python number or, to spare a wait for its device, a 0-d copy of a tensor."""
-    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
+    if type(value) is torch.Tensor and value.is_cpu and not value.ndim:
+        value = value.item()
+        if type(value) is float:
+            return value
+    elif isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
         if type(value) is not torch.Tensor and hasattr(value, "full_tensor"):
             value = value.full_tensor()
         if not value.is_cpu:
             return value.detach().reshape(()).clone()
         value = value.item()
-        if type(value) is float:
-            return value
     elif isinstance(value, np.ndarray | np.generic) and value.size == 1:
         value = value.item()
     if isinstance(value, Integral):

@@ -35,9 +35,10 @@ class Dealer:
 
     def shares(self, jobs: Iterator[Job]) -> Iterator[Share]:
         """Each step's share, with weights that make the ranks' mean gradient the true one."""
-        if self.ranks.size == 1 and self.microbatch_size is None and self.weigh is None:
-            for job, (batch,) in self.pool.map(self.plan._reader, ((job, [job]) for job in jobs)):
-                yield job, job, batch, [(batch, 1.0)]
+        if self.ranks.size == 1 and not (self.microbatch_size or self.weigh or self.pool.size):
+            read = self.plan._reader.read
+            for job in jobs:  # what follows comes to this, and takes longer than a small step
+                yield job, job, (batch := read(job)), [(batch, 1.0)]
             return
         # fully_shard gathers weights in every pass, so all ranks must make as many passes.
         in_step = bool(sharded_in(self.state))

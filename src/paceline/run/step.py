@@ -32,11 +32,10 @@ class Step:
     __slots__ = ("_batch", "_own", "_parts", "_scene", "epoch", "index", "weight")
 
     def __init__(self, scene: Scene, share: Share) -> None:
-        whole, self._own, self._batch, self._parts = share
-        self._scene = scene
-        self.index: int = whole[0]
-        self.epoch: int = whole[1]
-        parts = self._parts
+        whole, self._own, self._batch, parts = share
+        self._scene, self._parts = scene, parts
+        self.index: int = whole.step
+        self.epoch: int = whole.epoch
         # What to multiply the mean loss of `batch` by, for the gradient of the global batch.
         self.weight: float = parts[0][1] if len(parts) == 1 else sum((w for _, w in parts), 0.0)
         if scene.device.target is not None and self._batch is not UNREAD:
@@ -86,15 +85,15 @@ class Step:
         """Whether the interval fires on this step. Asking changes nothing."""
         interval = Interval.parse(interval)
         if interval._unit == "seconds":
-            return self.index in self._scene.clock.firings(interval, self.index)
+            return self._scene.clock.timer(interval, self.index).last == self.index
         return interval._fires(self.index, self._scene.plan._feed.timeline)
 
     def since(self, interval: Interval | str) -> int:
         """The steps since it last fired before this one, this one included."""
         interval = Interval.parse(interval)
         if interval._unit == "seconds":
-            earlier, last = self._scene.clock.firings(interval, self.index)
-            return self.index - (earlier if last >= self.index else last)
+            timer = self._scene.clock.timer(interval, self.index)
+            return self.index - (timer.earlier if timer.last >= self.index else timer.last)
         return self.index - interval._previous(self.index, self._scene.plan._timeline)
 
     def __repr__(self) -> str:

@@ -47,11 +47,11 @@ class Interval:
         >>> Interval.parse("0.25 epochs") == per_epoch(4)
         True
         """
-        if isinstance(text, Interval):
-            return text
-        if not isinstance(text, str):
+        if isinstance(text, str):
+            return _parse(text)
+        if not isinstance(text, Interval):
             raise TypeError(f"{text!r} is not an interval; give it a unit, as in {_EXAMPLES}")
-        return _parse(text)
+        return text
 
     def due(self, step_index: int, plan: Planned | None = None) -> bool:
         """Whether it fires on this step. An interval in steps needs no plan.
@@ -96,6 +96,10 @@ class Interval:
         if plan._timeline.provisional:
             raise ValueError(f'"{self}" cannot be counted ahead: {UNKNOWN_LENGTH}')
         return plan._timeline
+
+    @cached_property
+    def _text(self) -> str:
+        return str(self)
 
     @cached_property
     def _ratio(self) -> tuple[int, int]:
