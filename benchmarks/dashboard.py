@@ -1,16 +1,7 @@
-"""How long a run of a million steps takes to open in the browser, and whether its spikes show.
+"""How long a run of a million steps takes to open in the browser, and whether its spikes show."""
 
-A real Run writes the folder. Each trial then starts a new server process, which has read nothing
-of the run, and a new page with an empty cache in a Chromium that is already running. Timed: from
-navigating to the printed link until the frame after every chart is drawn. The files are in the
-operating system's cache. Each spike is one step wide, and is looked for in the canvas's pixels.
-Writing the run takes a minute or more.
-"""
-
-import argparse
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from playwright.sync_api import Browser, sync_playwright
 
+from benchmarks.timing import Table, Target
 from paceline import Plan, Run
 
-TARGET = 2.0  # seconds
 SPIKES = (0.123457, 0.500001, 0.876543)  # as shares of the run
 
 SERVE = "import sys; from paceline.dashboard.server import serve; serve(sys.argv[1], port=0)"
@@ -45,7 +36,7 @@ PEAKS = """shares => {
 }"""
 
 
-def write_run(folder: Path, steps: int, extra: int) -> None:
+def write_run(folder: Path, steps: int = 1_000_000) -> None:
     """Log what `fit` does: a loss and a rate at every step, and a validation now and then."""
     noise = np.random.default_rng(0).random(steps)
     losses = 2 * np.exp(-5 * np.arange(steps) / steps) + 0.3 * noise
@@ -55,13 +46,12 @@ def write_run(folder: Path, steps: int, extra: int) -> None:
         for step in run:
             loss = float(losses[step.index])
             run.log(loss=loss, lr=0.1 * (1 - step.index / steps) ** 2)
-            run.log(**{f"extra_{number}": loss / (number + 3) for number in range(extra)})
             if step.index % 1000 == 999:
                 run.log(val_loss=loss + 0.1)
 
 
-def open_once(browser: Browser, folder: Path, charts: int) -> tuple[float, float, int]:
-    """Seconds for the server to print its link, seconds to open it, and the spikes seen."""
+def open_once(browser: Browser, folder: Path) -> tuple[float, float, int]:
+    """Milliseconds for the server to print its link and to open it, and the spikes seen."""
     page = browser.new_page(viewport={"width": 1440, "height": 900}, color_scheme="light")
     launched = time.perf_counter()
     command = [sys.executable, "-c", SERVE, str(folder)]
@@ -71,42 +61,33 @@ def open_once(browser: Browser, folder: Path, charts: int) -> tuple[float, float
             link = server.stdout.readline().split()[-1]
             start = time.perf_counter()
             page.goto(link, wait_until="commit")
-            page.evaluate(DRAWN, charts)
+            page.evaluate(DRAWN, 3)
             seconds = time.perf_counter() - start
             *spikes, where_none_is = page.evaluate(PEAKS, [*SPIKES, 0.3])
             assert not where_none_is, "the search for spikes finds them anywhere"
-            return start - launched, seconds, sum(spikes)
+            return 1e3 * (start - launched), 1e3 * seconds, sum(spikes)
         finally:
             server.terminate()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1_000_000)
-    parser.add_argument("--extra", type=int, default=0, help="more metrics at every step")
-    parser.add_argument("--trials", type=int, default=5)
-    options = parser.parse_args()
+def measure(data):
     chromium = os.environ.get("PACELINE_BROWSER") or shutil.which("chromium")
     if chromium is None:
         sys.exit("there is no chromium on PATH; install it, or set PACELINE_BROWSER to its path")
-
     with tempfile.TemporaryDirectory() as temporary, sync_playwright() as playwright:
         folder = Path(temporary, "long")
-        write_run(folder, options.steps, options.extra)
-        size = (folder / "metrics.jsonl").stat().st_size
+        write_run(folder)
         browser = playwright.chromium.launch(executable_path=chromium)
-        trials = [open_once(browser, folder, 3 + options.extra) for _ in range(options.trials)]
-
-    starts, opens, spikes = zip(*trials, strict=True)
-    median = statistics.median(opens)
-    met = median < TARGET and min(spikes) == len(SPIKES)
-    print(f"{options.steps:,} steps, {2 + options.extra} metrics at each: {size / 1e6:.0f} MB")
-    print(f"link to charts, cold server: median {median:.2f} s", end=" ")
-    print(f"({min(opens):.2f} to {max(opens):.2f} in {options.trials} trials)")
-    print(f"not included, the server's start up to its link: {statistics.median(starts):.2f} s")
-    print(f"spikes visible in every trial: {min(spikes)} of {len(SPIKES)}")
-    print(f"target of {TARGET:g} s with all spikes: {'met' if met else 'MISSED'}")
-
-
-if __name__ == "__main__":
-    main()
+        starts, opens, spikes = zip(*(open_once(browser, folder) for _ in range(5)), strict=True)
+    table = Table(
+        "Opening a million steps in the browser",
+        "Two metrics at every step. Each trial has a new server, which has read nothing, and a new "
+        "page in a running Chromium. It is timed from following the link until the frame after all "
+        "charts are drawn. Three spikes, each one step wide, are looked for in the pixels.",
+        "ms",
+        {"paceline": list(opens), "before that, the server's start": list(starts)},
+    )
+    table.under(2000)
+    seen = f"{min(spikes)} of {len(SPIKES)} in the worst trial"
+    table.targets.append(Target("every spike is visible", seen, min(spikes) == len(SPIKES)))
+    yield table

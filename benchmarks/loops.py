@@ -4,7 +4,6 @@ import logging
 import tempfile
 import time
 import warnings
-from collections import deque
 from contextlib import redirect_stdout
 from io import StringIO
 
@@ -122,7 +121,8 @@ def whole_epoch(x, y):
 
 
 def empty_steps():
-    ready = deque(torch.arange(EMPTY_STEPS).split(1))  # Lightning takes a list for many loaders
+    # Not a list, which Lightning would take for so many loaders.
+    ready = dict(enumerate(torch.arange(EMPTY_STEPS).split(1))).values()
 
     def ours():
         with tempfile.TemporaryDirectory() as folder:
@@ -159,7 +159,7 @@ def empty_steps():
                 disable_tqdm=True,
                 use_cpu=True,
             )
-            trainer = Idle(nn.Linear(1, 1), options, lambda _: {"input": ready[0]}, list(ready))
+            trainer = Idle(nn.Linear(1, 1), options, lambda rows: {"input": rows[0]}, list(ready))
             start = time.perf_counter()
             trainer.train()
             return time.perf_counter() - start

@@ -52,3 +52,35 @@ def test_the_journal_drops_a_torn_end_and_names_a_damaged_line(tmp_path):
     path.write_text(path.read_text() + "oops\n")
     with pytest.raises(ValueError, match="line 3 of"):
         journal.read(path)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 4), st.integers(0, 5), st.sampled_from(["a", "=b", "c\n"])))
+)
+def test_a_csv_that_is_extended_equals_one_that_is_written_afresh(tmp_path_factory, stretches):
+    folder, step = tmp_path_factory.mktemp("csv"), 0
+    for number, (back, count, name) in enumerate(stretches):
+        step = max(step - back // 3, 0)
+        writer = metrics.Writer(folder / "m", step)
+        spreadsheet.forget_from(folder / "csv", step)
+        steps = range(max(step - back % 2, 0), step := step + count)  # may add to the last row
+        writer.append([{"step": at, "epoch": 0, name: number} for at in steps])
+        spreadsheet.refresh(folder / "m", folder / "csv")
+        spreadsheet.write(folder / "m", afresh := io.StringIO())
+        assert (folder / "csv").read_bytes().decode() == afresh.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("edit", "rewritten"),
+    [(bytes, False), (lambda b: b.replace(b",", b";"), True), (lambda b: b[:-2], False)],
+)
+def test_only_a_csv_that_was_edited_is_written_from_its_start(tmp_path, edit, rewritten):
+    writer, target = metrics.Writer(tmp_path / "m", 0), tmp_path / "csv"
+    writer.append([{"step": step, "epoch": 0} for step in range(3)])
+    spreadsheet.refresh(tmp_path / "m", target)
+    target.write_bytes(edit(target.read_bytes()))
+    file = target.stat().st_ino
+    writer.append([{"step": 3, "epoch": 1}])
+    spreadsheet.refresh(tmp_path / "m", target)
+    assert target.read_text().split() == ["step,epoch", "0,0", "1,0", "2,0", "3,1"]
+    assert (target.stat().st_ino != file) == rewritten

@@ -1,6 +1,7 @@
 """From samples to a batch, and from one batch to another of the same structure."""
 
 import dataclasses
+from array import array
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
 from functools import partial
@@ -53,8 +54,11 @@ def collate(samples: Sequence[Any], allocate: Allocate | None = None) -> Any:
                 tuple(samples), out=allocate((len(samples), *first.shape), first.dtype)
             )
         return torch.stack(tuple(samples))
-    if kind is int and set(map(type, samples)) == {int}:
-        return torch.from_numpy(np.array(samples, dtype=np.int64))
+    if kind is int:
+        try:
+            return torch.frombuffer(array("q", samples), dtype=torch.int64)
+        except TypeError:  # some are floats
+            return torch.tensor(samples)
     if kind is np.ndarray and first.dtype.kind in "biufc":
         return torch.from_numpy(np.ascontiguousarray(np.stack(samples)))
     if kind is tuple or kind is list:

@@ -18,6 +18,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 _TORCH = torch.default_generator  # torch.manual_seed would also reseed every GPU, 100 times slower
 _PYTHON: random.Random = random.seed.__self__  # type: ignore[attr-defined]
+_TorchState = ctypes.c_char * _TORCH.get_state().nbytes
 
 
 def _memory(address: int, size: int) -> memoryview:
@@ -64,9 +65,10 @@ class Saved(NamedTuple):
 
 def marks(tensor: torch.Tensor | None = None) -> tuple[Any, ...]:
     """For each generator, something that changes whenever it is seeded or drawn from."""
+    tensor = _TORCH.get_state() if tensor is None else tensor
     words = _numpy_words(get_bit_generator())
     return (
-        (_TORCH.get_state() if tensor is None else tensor).numpy().tobytes(),
+        _TorchState.from_address(tensor.data_ptr()).raw,
         repr(np.random.get_state(legacy=False)) if words is None else words.tobytes(),
         (_PYTHON_WORDS.tobytes(), _PYTHON.gauss_next),  # type: ignore[attr-defined]
     )

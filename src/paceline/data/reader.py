@@ -80,15 +80,17 @@ class Reader:
             source = self.source(pieces[0][0])
             if isinstance(source, Columns):
                 return source.gather(job.items)
-        make = partial(self._make, job, pieces, allocate)
-        if (threads := torch.get_num_threads()) == 1:
-            return self._seeder.run(make)
-        # Workers have one thread, and a sum over more threads rounds differently.
+        threads = torch.get_num_threads()
         try:
-            _use_threads(1)
-            return self._seeder.run(make)
+            if threads > 1:  # workers have one, and a sum over more threads rounds differently
+                _use_threads(1)
+            return self._seeder.run(partial(self._make, job, pieces, allocate))
+        except StopIteration as error:  # it would end the caller's loop in silence
+            notes = getattr(error, "__notes__", [])
+            raise RuntimeError(" ".join(["StopIteration was raised", *notes])) from error
         finally:
-            _use_threads(threads)
+            if threads > 1:
+                _use_threads(threads)
 
     def _make(
         self,
@@ -130,20 +132,19 @@ class Reader:
         if dataset is None and transform is None:
             return given
 
+        left = turns = iter(given)
         if seed:
             keys = words(key(self._seed, "sample", epoch), position, position + len(items))
-            given = _seeded(given, keys.tolist(), seed)
-        # Generators, so that a StopIteration in the user's code is an error, not a short batch.
-        made = given if dataset is None else (dataset[index] for index in given)
-        samples: list[Any] = []
+            turns = _seeded(left, keys.tolist(), seed)
         try:
-            samples.extend(made if transform is None else (transform(sample) for sample in made))
+            if dataset is not None and transform is None:
+                return [dataset[index] for index in turns]
+            return [transform(turn if dataset is None else dataset[turn]) for turn in turns]  # type: ignore[misc]
         except Exception as error:
-            at = len(samples)
+            at = len(items) - sum(1 for _ in left) - 1
             place = f"stream position {position + at}" if source is None else f"index {items[at]}"
             error.add_note(f"while reading step {job.step}, epoch {epoch}, {place}")
             raise
-        return samples
 
 
 def _seeded(items: Any, keys: list[int], seed: Seed) -> Iterator[Any]:

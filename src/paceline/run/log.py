@@ -30,7 +30,9 @@ class Log:
                 if values.pop(name, own) != own:
                     raise ValueError(f"every row has its own {name!r}; log this under another name")
         rows = self.rows
-        row = rows[-1][0] if rows and rows[-1][0]["step"] == step else {"step": step, "epoch": epoch}
+        row = (
+            rows[-1][0] if rows and rows[-1][0]["step"] == step else {"step": step, "epoch": epoch}
+        )
         for name, value in values.items():
             if type(value) is not float and type(value := number(name, value)) is torch.Tensor:
                 self._on_device.append((row, name, value))

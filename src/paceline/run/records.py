@@ -51,7 +51,7 @@ class Records:
         self._holder: dict[str, Any] = {}
         self._journal: journal.Journal | None = None
         self._writer: metrics.Writer | None = None
-        self._csv_is_stale = False
+        self._csv_is_stale = True
         self._failed_sinks: set[int] = set()
         self.mailbox: Mailbox | None = None
         self.latest: dict[str, float] = {}
@@ -102,9 +102,7 @@ class Records:
         checkpoints.tidy(folder, self._resumed)
         self._journal = journal.Journal(folder.journal)
         self._writer = metrics.Writer(folder.metrics, step)
-        self._csv_is_stale = (
-            not folder.csv.exists() or folder.csv.stat().st_mtime <= folder.metrics.stat().st_mtime
-        )
+        spreadsheet.forget_from(folder.csv, step)
         self.mailbox = Mailbox(folder.commands, self._holder["token"])
 
     def note(self, step: int, event: str, **details: Any) -> None:

@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from pydantic_core import from_json
-
 from paceline.store.files import write_at
 
 Row = dict[str, Any]
@@ -27,7 +25,7 @@ def read(path: Path, since: int = 0) -> Iterator[list[Row]]:
         while chunk := file.read(_CHUNK) + file.readline():
             lines = chunk[: chunk.rfind(b"\n") + 1]
             try:
-                yield from_json(b"[" + lines.rstrip().replace(b"\n", b",") + b"]")
+                yield _parse(b"[" + lines.rstrip().replace(b"\n", b",") + b"]")
             except ValueError:
                 rows = [_row(line) for line in lines.splitlines(keepends=True) if line.strip()]
                 if None in rows:
@@ -37,9 +35,16 @@ def read(path: Path, since: int = 0) -> Iterator[list[Row]]:
                 return  # the rest of that line may arrive meanwhile, and is no row by itself
 
 
+def _parse(text: bytes) -> Any:
+    """Twice as fast as `json`. It is imported late, as `paceline status` reads no metrics."""
+    from pydantic_core import from_json
+
+    return from_json(text)
+
+
 def _row(line: bytes) -> Row | None:
     with suppress(ValueError):
-        if line.endswith(b"\n") and isinstance(row := from_json(line), dict) and "step" in row:
+        if line.endswith(b"\n") and isinstance(row := _parse(line), dict) and "step" in row:
             return row
     return None
 
