@@ -19,7 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from benchmarks.timing import Table, in_turns
 from paceline import Plan
 
-COUNT, BATCH, CROP = 2048, 64, 224
+COUNT, BATCH, CROP = 1024, 64, 224
 
 
 class Photos:

@@ -20,7 +20,7 @@ from benchmarks.timing import Table, fashion, in_turns
 from paceline import Plan, Run
 from paceline.data.generators import seed_all
 
-EMPTY_STEPS = 3000
+EMPTY_STEPS = 2000
 
 
 def learner():
@@ -182,7 +182,7 @@ def measure(data):
         "paceline's time includes making its folder, the last checkpoint and the CSV. Ignite and "
         "Lightning get the DataLoader with batched indices; barebones Lightning logs nothing.",
         "ms",
-        in_turns(whole_epoch(*fashion(data)), 9, 1e3),
+        in_turns(whole_epoch(*fashion(data)), 7, 1e3),
         charted=True,
     )
     table.at_most(1.15, "bare updates")

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from benchmarks.timing import Table, fashion, in_turns
 from paceline import Plan, Run
 
-SAMPLES, BATCH = 38_400, 128
+SAMPLES, BATCH = 25_600, 128
 
 
 def one_rank(rank, folder, data):

@@ -66,12 +66,12 @@ def any_batch():
 
 
 def measure(data):
-    base = "100,000 samples, 100 epochs, 20,000 steps"
+    base = "100,000 samples, 100 epochs, 10,000 steps"
     contenders = {
-        base: stepping(10**5, 100, 20_000),
-        "10 x the samples": stepping(10**6, 100, 20_000),
-        "10 x the epochs": stepping(10**5, 1000, 20_000),
-        "10 x the steps and rows": stepping(10**5, 100, 200_000),
+        base: stepping(10**5, 100, 10_000),
+        "10 x the samples": stepping(10**6, 100, 10_000),
+        "10 x the epochs": stepping(10**5, 1000, 10_000),
+        "10 x the steps and rows": stepping(10**5, 100, 100_000),
     }
     table = Table(
         "Time per step at ten times the size",

@@ -54,7 +54,7 @@ class Table:
     def under(self, limit, name="paceline"):
         cost = self.cost(name)
         wanted = f"{name}: under {limit:g} {self.unit}"
-        self.targets.append(Target(wanted, f"{cost:.3g} {self.unit}", cost < limit))
+        self.targets.append(Target(wanted, f"{cost:,.1f} {self.unit}", cost < limit))
 
 
 def in_turns(contenders, rounds, scale=1.0):

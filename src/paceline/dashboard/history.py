@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import reduce
 from operator import ior, itemgetter
 from typing import Any
@@ -49,13 +50,15 @@ class History:
 def _columns(rows: list[dict[str, Any]]) -> Iterator[tuple[str, Curve]]:
     """Opening a long run is spent here, so a metric of every step is read with no Python loop."""
     steps = np.fromiter(map(itemgetter("step"), rows), np.int64, len(rows))
-    merged: dict[str, Any] = reduce(ior, rows, {})
-    for name in merged:
-        if name in ("step", "epoch"):
-            continue
-        try:
-            curve = Curve(steps, np.fromiter(map(itemgetter(name), rows), float, len(rows)))
-        except KeyError:
-            places = [place for place, row in enumerate(rows) if name in row]
-            curve = Curve(steps[places], np.array([rows[place][name] for place in places], float))
-        yield name, curve
+    curves = {}
+    for name in rows[0].keys() - {"step", "epoch"}:
+        with suppress(KeyError):
+            curves[name] = Curve(steps, np.fromiter(map(itemgetter(name), rows), float, len(rows)))
+    # Only a row that is longer than those metrics make it can hold another.
+    longer = np.flatnonzero(np.fromiter(map(len, rows), int, len(rows)) > len(curves) + 2).tolist()
+    for name in reduce(ior, (rows[place] for place in longer), dict(rows[0])):
+        if name in curves:
+            yield name, curves[name]
+        elif name not in ("step", "epoch"):
+            places = [place for place in longer if name in rows[place]]
+            yield name, Curve(steps[places], np.array([rows[at][name] for at in places], float))

@@ -5,13 +5,13 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryFile
+from threading import Thread
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from pydantic import BaseModel, Field
 from pydantic_core import to_json
 from starlette.applications import Starlette
-from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
 from starlette.requests import Request
@@ -66,9 +66,10 @@ class _Api:
     def __init__(self, root: Path) -> None:
         self._catalog = Catalog(root)
         self._history = lru_cache(_HISTORIES)(lambda path: History(Control(path)))
+        Thread(target=self._read_ahead, daemon=True).start()
 
     def page(self, request: Request) -> Response:
-        return FileResponse(_STATIC / "index.html", background=BackgroundTask(self._read_ahead))
+        return FileResponse(_STATIC / "index.html")
 
     def runs(self, request: Request) -> Response:
         return _json(self._catalog.overview())
@@ -97,9 +98,10 @@ class _Api:
         return self._history(self._catalog.open(name).path).curves()
 
     def _read_ahead(self) -> None:
-        """If the folder is one run, the page is sure to ask for it: read it while that loads."""
-        with suppress(OSError, ValueError):  # it is not, or the page will be told what is wrong
-            self._curves_of(".")
+        """Read the latest run, which the page opens first, while the user finds the link."""
+        with suppress(OSError, ValueError):  # there is none, or the page will be told what is wrong
+            runs = self._catalog.overview()["runs"]
+            self._curves_of(max(runs, key=lambda run: run.get("updated") or 0)["name"])
 
 
 def create_app(root: Path, address: Address, token: str) -> Starlette:

@@ -1,8 +1,10 @@
 """What runs inside a worker process."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
+import platform
 import signal
 import threading
 import traceback
@@ -15,6 +17,8 @@ from threadpoolctl import threadpool_limits
 
 from paceline.data.reader import Reader
 from paceline.data.transport import Packer, Slot, dumps
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 # Schedulers signal the whole process group. The parent needs its workers until it has saved.
 PARENTS_SIGNALS = [
@@ -34,6 +38,7 @@ def serve(connection: Connection, readers: dict[int, Reader | bytes], slots: lis
     threading.Thread(target=_listen, args=(connection, inbox, os.getppid()), daemon=True).start()
     torch.set_num_threads(1)
     threadpool_limits(1)
+    _keep_freed_memory()
 
     while True:
         kind, message = pickle.loads(inbox.get())
@@ -41,6 +46,14 @@ def serve(connection: Connection, readers: dict[int, Reader | bytes], slots: lis
             readers = {name: readers.get(name, given) for name, given in message.items()}
         else:
             connection.send(_answer(readers, slots, *message))
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each batch's memory back to the system, and fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 def _answer(

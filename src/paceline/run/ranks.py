@@ -22,8 +22,8 @@ class Ranks:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             # A group of its own, on the CPU, so that agreeing never waits for a device.
             self._group = dist.new_group(backend="gloo")
-            self._numbers = torch.zeros(2, dtype=torch.float64, device="cpu")
-            self._view = self._numbers.numpy()
+            self._sent = torch.zeros(self.size, 2, dtype=torch.float64, device="cpu")
+            self._received, self._own = self._sent.clone(), self._sent.numpy()
 
     def close(self) -> None:
         """Leave the group. A rank that still waits in it gets an error, and so ends too."""
@@ -31,21 +31,14 @@ class Ranks:
             dist.destroy_process_group(self._group)
         self._group = None
 
-    def agree(self, flag: bool, seconds: float) -> tuple[bool, float]:
-        """Whether any rank raised the flag, and rank 0's clock: the one message of a plain step."""
-        self._view[:] = flag, 0.0 if self.rank else seconds
-        dist.all_reduce(self._numbers, group=self._open())
-        flags, seconds = self._view.tolist()
-        return flags > 0, seconds
-
-    def table(self, *numbers: float) -> list[list[float]]:
-        """These numbers from every rank."""
+    def table(self, first: float, second: float) -> list[list[float]]:
+        """Two numbers from every rank."""
         if self.size == 1:
-            return [list(numbers)]
-        table = torch.zeros(self.size, len(numbers), dtype=torch.float64, device="cpu")
-        table.numpy()[self.rank] = numbers
-        dist.all_reduce(table, group=self._open())
-        return table.tolist()
+            return [[first, second]]
+        self._own[:] = first, second
+        # In gloo this is one round of messages, where an all-reduce takes several in a row.
+        dist.all_to_all_single(self._received, self._sent, group=self._open())
+        return self._received.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Any value from every rank."""

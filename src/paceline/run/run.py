@@ -28,7 +28,7 @@ from paceline.store.checkpoints import check_name
 from paceline.store.folder import Folder, PathLike
 from paceline.timeline.checks import whole
 from paceline.timeline.intervals import Interval
-from paceline.timeline.keys import key, mix
+from paceline.timeline.keys import key, onward
 
 T = TypeVar("T")
 
@@ -156,7 +156,7 @@ class Run:
         session, mark = self._session, self._mark
         device, checkpoint = self._device, self._checkpoint
         scene = Scene(self.plan, device, mark.clock, self.state)
-        body = key(self.plan.seed, "step", session.ranks.rank)
+        keys = onward(key(self.plan.seed, "step", session.ranks.rank), mark.next_step)
         session.attend()
         while count and mark.status == "running":
             if self._shares is None:
@@ -169,7 +169,7 @@ class Run:
             # Settings from outside apply here, after the loop's own, live and on a resume alike.
             if mark.agenda.ahead and step.index in mark.agenda.ahead:
                 mark.settings.apply(mark.agenda.ahead.pop(step.index))
-            device.seed(mix(body, step.index))
+            device.seed(next(keys))
             yield step
             if mark.settings.used:
                 self._log_rates()

@@ -78,8 +78,9 @@ class Session:
             self._look(now)
         urgent = bool(inbox.requests or inbox.signals.received) or now >= self._next_report
         seconds = now - mark.clock.origin
-        if self.ranks.size > 1:
-            urgent, seconds = self.ranks.agree(urgent, seconds)
+        if self.ranks.size > 1:  # the one message of a plain step
+            table = self.ranks.table(urgent, seconds)
+            urgent, seconds = any(flag for flag, _ in table), table[0][1]
         mark.clock.advance(seconds, mark.next_step)
         if urgent or save or mark.next_step == mark.plan._feed.timeline.total_steps:
             self.attend(save=save)

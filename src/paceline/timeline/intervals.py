@@ -121,6 +121,9 @@ class Interval:
         return (number * steps + index) * below // (steps * above)
 
     def _fires(self, step: int, timeline: Timeline) -> bool:
+        if self._unit == "steps" and not (self._marks or self._limit):
+            above, below = self._ratio
+            return (step + 1) * below % above < below  # the same, for the most common question
         passed = self._passed(step, timeline)
         if self._passed(step + 1, timeline) == passed:
             return False

@@ -3,7 +3,9 @@
 Every stored run depends on these exact bits, and golden tests pin them.
 """
 
+from collections.abc import Iterator
 from hashlib import blake2b
+from itertools import chain, count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,6 +36,11 @@ def mix(key: int, position: Position) -> Position:
 def words(key: int, start: int, stop: int) -> Words:
     """The keys of the positions from `start` up to `stop`."""
     return mix(key, np.arange(start, stop, dtype=np.uint64))
+
+
+def onward(key: int, start: int) -> Iterator[int]:
+    """The key of each position from `start` on. Many at once are far cheaper than one by one."""
+    return chain.from_iterable(words(key, at, at + 256).tolist() for at in count(start, 256))
 
 
 def uniform(key: int, start: int, stop: int) -> NDArray[np.float64]:
