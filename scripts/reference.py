@@ -29,8 +29,8 @@ HOOKED = {"PlanDataModule"}  # its methods are for Lightning to call
 HEAD = """# API reference
 
 Import these from `paceline`, and the last two from `paceline.integrations.lightning` and
-`paceline.integrations.tensorboard`. `Status` is what `Control.status()` returns. The examples assume
-those names and `torch`."""
+`paceline.integrations.tensorboard`. `Status` is what `Control.status()` returns. The examples
+assume those names and `torch`."""
 
 
 def signature(name, value):
