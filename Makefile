@@ -1,6 +1,7 @@
 # Each target sets up what it needs in a virtual environment. Python 3.11 or later must be at hand.
 PYTHON ?= python3
 TORCH := torch==2.13.0
+PIP_FLAGS ?=
 FASHION ?= /usr/share/datasets/fashion-mnist
 
 .PHONY: demo test lint bench
@@ -8,7 +9,8 @@ FASHION ?= /usr/share/datasets/fashion-mnist
 demo: .venv/.core
 	.venv/bin/paceline demo
 
-test: .venv/.test
+# With lint, it waits for that install too, so that pip never runs under the tests.
+test: .venv/.test $(if $(filter lint,$(MAKECMDGOALS)),.venv/.lint)
 	.venv/bin/pytest -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/.lint
@@ -22,21 +24,21 @@ bench: .venv-bench/.peers
 
 .venv/.torch .venv-bench/.torch:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(TORCH)
+	$(@D)/bin/pip install --quiet $(PIP_FLAGS) $(TORCH)
 	touch $@
 
 .venv/.core: .venv/.torch pyproject.toml
-	.venv/bin/pip install --quiet $(TORCH) --editable .
+	.venv/bin/pip install --quiet $(PIP_FLAGS) $(TORCH) --editable .
 	touch $@
 
 .venv/.test: .venv/.torch pyproject.toml
-	.venv/bin/pip install --quiet $(TORCH) --editable ".[test]"
+	.venv/bin/pip install --quiet $(PIP_FLAGS) $(TORCH) --editable ".[test]"
 	touch $@
 
-.venv/.lint: .venv/.torch pyproject.toml
-	.venv/bin/pip install --quiet $(TORCH) --editable ".[test,lint]"
-	touch $@ .venv/.test
+.venv/.lint: .venv/.test
+	.venv/bin/pip install --quiet $(PIP_FLAGS) $(TORCH) --editable ".[lint]"
+	touch $@
 
 .venv-bench/.peers: .venv-bench/.torch pyproject.toml benchmarks/peers.txt
-	.venv-bench/bin/pip install --quiet $(TORCH) --editable ".[ui,examples]" -r benchmarks/peers.txt
+	.venv-bench/bin/pip install --quiet $(PIP_FLAGS) $(TORCH) --editable ".[ui,examples]" -r benchmarks/peers.txt
 	touch $@

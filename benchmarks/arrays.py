@@ -85,6 +85,11 @@ def measure(data):
         table.faster(1, min(list(table.samples)[2:], key=table.cost))
         if size == 128:
             table.faster(18, "DataLoader")
+            limit = table.ratio("DataLoader", "bare take")
+            table.method += (
+                f" The bare gather, which only copies the rows, is {limit:.1f} times as fast as "
+                "DataLoader here, and that is the limit for any loader."
+            )
         yield table
 
     for kind, dataset in (("tensor rows", Rows(x, y)), ("an int", range(len(y)))):

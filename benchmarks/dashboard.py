@@ -87,7 +87,8 @@ def measure(data):
         "Opening a million steps in the browser",
         "Two metrics at every step. Each trial has a new server process, and a new "
         "page in a running Chromium. It is timed from following the link until the frame after all "
-        "charts are drawn. Three spikes, each one step wide, are looked for in the pixels.",
+        "charts are drawn. Three spikes, each one step wide, are looked for in the pixels. The "
+        "difference between the first two rows is the server parsing the log, which it does once.",
         "ms",
         {AT_ONCE: list(opens), LATER: later, "the server's start, before the link": list(starts)},
     )

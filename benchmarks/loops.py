@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
-from benchmarks.timing import Table, fashion, in_turns
+from benchmarks.timing import Table, drain, fashion, in_turns
 from paceline import Plan, Run
 from paceline.data.generators import seed_all
 
@@ -120,19 +120,35 @@ def whole_epoch(x, y):
     }
 
 
+def idling(*, due=True, log=True):
+    """Seconds for EMPTY_STEPS, as a tenth of ten times as many."""
+    plan = Plan(torch.arange(10 * EMPTY_STEPS + 1), batch_size=1)
+    with tempfile.TemporaryDirectory() as folder, Run(folder, plan, {}, progress=False) as run:
+        start = time.perf_counter()
+        for step in run.take(10 * EMPTY_STEPS):
+            if log:
+                run.log(loss=0.5)
+            if due:
+                step.due("100 steps")
+        seconds = time.perf_counter() - start
+        drain(run)
+    return seconds / 10
+
+
+def parts_of_a_step():
+    plan = Plan(torch.arange(EMPTY_STEPS), batch_size=1)
+    return {
+        "seeding three generators": lambda: drain(seed_all(2**63 + n) for n in range(EMPTY_STEPS)),
+        "and gathering a batch": lambda: drain(seed_all(2**63) for _ in plan.loader()),
+        "and the run: commands, signals, clock": lambda: idling(due=False, log=False),
+        "and one `due`": lambda: idling(log=False),
+        "and one `log`, written to disk": idling,
+    }
+
+
 def empty_steps():
     # Not a list, which Lightning would take for so many loaders.
     ready = dict(enumerate(torch.arange(EMPTY_STEPS).split(1))).values()
-
-    def ours():
-        with tempfile.TemporaryDirectory() as folder:
-            plan = Plan(torch.arange(10 * EMPTY_STEPS), batch_size=1)
-            with Run(folder, plan, {}, progress=False) as run:
-                start = time.perf_counter()
-                for step in run.take(plan.total_steps - 1):
-                    run.log(loss=0.5)
-                    step.due("100 steps")
-                return (time.perf_counter() - start) / 10
 
     def ignite():
         engine, losses = Engine(lambda *_: 0.5), []
@@ -165,7 +181,7 @@ def empty_steps():
             return time.perf_counter() - start
 
     return {
-        "paceline": ours,
+        "paceline": idling,
         "Ignite": ignite,
         "Lightning": lambda: in_lightning(ready, lambda _: 0.5),
         "Lightning, barebones": lambda: in_lightning(ready, lambda _: 0.5, barebones=True),
@@ -200,3 +216,11 @@ def measure(data):
     table.under(25)
     table.faster(50, "Lightning")
     yield table
+
+    yield Table(
+        "Where an empty step's time goes",
+        "Each row adds to the one above. Seeding is three fills of a Mersenne Twister in C, and a "
+        "step's body cannot be run again, so no generator can be left out as it is for a sample.",
+        "µs",
+        in_turns(parts_of_a_step(), 9, 1e6 / EMPTY_STEPS),
+    )

@@ -15,7 +15,14 @@ import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "paceline.fit_loop"]
+    [
+        "pytest",
+        "psutil",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
+        "paceline.fit_loop",
+    ]
 )
 
 
