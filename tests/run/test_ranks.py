@@ -199,6 +199,18 @@ def test_sharded_state_loads_on_any_number_of_ranks_and_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_only_rank_0_writes_to_sinks_even_without_a_folder():
+    class Listening(list):
+        write = list.extend
+
+    def heard(rank):
+        rows = Listening()
+        on_wrapped(None, DDP, sinks=[rows])(rank)
+        return len(rows)
+
+    assert on_ranks(2, heard) == [9, 0]
+
+
 def test_each_rank_gets_its_own_plain_state_back(tmp_path):
     def stretch(rank):
         mine = {"seen": []}

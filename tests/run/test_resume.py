@@ -180,6 +180,17 @@ def test_plain_dicts_and_numpy_values_round_trip_in_place(tmp_path):
         assert same(mine, values) and mine["collections"][1].maxlen == 2
 
 
+def test_parameters_in_a_plain_dict_stay_those_of_the_optimizer(tmp_path):
+    for _ in range(2):
+        mine = {"scale": nn.Parameter(torch.zeros(())), "more": [nn.Parameter(torch.zeros(()))]}
+        optimizer = torch.optim.SGD([mine["scale"], *mine["more"]], lr=1)
+        with Run(tmp_path, make_plan(), {"mine": mine, "optimizer": optimizer}) as run:
+            for _ in run.take(3):
+                (mine["scale"] - mine["more"][0]).backward()
+                optimizer.step(), optimizer.zero_grad()
+    assert (mine["scale"].item(), mine["more"][0].item()) == (-6, 6)
+
+
 def test_a_value_that_could_not_be_loaded_fails_at_the_first_save(tmp_path):
     state = make_state(make_plan()) | {"mine": {"files": [Path("x")]}}
     with pytest.raises(TypeError, match=r"state\['mine'\]\['files'\]\[0\] is a \w*Path"):

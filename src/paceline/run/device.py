@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
+from torch.optim import Optimizer
 
 from paceline.data import generators
 from paceline.data.collate import fields, rebuild
@@ -15,11 +16,15 @@ from paceline.run.wrappers import modules_in
 
 
 class Device:
-    """Where the run computes: `device` if given, or else wherever the state's modules are."""
+    """Where the run computes: `device` if given, or else wherever the state's weights are."""
 
     def __init__(self, device: torch.device | str | int | None, state: Mapping[str, Any]) -> None:
         self.target = None if device is None else torch.empty(0, device=device).device
-        tensors = chain.from_iterable(module.parameters(False) for module in modules_in(state))
+        groups = [g for o in state.values() if isinstance(o, Optimizer) for g in o.param_groups]
+        tensors = chain(
+            *(module.parameters(False) for module in modules_in(state)),
+            *(group["params"] for group in groups),
+        )
         devices = [self.target] if self.target else []
         devices += [tensor.device for tensor in tensors]
         self.accelerator = next((d for d in devices if d.type not in ("cpu", "meta")), None)

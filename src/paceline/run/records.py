@@ -45,7 +45,8 @@ class Records:
     """With no folder, it keeps the metrics in memory and nothing else."""
 
     def __init__(self, folder: Folder | None, sinks: Sequence[Sink]) -> None:
-        self._folder, self._sinks = folder, list(sinks)
+        self._folder, self._given_sinks = folder, list(sinks)
+        self._sinks: list[Sink] = []  # they are opened with the folder, so on rank 0 alone
         self._rows: list[Row] = []
         self._resumed: checkpoints.Checkpoint | None = None
         self._holder: dict[str, Any] = {}
@@ -60,7 +61,7 @@ class Records:
         self, plan: Plan, fingerprint: Fingerprint, stack: ExitStack, *, reopen: bool
     ) -> Start:
         """Lock the folder and find the checkpoint to go on from. A refusal changes nothing."""
-        folder = self._folder
+        folder, self._sinks = self._folder, self._given_sinks
         for sink in self._sinks:
             stack.callback(getattr(sink, "close", lambda: None))
         if folder is None:

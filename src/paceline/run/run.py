@@ -236,7 +236,8 @@ class Run:
             session.log.fetch()
         if watched and session.ranks.size > 1:
             own = {name: value for name, value in row.items() if name in watched}
-            (row,) = combine(session.ranks.gather([({"step": step.index, **own}, step.weight)]))
+            if any(count for count, _ in session.ranks.table(len(own), 0)):  # on most steps, none
+                (row,) = combine(session.ranks.gather([({"step": step.index, **own}, step.weight)]))
         for rule in rules:
             value = mark.clock.seconds if isinstance(rule, TimeLimit) else row.get(rule.metric)
             name = memory_key(rule)

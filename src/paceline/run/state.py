@@ -128,11 +128,25 @@ def restore(state: Mapping[str, Any], saved: dict[str, Any]) -> None:
             elif _is_stateful(value):
                 value.load_state_dict(saved[name])
             else:
+                entries = _keeping_parameters(value, saved[name])
                 value.clear()
-                value.update(saved[name])
+                value.update(entries)
         except Exception as error:
             error.add_note(f"while loading state[{name!r}] from its checkpoint")
             raise
+
+
+def _keeping_parameters(live: Any, saved: Any) -> Any:
+    """`saved`, but a tensor that is being trained stays the one that its optimizer knows."""
+    if torch.is_tensor(live) and live.requires_grad and live.is_leaf and torch.is_tensor(saved):
+        live.detach().copy_(saved.reshape(live.shape))
+        return live
+    if isinstance(live, dict) and isinstance(saved, dict):
+        for key in saved.keys() & live.keys():
+            saved[key] = _keeping_parameters(live[key], saved[key])
+    elif isinstance(live, list | tuple) and type(live) is type(saved) and len(live) == len(saved):
+        return type(saved)(map(_keeping_parameters, live, saved))
+    return saved
 
 
 def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) -> int:
