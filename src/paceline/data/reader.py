@@ -61,11 +61,12 @@ class Reader:
             self._source, self._source_epoch = open_source(data), epoch
             _last_told.clear()
         assert self._source is not None
-        if isinstance(self._source, Samples) and _last_told != [self._token, epoch]:
+        source = self._source
+        if isinstance(source, Samples) and source.listens and _last_told != [self._token, epoch]:
             with generators.keyed(key(self._seed, "set_epoch", epoch)):
-                tell_epoch(self._source.dataset, epoch)
+                tell_epoch(source.dataset, epoch)
             _last_told[:] = self._token, epoch
-        return self._source
+        return source
 
     def size(self, epoch: int) -> int:
         """How many samples the data has in this epoch, which `set_epoch` may change."""

@@ -90,6 +90,7 @@ class Samples:
 
     def __init__(self, dataset: Any, subset: Indices | None) -> None:
         self.dataset = dataset
+        self.listens = bool(_listeners(dataset))
         self._subset = subset
         # An inherited __getitems__ knows nothing of a subclass's __getitem__.
         owner = next(c for c in type(dataset).__mro__ if _reads(c) or c is object)
@@ -155,13 +156,17 @@ def _is_table(data: Any) -> bool:
 
 
 def tell_epoch(data: Any, epoch: int) -> None:
-    """Call `set_epoch` where it exists, looking inside torch's own wrappers."""
+    """Call `set_epoch` where it exists."""
+    for listener in _listeners(data):
+        listener.set_epoch(epoch)
+
+
+def _listeners(data: Any) -> list[Any]:
+    """What has a `set_epoch`, looking inside torch's own wrappers."""
     if hasattr(data, "set_epoch"):
-        data.set_epoch(epoch)
-    elif isinstance(data, Subset):
-        tell_epoch(data.dataset, epoch)
-    elif isinstance(data, ConcatDataset):
-        for dataset in data.datasets:
-            tell_epoch(dataset, epoch)
-    elif isinstance(data, torch.utils.data.BatchSampler):
-        tell_epoch(data.sampler, epoch)
+        return [data]
+    if isinstance(data, ConcatDataset):
+        return [listener for dataset in data.datasets for listener in _listeners(dataset)]
+    if isinstance(data, Subset):
+        return _listeners(data.dataset)
+    return _listeners(data.sampler) if isinstance(data, torch.utils.data.BatchSampler) else []
