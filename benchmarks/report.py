@@ -53,8 +53,7 @@ def write(tables, docs):
 Fashion-MNIST from `FASHION=` (by default, where Debian's `dataset-fashion-mnist` puts it).
 
 Contenders take turns, after a round to warm up. A figure is the median of the rounds, and a ratio
-is the median of the ratios within each round. Lower is better.
-[GPU figures](ranks.md#devices) are apart.
+is the median of the ratios within each round. Lower is better. Nothing here uses a GPU.
 
 Measured on {os.cpu_count()} shared cores ({processor[1] if processor else platform.machine()}), \
 with Python {platform.python_version()}, {versions}.
@@ -63,16 +62,18 @@ Targets missed: {"; ".join(missed) or "none"}.
 
 ![Time taken by paceline and its peers](benchmarks.png)"""
     (docs / "benchmarks.md").write_text("\n\n".join([head, *map(section, tables)]) + "\n", "utf-8")
+    draw([table for table in tables if table.charted], docs / "benchmarks.png")
 
-    charted = [table for table in tables if table.charted]
+
+def draw(charted, path):
     chart = Figure(figsize=(12, 6), layout="constrained")
     for axes, table in zip(chart.subplots(2, 2).flat, charted, strict=True):
         names = sorted(table.samples, key=table.cost, reverse=True)
         costs = [table.cost(name) for name in names]
         colours = ["#2563eb" if name == "paceline" else "#b6bcc6" for name in names]
         axes.bar_label(axes.barh(names, costs, color=colours), map(figure, costs), padding=3)
-        axes.set_title(f"{table.title} ({table.unit})", loc="left", fontsize=11)
+        axes.set_title(f"{table.title}\n{table.unit}", loc="left", fontsize=10)
         axes.set(xticks=[], xlim=(0, 1.12 * max(costs)))
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
-    chart.savefig(docs / "benchmarks.png", dpi=110)
+    chart.savefig(path, dpi=110)
