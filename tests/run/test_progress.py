@@ -15,6 +15,7 @@ def shown(monkeypatch, terminal, **options):
 
     monkeypatch.setattr(sys, "stderr", Screen())
     with Run(None, Plan(torch.arange(6), batch_size=2), {}, **options) as run:
+        assert "\r" not in sys.stderr.getvalue()  # no bar yet for the script's prints to run into
         for _ in run:
             run.log(**{"a\x1b[2J": 0.5})
     return sys.stderr.getvalue()

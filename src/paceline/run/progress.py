@@ -59,12 +59,9 @@ class Progress:
         self._shown = shown
         self._bar: Any = None
         self._printed = (-1, -1, -_LINE_SECONDS)  # the step, epoch and time of the last line
-        if shown and (sys.stderr.isatty() or is_interactive()):
-            layout = "{percentage:3.0f}%|{bar:20}| {desc}" if total else "{desc}"
-            # The run paces its reports, so tqdm needs no thread of its own to watch them.
-            bar = type("Bar", (tqdm,), {"monitor_interval": 0})
-            width = shutil.get_terminal_size((120, 24)).columns
-            self._bar = bar(total=total, bar_format=layout, ncols=width)
+        self._first: int | None = None  # the step of the first report
+        self._watched = sys.stderr.isatty() or is_interactive()
+        self._total = total
 
     def say(self, text: str) -> None:
         """One line about the life of the run. These show even with progress=False."""
@@ -74,7 +71,13 @@ class Progress:
         if not self._shown:
             return
         step, epoch, now = report["next_step"], report["epoch"], time.monotonic()
-        if self._bar is not None:
+        if self._first is None:
+            self._first = step
+        if self._watched:
+            if step == self._first:
+                return  # what the script prints before its loop would run into the bar
+            if self._bar is None:
+                self._bar = _bar(self._total)
             self._bar.n = step
             self._bar.set_description_str(_line(report))
         elif step != self._printed[0]:
@@ -87,6 +90,13 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
         self._bar, self._shown = None, False
+
+
+def _bar(total: int | None) -> Any:
+    layout = "{percentage:3.0f}%|{bar:20}| {desc}" if total else "{desc}"
+    # The run paces its reports, so tqdm needs no thread of its own to watch them.
+    bar = type("Bar", (tqdm,), {"monitor_interval": 0})
+    return bar(total=total, bar_format=layout, ncols=shutil.get_terminal_size((120, 24)).columns)
 
 
 def _line(report: dict[str, Any]) -> str:
