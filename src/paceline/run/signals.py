@@ -5,12 +5,9 @@ import sys
 import threading
 from typing import Any, Self
 
+from paceline.data.worker import PARENTS_SIGNALS
+
 SNAPSHOT = getattr(signal, "SIGHUP", None)
-_HANDLED = [
-    getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
-    if hasattr(signal, name)
-]
 
 
 def is_interactive() -> bool:
@@ -27,7 +24,7 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in _HANDLED:
+            for number in PARENTS_SIGNALS:  # those that workers leave to this process
                 earlier = signal.getsignal(number)
                 # None is a handler from outside Python, which could not be put back.
                 if earlier is not None and not (number == SNAPSHOT and earlier == signal.SIG_IGN):
