@@ -85,8 +85,9 @@ def test_a_full_disk_keeps_the_older_checkpoints_and_names_the_path_and_the_caus
 
 
 def flip_a_bit(path):
+    """One that matters: the middle of an index may be a time's 17th digit, which a float drops."""
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    data[data.index(b"6") if path.suffix == ".json" else len(data) // 2] ^= 1
     path.write_bytes(data)
 
 
