@@ -14,7 +14,6 @@ from playwright.sync_api import Browser, sync_playwright
 from benchmarks.timing import Table, Target
 from paceline import Plan, Run
 
-AT_ONCE, LATER = "link followed at once", "link followed after 3 s"
 SPIKES = (0.123457, 0.500001, 0.876543)  # as shares of the run
 
 SERVE = "import sys; from paceline.dashboard.server import serve; serve(sys.argv[1], port=0)"
@@ -51,7 +50,7 @@ def write_run(folder: Path, steps: int = 1_000_000) -> None:
                 run.log(val_loss=loss + 0.1)
 
 
-def open_once(browser: Browser, folder: Path, delay: float = 0) -> tuple[float, float, int]:
+def open_once(browser: Browser, folder: Path) -> tuple[float, float, int]:
     """Milliseconds for the server to print its link and to open it, and the spikes seen."""
     page = browser.new_page(viewport={"width": 1440, "height": 900}, color_scheme="light")
     launched = time.perf_counter()
@@ -60,15 +59,13 @@ def open_once(browser: Browser, folder: Path, delay: float = 0) -> tuple[float, 
         try:
             assert server.stdout is not None
             link = server.stdout.readline().split()[-1]
-            printed = time.perf_counter()
-            time.sleep(delay)
             start = time.perf_counter()
             page.goto(link, wait_until="commit")
             page.evaluate(DRAWN, 3)
             seconds = time.perf_counter() - start
             *spikes, where_none_is = page.evaluate(PEAKS, [*SPIKES, 0.3])
             assert not where_none_is, "the search for spikes finds them anywhere"
-            return 1e3 * (printed - launched), 1e3 * seconds, sum(spikes)
+            return 1e3 * (start - launched), 1e3 * seconds, sum(spikes)
         finally:
             server.terminate()
 
@@ -82,18 +79,22 @@ def measure(data):
         write_run(folder)
         browser = playwright.chromium.launch(executable_path=chromium)
         starts, opens, spikes = zip(*(open_once(browser, folder) for _ in range(5)), strict=True)
-        later = [open_once(browser, folder, delay=3)[1] for _ in range(5)]
+        shutil.rmtree(folder / "columns")
+        uncached = [open_once(browser, folder)[1] for _ in range(5)]
     table = Table(
         "Opening a million steps in the browser",
-        "Two metrics at every step. Each trial has a new server process, and a new "
-        "page in a running Chromium. It is timed from following the link until the frame after all "
-        "charts are drawn. Three spikes, each one step wide, are looked for in the pixels. The "
-        "difference between the first two rows is the server parsing the log, which it does once.",
+        "Two metrics at every step. Each trial has a new server process, and a new page in a "
+        "running Chromium. The link is followed as soon as it is printed, and timed until the "
+        "frame after all charts are drawn. Three spikes, each one step wide, are looked for in the "
+        "pixels.",
         "ms",
-        {AT_ONCE: list(opens), LATER: later, "the server's start, before the link": list(starts)},
+        {
+            "paceline": list(opens),
+            "with the folder's `columns/` deleted": uncached,
+            "the server's start, before the link": list(starts),
+        },
     )
-    table.under(2000, AT_ONCE)
-    table.under(2000, LATER)
+    table.under(2000)
     seen = f"{min(spikes)} of {len(SPIKES)} in the worst trial"
     table.targets.append(Target("every spike is visible", seen, min(spikes) == len(SPIKES)))
     yield table

@@ -20,7 +20,6 @@ def test_curves_equal_the_rows_however_their_names_come_and_go(tmp_path, record)
         return {name: step / 3 for name, gap in every.items() if step % gap == gap - 1}
 
     control = Control(record(tmp_path, row, samples=4000, batch_size=1, epochs=1))
-    assert len(list(control.metric_chunks())) > 1
     assert logged(History(control)) == {
         name: {row["step"]: row[name] for row in control.metrics() if name in row}
         for name in ("loss", "val", "late")
@@ -29,8 +28,8 @@ def test_curves_equal_the_rows_however_their_names_come_and_go(tmp_path, record)
 
 def test_only_new_rows_and_the_last_one_are_read_again(tmp_path, monkeypatch):
     control, asked = Control(tmp_path), []
-    history, read = History(control), control.metric_chunks
-    monkeypatch.setattr(control, "metric_chunks", lambda since: asked.append(since) or read(since))
+    history, read = History(control), control.columns
+    monkeypatch.setattr(control, "columns", lambda since: asked.append(since) or read(since))
     with Run(tmp_path, PLAN, {}) as run:
         for step in run.take(3):
             run.log(loss=step.index)

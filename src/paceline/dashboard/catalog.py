@@ -8,7 +8,7 @@ from typing import Any
 from paceline.store.control import Control
 
 _DEEPEST = 5  # folders below the root; a data set that lies beside the runs is not searched through
-_USED = ("run.json", "status.json", "journal.jsonl", "metrics.jsonl", "lock", "commands")
+_USED = ("run.json", "status.json", "journal.jsonl", "metrics.jsonl", "columns", "lock", "commands")
 _SAVED = ("checkpoints", "snapshots")
 
 

@@ -1,11 +1,9 @@
 """What the page asks of the server. These routes are private to the page, and change with it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryFile
-from threading import Thread
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
@@ -20,7 +18,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from paceline.dashboard.catalog import Catalog
-from paceline.dashboard.curve import Curve, View
+from paceline.dashboard.curve import View
 from paceline.dashboard.guard import Address, Guard
 from paceline.dashboard.history import History
 from paceline.store.control import Control
@@ -66,7 +64,6 @@ class _Api:
     def __init__(self, root: Path) -> None:
         self._catalog = Catalog(root)
         self._history = lru_cache(_HISTORIES)(lambda path: History(Control(path)))
-        Thread(target=self._read_ahead, daemon=True).start()
 
     def page(self, request: Request) -> Response:
         return FileResponse(_STATIC / "index.html")
@@ -79,7 +76,7 @@ class _Api:
 
     def curves(self, request: Request) -> Response:
         view = View(**_Query.model_validate(dict(request.query_params)).model_dump())
-        curves = self._curves_of(_name(request))
+        curves = self._history(self._catalog.open(_name(request)).path).curves()
         return _json([{"name": name, **curve.drawn(view)} for name, curve in curves.items()])
 
     def csv(self, request: Request) -> Response:
@@ -93,15 +90,6 @@ class _Api:
         command = _Command.model_validate_json(await request.body())
         control = self._catalog.open(_name(request))
         return _json({"step": await run_in_threadpool(command.send, control)})
-
-    def _curves_of(self, name: str) -> dict[str, Curve]:
-        return self._history(self._catalog.open(name).path).curves()
-
-    def _read_ahead(self) -> None:
-        """Read the latest run, which the page opens first, while the user finds the link."""
-        with suppress(OSError, ValueError):  # there is none, or the page will be told what is wrong
-            runs = self._catalog.overview()["runs"]
-            self._curves_of(max(runs, key=lambda run: run.get("updated") or 0)["name"])
 
 
 def create_app(root: Path, address: Address, token: str) -> Starlette:

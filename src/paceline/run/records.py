@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from paceline.data.plan import Plan
-from paceline.store import checkpoints, journal, metrics, spreadsheet
+from paceline.store import checkpoints, columns, journal, metrics, spreadsheet
 from paceline.store.commands import Mailbox
 from paceline.store.files import read_json, write_json
 from paceline.store.folder import Folder
@@ -49,6 +49,7 @@ class Records:
         self._sinks: list[Sink] = []  # they are opened with the folder, so on rank 0 alone
         self._rows: list[Row] = []
         self._resumed: checkpoints.Checkpoint | None = None
+        self._longer: dict[str, Any] | None = None  # the manifest, if the plan has grown
         self._holder: dict[str, Any] = {}
         self._journal: journal.Journal | None = None
         self._writer: metrics.Writer | None = None
@@ -72,13 +73,9 @@ class Records:
         lock = Lock(folder)
         stack.callback(lock.release)
         self._holder = {**lock.holder, "started": time.time()}
-        self._manifest = {
-            "plan": fingerprint,
-            "epochs": outline(plan._timeline),
-            "versions": _versions(),
-        }
+        described = {"plan": fingerprint, "epochs": outline(plan._timeline)}
         if folder.is_vacant():
-            folder.write_manifest(self._manifest)
+            folder.write_manifest(described | {"versions": _versions()})
         old = folder.read_manifest()
         found = checkpoints.newest_whole(checkpoints.listed(folder))
         self._resumed, index = found or (None, {})
@@ -89,7 +86,8 @@ class Records:
                 "gone; put them back, or use a new folder to start from step 0"
             )
         _check_plan(old["plan"], fingerprint, plan, index, reopen=reopen)
-        self._manifest = old | {"plan": fingerprint, "epochs": self._manifest["epochs"]}
+        if old | described != old:
+            self._longer = old | described
         if index and index["step"] == report.get("next_step"):
             self.latest = report.get("metrics", {})
         return Start(found[0].path if found else None, index, journal.read(folder.journal))
@@ -98,10 +96,11 @@ class Records:
         """The state is loaded, so the run is sure to start: take back what lies ahead of it."""
         if (folder := self._folder) is None:
             return
-        if self._manifest != folder.read_manifest():
-            folder.write_manifest(self._manifest)
+        if self._longer is not None:
+            folder.write_manifest(self._longer)
         checkpoints.tidy(folder, self._resumed)
         self._journal = journal.Journal(folder.journal)
+        self._cache = columns.Cache(folder, step)
         self._writer = metrics.Writer(folder.metrics, step)
         spreadsheet.forget_from(folder.csv, step)
         self.mailbox = Mailbox(folder.commands, self._holder["token"])
@@ -113,8 +112,9 @@ class Records:
     def write(self, rows: list[Row]) -> None:
         if self._writer is not None:
             rows = self._writer.append(rows)
+            self._cache.add(rows)
         elif self._folder is None:
-            rows = extend(self._rows, rows)
+            rows = metrics.extend(self._rows, rows)
         if not rows:
             return
         self._csv_is_stale = True
@@ -143,14 +143,6 @@ class Records:
         if self._folder is not None and self._csv_is_stale:
             spreadsheet.refresh(self._folder.metrics, self._folder.csv)
             self._csv_is_stale = False
-
-
-def extend(rows: list[Row], more: list[Row]) -> list[Row]:
-    """Append to `rows`, merging a second row for its last step. Return the rows as added."""
-    if rows and more and more[0]["step"] == rows[-1]["step"]:
-        more = [rows.pop() | more[0], *more[1:]]
-    rows += more
-    return more
 
 
 def _check_plan(

@@ -18,7 +18,7 @@ from paceline.run.device import Device
 from paceline.run.evaluate import Score, evaluate
 from paceline.run.inbox import Request
 from paceline.run.log import combine
-from paceline.run.records import Sink, extend
+from paceline.run.records import Sink
 from paceline.run.rules import Case, Rule, TimeLimit, memory_key
 from paceline.run.session import Session
 from paceline.run.shares import Dealer, Share, Weigh
@@ -26,6 +26,7 @@ from paceline.run.signals import SNAPSHOT, exit_for
 from paceline.run.step import Scene, Step
 from paceline.store.checkpoints import check_name
 from paceline.store.folder import Folder, PathLike
+from paceline.store.metrics import extend
 from paceline.timeline.checks import whole
 from paceline.timeline.intervals import Interval
 from paceline.timeline.keys import key, onward

@@ -52,7 +52,9 @@ def _copy_until(source: Folder, target: Folder, step: int) -> int:
         )
     checkpoint, index = found
     checkpoints.duplicate(checkpoint.path, checkpoints.path_for(target, checkpoint.step), index)
-    writer = metrics.Writer(target.metrics, 0)
+    from paceline.store.columns import Cache  # here, so that commands do not wait for NumPy
+
+    writer, cache = metrics.Writer(target.metrics, 0), Cache(target, 0)
     for rows in metrics.read(source.metrics):
-        writer.append([row for row in rows if row["step"] < checkpoint.step])
+        cache.add(writer.append([row for row in rows if row["step"] < checkpoint.step]))
     return checkpoint.step

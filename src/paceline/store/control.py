@@ -1,7 +1,6 @@
 """Watching and steering a run from outside, through its folder alone."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from pathlib import Path
@@ -93,12 +92,15 @@ class Control:
 
     def metrics(self, since: int = 0) -> list[dict[str, Any]]:
         """The logged rows from step `since` on."""
-        return list(chain.from_iterable(self.metric_chunks(since)))
-
-    def metric_chunks(self, since: int = 0) -> Iterator[list[dict[str, Any]]]:
-        """The same rows, some hundreds at a time, for a log too long to hold as dicts."""
         self._folder.read_manifest()
-        return filter(None, metrics.read(self._folder.metrics, since))
+        return list(chain.from_iterable(metrics.read(self._folder.metrics, since)))
+
+    def columns(self, since: int = 0) -> dict[str, tuple[Any, Any]]:
+        """The same by name, as NumPy arrays of steps and of values. It is quick on a long run."""
+        from paceline.store import columns  # here, so that commands do not wait for NumPy
+
+        self._folder.read_manifest()
+        return columns.read(self._folder, since)
 
     def journal(self) -> list[dict[str, Any]]:
         """Every entry, with its `step`, `event` and `time`, in the order of writing."""

@@ -47,6 +47,10 @@ class Folder:
         return self.path / "metrics.csv"
 
     @property
+    def columns(self) -> Path:
+        return self.path / "columns"
+
+    @property
     def config(self) -> Path:
         return self.path / "config.yaml"
 

@@ -72,6 +72,14 @@ def _last_before(file: IO[bytes], step: int) -> tuple[int, int, Row | None]:
     return found
 
 
+def extend(rows: list[Row], more: list[Row]) -> list[Row]:
+    """Append to `rows`, merging a second row for its last step. Return the rows as added."""
+    if rows and more and more[0]["step"] == rows[-1]["step"]:
+        more = [rows.pop() | more[0], *more[1:]]
+    rows += more
+    return more
+
+
 class Writer:
     """Appends rows, after taking back those from step `start` on."""
 
