@@ -136,7 +136,7 @@ def test_a_partial_validation_is_fixed_or_fresh_each_epoch():
 
 
 def test_any_number_under_any_name_round_trips(tmp_path):
-    names = ["self", "a,b", 'x},{"step":', "line\nbreak", "größe", "=cmd()"]
+    names = ["self", "a,b", 'x},{"step":', "line\nbreak", "größe\u2028", "=cmd()"]
     values = [math.inf, -math.inf, np.float32(0.5), torch.tensor(3), True, 10**30]
     with Run(tmp_path, counting(2), {}) as run:
         for _ in run:
@@ -151,11 +151,13 @@ def test_any_number_under_any_name_round_trips(tmp_path):
     assert rows[1] == ["1", "0", "inf", "-inf", "0.5", "3", "1", str(10**30), "nan"]
 
 
-@pytest.mark.parametrize("values", [{"x": torch.ones(2)}, {"x": "high"}, {"x": None}, {"step": 9}])
-def test_what_is_no_number_is_refused_by_name(values):
+@pytest.mark.parametrize(
+    "values", [{"x": torch.ones(2)}, {"x": "high"}, {"x": None}, {"step": 9}, {"x\udc80": 1}]
+)
+def test_what_could_not_be_written_is_refused_by_name(values):
     with (
         Run(None, counting(), {}) as run,
-        pytest.raises((TypeError, ValueError), match=r"'x'|step"),
+        pytest.raises((TypeError, ValueError), match=r"'x|step"),
     ):
         run.log(**values)
 

@@ -19,16 +19,15 @@ class Log:
     def __init__(self) -> None:
         self.rows: list[Weighted] = []
         self._on_device: list[tuple[Row, str, torch.Tensor]] = []
+        self._names: set[str] = set()
 
     def row(self, step: int) -> Row:
         """What has been logged for this step, if it is the latest."""
         return self.rows[-1][0] if self.rows and self.rows[-1][0]["step"] == step else {}
 
     def add(self, step: int, epoch: int, weight: float, values: dict[str, Any]) -> None:
-        if "step" in values or "epoch" in values:
-            for name, own in (("step", step), ("epoch", epoch)):
-                if values.pop(name, own) != own:
-                    raise ValueError(f"every row has its own {name!r}; log this under another name")
+        if not self._names.issuperset(values):
+            self._admit(values, step=step, epoch=epoch)
         rows = self.rows
         row = (
             rows[-1][0] if rows and rows[-1][0]["step"] == step else {"step": step, "epoch": epoch}
@@ -39,6 +38,16 @@ class Log:
             if len(row) == 2:  # its first value
                 rows.append((row, weight))
             row[name] = value
+
+    def _admit(self, values: dict[str, Any], **own: int) -> None:
+        """Check names that are new, and take out the two that every row has already."""
+        for name, value in own.items():
+            if values.pop(name, value) != value:
+                raise ValueError(f"every row has its own {name!r}; log this under another name")
+        for name in values:
+            if name.encode(errors="replace").decode() != name:
+                raise ValueError(f"the name {name!r} is not valid Unicode, so it cannot be logged")
+        self._names.update(values)
 
     def fetch(self) -> None:
         """Bring the values that lie on a device home. This is the only wait for it."""

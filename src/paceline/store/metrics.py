@@ -1,6 +1,5 @@
 """metrics.jsonl: one line for each logged step, in the order of the steps."""
 
-import json
 import os
 import warnings
 from collections.abc import Iterator
@@ -13,7 +12,6 @@ from paceline.store.files import write_at
 Row = dict[str, Any]
 
 _CHUNK = 2**16  # bytes; its rows fit the processor's cache, and larger ones parse slower
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def read(path: Path, since: int = 0) -> Iterator[list[Row]]:
@@ -35,11 +33,18 @@ def read(path: Path, since: int = 0) -> Iterator[list[Row]]:
                 return  # the rest of that line may arrive meanwhile, and is no row by itself
 
 
+# pydantic's JSON is several times as fast as Python's. It is imported late, as commands need none.
 def _parse(text: bytes) -> Any:
-    """Twice as fast as `json`. It is imported late, as `paceline status` reads no metrics."""
     from pydantic_core import from_json
 
     return from_json(text)
+
+
+def _lines(rows: list[Row]) -> bytes:
+    from pydantic_core import to_json
+
+    # One call for all rows. Quotes in names are escaped, so this text is always a seam.
+    return to_json(rows, ensure_ascii=True)[1:-1].replace(b'},{"step":', b'}\n{"step":') + b"\n"
 
 
 def _row(line: bytes) -> Row | None:
@@ -94,15 +99,12 @@ class Writer:
         """Write rows, and return them as written: one for the last step again is merged into it."""
         offset = self._size
         if self._last and rows and rows[0]["step"] == self._last["step"]:
-            merged = self._last | rows[0]
-            if merged == self._last:
-                rows = rows[1:]
-            else:
-                rows, offset = [merged, *rows[1:]], self._last_at
+            rows, offset = extend([self._last], rows), self._last_at
+            if rows[0] == self._last:  # as when a finished script is run again
+                rows, offset = rows[1:], self._size
         if rows:
-            # One call for all rows. Quotes in names are escaped, so this text is always a seam.
-            text = _encode(rows)[1:-1].replace('},{"step":', '}\n{"step":')
-            write_at(self._path, offset, f"{text}\n".encode())
-            self._last, self._last_at = rows[-1], offset + text.rfind("\n") + 1
-            self._size = offset + len(text) + 1
+            lines = _lines(rows)
+            write_at(self._path, offset, lines)
+            self._last, self._last_at = rows[-1], offset + lines.rfind(b"\n", 0, -1) + 1
+            self._size = offset + len(lines)
         return rows
