@@ -22,6 +22,10 @@ class Job(NamedTuple):
         start = rank * size + min(rank, extra)
         return self.part(start, start + size + (rank < extra))
 
+    def share_or_stand_in(self, rank: int, world_size: int) -> "Job":
+        """One rank's items or, where it gets none, the first of all: it must still make a pass."""
+        return self.share(rank, world_size) if rank < len(self.items) else self.part(0, 1)
+
     def pieces(self) -> list[tuple[int, int, Any]]:
         """(epoch, position, items) for each epoch that it draws on: two, if it spans an end."""
         if self.position + len(self.items) <= self.edge:

@@ -33,12 +33,9 @@ class Loader:
         return map(self._reader.read, self._jobs())
 
     def _shares(self) -> Iterator[Any]:
-        def work() -> Iterator[tuple[bool, list[Job]]]:
-            for job in self._jobs():
-                share = job.share(*self._share)
-                # An empty batch takes its structure from a real sample.
-                yield (True, [share]) if len(share.items) else (False, [job.part(0, 1)])
-
+        rank, ranks = self._share
+        work = ((len(job.items), [job.share_or_stand_in(rank, ranks)]) for job in self._jobs())
         with Pool(self._workers, self._timeout) as pool:
-            for real, (batch,) in pool.map(self._reader, work()):
-                yield batch if real else emptied(batch)
+            for samples, (batch,) in pool.map(self._reader, work):
+                # An empty batch takes its structure from the stand-in.
+                yield batch if rank < samples else emptied(batch)

@@ -70,9 +70,7 @@ class Dealer:
         return amounts
 
     def _cut(self, whole: Job) -> tuple[tuple[Job, Job, list[Job]], list[Job]]:
-        own = whole.share(self.ranks.rank, self.ranks.size)
-        if not len(own.items):
-            own = whole.part(0, 1)  # a rank must make a pass, or the others would wait for it
+        own = whole.share_or_stand_in(self.ranks.rank, self.ranks.size)
         size = self.microbatch_size or len(own.items)
         cuts = [own.part(start, start + size) for start in range(0, len(own.items), size)]
         return (whole, own, cuts), cuts

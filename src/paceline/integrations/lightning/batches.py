@@ -26,7 +26,8 @@ class Batches(ABC):
         self._rank, self._world_size = rank, world_size
 
     def __iter__(self) -> Iterator[Any]:
-        work = ((None, [self._share(job)]) for job in self._jobs())
+        ranks = self._rank, self._world_size
+        work = ((None, [job.share_or_stand_in(*ranks)]) for job in self._jobs())
         for _, (batch,) in self._pool().map(self._plan._reader, work):
             yield batch
 
@@ -34,10 +35,6 @@ class Batches(ABC):
         if self._plan._timeline.provisional:
             raise TypeError(f"these batches have no len(): {UNKNOWN_LENGTH}")
         return self._count()
-
-    def _share(self, job: Job) -> Job:
-        share = job.share(self._rank, self._world_size)
-        return share if len(share.items) else job.part(0, 1)
 
     @abstractmethod
     def _jobs(self) -> Iterator[Job]: ...
