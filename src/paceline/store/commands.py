@@ -24,7 +24,7 @@ class Letter:
         write_json(self._path, {"to": token, "command": command, "arguments": arguments})
 
     def answer(self) -> dict[str, Any]:
-        """The run's answer, once there is one: {"step": ...} or {"refused": ...}."""
+        """The run's answer, once there is one: {"step": ...}, {"refused": ...} or the command."""
         path = self._path.with_suffix(".answer")
         if answer := read_json(path):
             path.unlink(missing_ok=True)
@@ -71,7 +71,11 @@ class Mailbox:
         return taken
 
     def answer(self, letter: str, **answer: Any) -> None:
-        # Whatever is wrong with a command's files, training goes on.
-        with suppress(OSError):
-            write_json(self._path / f"{letter}.answer", answer)
-            (self._path / f"{letter}.taken").unlink()
+        """Whatever is wrong with a command's files, training goes on."""
+        taken, reply = self._path / f"{letter}.taken", self._path / f"{letter}.answer"
+        try:
+            write_json(reply, answer)
+            taken.unlink()
+        except OSError:
+            with suppress(OSError):  # even a full disk can send the command back
+                taken.replace(reply)

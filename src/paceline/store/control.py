@@ -168,6 +168,11 @@ class Control:
             letter.withdraw()
         if "refused" in answer:
             raise ValueError(f"{command} was refused: {answer['refused']}")
+        if "step" not in answer:
+            raise RuntimeError(
+                f"the run in {self.path} took {command}, but could not write its answer; "
+                "is the disk full? `paceline status` shows whether it took effect"
+            )
         return int(answer["step"])
 
 
