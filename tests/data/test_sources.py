@@ -82,6 +82,15 @@ def test_each_epoch_can_have_its_own_dataset(workers):
     assert shapes == [(3, 1), (1, 1), (3, 2), (2, 2), (3, 4), (3, 4)]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_data_that_has_another_length_when_it_is_made_again_is_refused(workers):
+    grown = [1, 2]
+    plan = Plan(lambda epoch: list(grown), batch_size=2, epochs=2)
+    grown.append(3)
+    with pytest.raises(ValueError, match="epoch 0 has 3 samples, but had 2"):
+        list(plan.loader(workers=workers))
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("wrap", [lambda d: d, lambda d: Subset(d, range(6))])
 def test_every_sample_is_made_under_its_own_epoch(workers, wrap):

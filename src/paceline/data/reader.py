@@ -33,6 +33,7 @@ class Reader:
         self._varies = callable(data) and not hasattr(data, "__len__")
         self._source = None if data is None or self._varies else open_source(data)
         self._source_epoch: int | None = None
+        self._sizes: dict[int, int] = {}  # as counted, of data that is made for each epoch
         self._token = object()
         self._untouched = transform is None and collate is None
         self._seeder = Seeder(repeatable=data is not None or self._untouched)
@@ -40,7 +41,8 @@ class Reader:
         self._gather = fixed.gather if isinstance(fixed, Columns) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self._data, self._transform, self._collate, self._seed)
+        given = self._data, self._transform, self._collate, self._seed
+        return Reader, given, {"_sizes": self._sizes}
 
     @property
     def on_device(self) -> bool:
@@ -66,6 +68,12 @@ class Reader:
             with generators.keyed(key(self._seed, "set_epoch", epoch)):
                 tell_epoch(source.dataset, epoch)
             _last_told[:] = self._token, epoch
+        if self._varies and self._sizes.setdefault(epoch, len(source)) != len(source):
+            raise ValueError(
+                f"the data for epoch {epoch} has {len(source)} samples, but had "
+                f"{self._sizes[epoch]} when the plan counted it; the function must give the same "
+                "data whenever it is asked for the same epoch"
+            )
         return source
 
     def size(self, epoch: int) -> int:
