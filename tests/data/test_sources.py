@@ -75,6 +75,15 @@ def test_neither_a_transform_nor_the_loop_can_change_the_arrays():
     assert not data.any() and sorted(plan.indices(0)) == [0, 1, 2, 3]
 
 
+def test_rows_gathered_straight_into_shared_memory_follow_the_rules_of_indexing():
+    rows = torch.randn(6, 5000)
+    plan = Plan(Subset(TensorDataset(rows), [4, 1, -1, 0, 2, 6]), batch_size=2, sampler=InOrder())
+    batches = iter(plan.loader(workers=1))
+    assert same([next(batches), next(batches)], [[rows[[4, 1]]], [rows[[5, 0]]]])
+    with pytest.raises(IndexError, match="6 is out of bounds"):
+        next(batches)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_each_epoch_can_have_its_own_dataset(workers):
     plan = Plan(lambda epoch: torch.zeros(4 + epoch, 2**epoch), batch_size=3, epochs=3)

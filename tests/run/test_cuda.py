@@ -23,6 +23,19 @@ def test_nested_batches_arrive_on_the_device_unchanged_while_it_is_busy():
     assert sums[0].is_cuda and same([each.cpu() for each in sums], expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"microbatch_size": 3}, {"workers": 1}])
+@pytest.mark.parametrize("transform", [None, dict])
+def test_pinned_memory_is_not_used_again_before_its_copy_is_done(options, transform):
+    data = {"x": torch.randn(64, 5000), "flag": torch.rand(64) > 0.5}
+    plan, busy = Plan(data, batch_size=8, epochs=3, transform=transform), torch.ones(4096, 4096)
+    with Run(None, plan, {}, device="cuda", **options) as run:
+        busy = busy.cuda()
+        kept = [(busy @ busy, part)[1] for step in run for part, _ in step.microbatches]
+    for name in data:
+        expected = torch.cat([batch[name] for batch in plan.loader()])
+        assert same(torch.cat([part[name] for part in kept]).cpu(), expected)
+
+
 def test_arrays_on_the_device_are_gathered_there():
     batches = list(Plan((X.cuda(), Y.cuda()), batch_size=7).loader(workers=2))
     assert batches[0][0].is_cuda

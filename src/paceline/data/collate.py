@@ -13,6 +13,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
+# Offers memory to make a tensor of a batch in, to save a copy: a worker's slot, or pinned memory.
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor | None]
 
 
@@ -41,10 +42,7 @@ def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
 
 
 def collate(samples: Sequence[Any], allocate: Allocate | None = None) -> Any:
-    """What torch's default_collate gives, sooner, and for dataclasses too.
-
-    `allocate` offers memory to stack into, which saves a worker one copy of the batch.
-    """
+    """What torch's default_collate gives, sooner, and for dataclasses too."""
     first = samples[0]
     kind = type(first)
     if kind is torch.Tensor and first.layout is torch.strided and not first.is_nested:

@@ -88,7 +88,7 @@ class Episodes:
 
     def _read(self, indices: Indices) -> Any:
         if isinstance(self._source, Columns):
-            return self._source.gather(indices)
+            return self._source.gather(indices, None)
         if not len(indices):
             return emptied(self._read(self._members[0][:1]))
         return collate([self._source.dataset[i] for i in self._source.keys(indices)])

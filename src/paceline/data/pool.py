@@ -18,6 +18,7 @@ from multiprocessing.util import Finalize
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
+from paceline.data.collate import Allocate
 from paceline.data.jobs import Job
 from paceline.data.reader import Reader
 from paceline.data.transport import Slot, dumps, unpack
@@ -130,11 +131,11 @@ class Pool:
         self._names.clear()
 
     def map(
-        self, reader: Reader, work: Iterator[tuple[T, list[Job]]]
+        self, reader: Reader, work: Iterator[tuple[T, list[Job]]], allocate: Allocate | None = None
     ) -> Iterator[tuple[T, list[Any]]]:
-        """Replace the jobs of each item of work with their batches."""
+        """Replace each item's jobs with their batches. `allocate` serves those read in place."""
         if not self.size or reader.on_device:
-            return ((tag, [reader.read(job) for job in jobs]) for tag, jobs in work)
+            return ((tag, [reader.read(job, allocate) for job in jobs]) for tag, jobs in work)
         return self._prefetch(reader, work)
 
     def _prefetch(

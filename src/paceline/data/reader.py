@@ -83,12 +83,12 @@ class Reader:
     def read(self, job: Job, allocate: Allocate | None = None) -> Any:
         """The batch of this job. The caller's generators are left as they were."""
         if self._gather is not None:
-            return self._gather(job.items)
+            return self._gather(job.items, allocate)
         pieces = job.pieces()
         if self._varies and self._untouched and len(pieces) == 1:
             source = self.source(pieces[0][0])
             if isinstance(source, Columns):
-                return source.gather(job.items)
+                return source.gather(job.items, allocate)
         threads = torch.get_num_threads()
         try:
             if threads > 1:  # workers have one, and a sum over more threads rounds differently

@@ -1,18 +1,17 @@
 """Data that can be read by index: columns of arrays, and datasets of samples."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from paceline.data.collate import fields, rebuild
+from paceline.data.collate import Allocate, fields, rebuild
 from paceline.timeline.checks import Indices
 
 Array = torch.Tensor | np.ndarray
-Gather = Callable[[Indices], Any]
+Gather = Callable[[Indices, Allocate | None], Any]
 
 
 class Columns:
@@ -36,16 +35,15 @@ class Columns:
         """A function with no decision left in it, for it is all that a batch of arrays costs."""
         gathers = [_column_gatherer(column) for column in self._columns.values()]
         names, like, subset = list(self._columns), self._like, self._subset
-        gather: Gather
-        if self._bare:
-            gather = gathers[0]
-        elif type(like) is tuple:
-            gather = lambda indices: [each(indices) for each in gathers]  # noqa: E731
-        else:
-            gather = lambda indices: rebuild(  # noqa: E731
-                like, {name: each(indices) for name, each in zip(names, gathers, strict=True)}
-            )
-        return gather if subset is None else lambda indices: gather(subset[indices])
+
+        def listed(indices: Indices, allocate: Allocate | None) -> list[Any]:
+            return [each(indices, allocate) for each in gathers]
+
+        def named(indices: Indices, allocate: Allocate | None) -> Any:
+            return rebuild(like, dict(zip(names, listed(indices, allocate), strict=True)))
+
+        gather = gathers[0] if self._bare else listed if type(like) is tuple else named
+        return gather if subset is None else lambda at, allocate: gather(subset[at], allocate)
 
     def rows(self, indices: Indices) -> list[Any]:
         """Samples, as copies that a transform may change in place."""
@@ -67,16 +65,25 @@ def _column_gatherer(column: Array) -> Gather:
         try:
             column = column.numpy()  # np.take is faster than any gather in torch
         except (TypeError, RuntimeError):  # on a device, sparse, bfloat16 or with a gradient
-            return partial(_select, column)
+            return lambda indices, _: _select(column, indices)
     array, from_numpy = np.asarray(column), torch.from_numpy
     if array.dtype.kind not in "biufc":
-        return lambda indices: array[indices].tolist()
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-        take = array.take
-        return lambda indices: from_numpy(take(indices, 0))
-    # np.take would first copy the whole of such an array.
-    native = array.dtype.newbyteorder("=")
-    return lambda indices: from_numpy(np.ascontiguousarray(array[indices], dtype=native))
+        return lambda indices, _: array[indices].tolist()
+    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+        # np.take would first copy the whole of such an array.
+        native = array.dtype.newbyteorder("=")
+        return lambda indices, _: from_numpy(np.ascontiguousarray(array[indices], dtype=native))
+
+    def take(indices: Indices, allocate: Allocate | None) -> torch.Tensor:
+        # np.take copies twice into given memory, unless it is spared checking the bounds.
+        if allocate and indices.min() >= 0 and indices.max() < len(array):
+            dtype = from_numpy(np.empty(0, array.dtype)).dtype
+            if (memory := allocate((len(indices), *array.shape[1:]), dtype)) is not None:
+                array.take(indices, 0, memory.numpy(), mode="clip")
+                return memory
+        return from_numpy(array.take(indices, 0))
+
+    return take
 
 
 def _select(column: Any, indices: Indices) -> Any:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
 from paceline.data import generators
-from paceline.data.collate import fields, rebuild
+from paceline.data.collate import Allocate, fields, rebuild
 from paceline.run.wrappers import modules_in
 
 
@@ -29,8 +29,10 @@ class Device:
         devices += [tensor.device for tensor in tensors]
         self.accelerator = next((d for d in devices if d.type not in ("cpu", "meta")), None)
         self._stream: Any = None
+        self.allocate: Allocate | None = None
         if self.target is not None and self.target.type == "cuda":
             self._stream = torch.cuda.Stream(self.target)  # type: ignore[no-untyped-call]
+            self.allocate = _pinned
         # Keys the global generators, and the device's.
         self.seed: Callable[[int], None] = generators.seed_all
         if self.accelerator is not None:
@@ -61,6 +63,10 @@ class Device:
         if parts is None:
             return batch.to(self.target) if hasattr(batch, "to") else batch
         return rebuild(batch, {name: self.move(part) for name, part in parts.items()})
+
+
+def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
 def _seed_with(device: torch.device, key: int) -> None:

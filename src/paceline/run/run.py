@@ -122,7 +122,13 @@ class Run:
             stack.enter_context(self._pool)
             self._stack = stack.pop_all()
         self._dealer = Dealer(
-            self.plan, self._pool, session.ranks, self.state, self._microbatch_size, self._weigh
+            self.plan,
+            self._pool,
+            session.ranks,
+            self.state,
+            self._microbatch_size,
+            self._weigh,
+            self._device.allocate,
         )
         return self
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.data.collate import Allocate
 from paceline.data.jobs import Job
 from paceline.data.plan import Plan
 from paceline.data.pool import Pool
@@ -28,17 +29,18 @@ class Dealer:
     state: Mapping[str, Any]
     microbatch_size: int | None = None
     weigh: Weigh | None = None
+    allocate: Allocate | None = None
 
     def read(self, jobs: Iterator[Job]) -> Iterator[tuple[tuple[Job, Job, list[Job]], list[Any]]]:
         """For each step: the whole job, this rank's and its microbatches', and their batches."""
-        return self.pool.map(self.plan._reader, map(self._cut, jobs))
+        return self.pool.map(self.plan._reader, map(self._cut, jobs), self.allocate)
 
     def shares(self, jobs: Iterator[Job]) -> Iterator[Share]:
         """Each step's share, with weights that make the ranks' mean gradient the true one."""
         if self.ranks.size == 1 and not (self.microbatch_size or self.weigh or self.pool.size):
-            read = self.plan._reader.read
+            read, allocate = self.plan._reader.read, self.allocate
             for job in jobs:  # what follows comes to this, and takes longer than a small step
-                yield job, job, (batch := read(job)), [(batch, 1.0)]
+                yield job, job, (batch := read(job, allocate)), [(batch, 1.0)]
             return
         # fully_shard gathers weights in every pass, so all ranks must make as many passes.
         in_step = bool(sharded_in(self.state))
