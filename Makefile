@@ -1,19 +1,18 @@
 # Each target sets up what it needs in a virtual environment. Python 3.11 or later must be at hand.
 PYTHON ?= python3
-TORCH := torch==2.13.0
 PIP_FLAGS ?=
 FASHION ?= /usr/share/datasets/fashion-mnist
+INSTALL = $(@D)/bin/pip install --quiet $(PIP_FLAGS) torch==2.13.0 --editable
 
 .PHONY: demo test lint bench
 
 demo: .venv/.core
 	.venv/bin/paceline demo
 
-# With lint, it waits for that install too, so that pip never runs under the tests.
-test: .venv/.test $(if $(filter lint,$(MAKECMDGOALS)),.venv/.lint)
+test: .venv/.dev
 	.venv/bin/pytest -n auto --maxprocesses 8 --dist worksteal
 
-lint: .venv/.lint
+lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
@@ -22,23 +21,20 @@ lint: .venv/.lint
 bench: .venv-bench/.peers
 	.venv-bench/bin/python -m benchmarks --data $(FASHION)
 
-.venv/.torch .venv-bench/.torch:
+# The pip that comes with Python 3.11 takes twice as long over these packages as a new one.
+.venv/.pip .venv-bench/.pip:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(PIP_FLAGS) $(TORCH)
+	$(@D)/bin/python -m pip install --quiet --upgrade pip
 	touch $@
 
-.venv/.core: .venv/.torch pyproject.toml
-	.venv/bin/pip install --quiet $(PIP_FLAGS) $(TORCH) --editable .
+.venv/.core: .venv/.pip pyproject.toml
+	$(INSTALL) .
 	touch $@
 
-.venv/.test: .venv/.torch pyproject.toml
-	.venv/bin/pip install --quiet $(PIP_FLAGS) $(TORCH) --editable ".[test]"
+.venv/.dev: .venv/.pip pyproject.toml
+	$(INSTALL) ".[test,lint]"
 	touch $@
 
-.venv/.lint: .venv/.test
-	.venv/bin/pip install --quiet $(PIP_FLAGS) $(TORCH) --editable ".[lint]"
-	touch $@
-
-.venv-bench/.peers: .venv-bench/.torch pyproject.toml benchmarks/peers.txt
-	.venv-bench/bin/pip install --quiet $(PIP_FLAGS) $(TORCH) --editable ".[ui,examples]" -r benchmarks/peers.txt
+.venv-bench/.peers: .venv-bench/.pip pyproject.toml benchmarks/peers.txt
+	$(INSTALL) ".[ui,examples]" -r benchmarks/peers.txt
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import torch
@@ -16,3 +17,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spare every later collection of garbage a walk through all that has been imported."""
+    gc.freeze()

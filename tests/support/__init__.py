@@ -30,6 +30,14 @@ def same(left, right):
     return ours.keys() == theirs.keys() and all(same(ours[key], theirs[key]) for key in ours)
 
 
+def chance_of(counts, expected=None):
+    """The p-value of Pearson's test. By default, every count is expected to be the same."""
+    counts = np.asarray(counts, float)
+    expected = counts.mean() if expected is None else np.asarray(expected)
+    halves = (len(counts) - 1) / 2, ((counts - expected) ** 2 / expected).sum() / 2
+    return torch.special.gammaincc(*torch.tensor(halves, dtype=torch.float64)).item()
+
+
 def until(condition, seconds=120):
     """Wait for a condition, however busy the machine is, and return its value."""
     deadline = time.monotonic() + seconds

@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from support import chance_of
 from torch.utils import data as torch_data
 
 from paceline import InOrder, Plan, Shuffle, Stream, TokenBudget, Weighted
@@ -51,7 +51,7 @@ def test_a_sampler_keeps_its_own_copy_and_cannot_be_changed():
 def test_weighted_draws_follow_the_weights():
     counts = np.bincount(drawn(Weighted([1, 0, 2, 7], samples=20_000), 4))
     assert counts[1] == 0
-    assert stats.chisquare(counts[[0, 2, 3]], [2000, 4000, 14000]).pvalue > 1e-4
+    assert chance_of(counts[[0, 2, 3]], [2000, 4000, 14000]) > 1e-4
 
 
 def test_without_replacement_the_heavy_come_first_and_none_twice():

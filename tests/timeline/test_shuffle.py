@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from support import chance_of
 
 from paceline import Plan
 from paceline.timeline.keys import key
@@ -22,7 +22,7 @@ def order(size, seed, stop=None):
 
 
 def looks_uniform(values, kinds):
-    return stats.chisquare(np.bincount(values, minlength=kinds)).pvalue > SIGNIFICANCE
+    return chance_of(np.bincount(values, minlength=kinds)) > SIGNIFICANCE
 
 
 class Huge:
@@ -42,7 +42,7 @@ def test_it_is_a_permutation(size, seed):
 def test_every_order_of_a_small_set_is_equally_likely(size):
     seen = Counter(tuple(order(size, seed)) for seed in range(60 * factorial(size)))
     assert len(seen) == factorial(size)
-    assert stats.chisquare(list(seen.values())).pvalue > SIGNIFICANCE
+    assert chance_of(list(seen.values())) > SIGNIFICANCE
 
 
 @pytest.mark.parametrize("size", [1000, LARGE, 2**20, 10**10])
