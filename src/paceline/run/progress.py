@@ -77,7 +77,7 @@ class Progress:
             if step == self._first:
                 return  # what the script prints before its loop would run into the bar
             if self._bar is None:
-                self._bar = _bar(self._total)
+                self._bar = _bar(step, self._total)
             self._bar.n = step
             self._bar.set_description_str(_line(report))
         elif step != self._printed[0]:
@@ -92,11 +92,12 @@ class Progress:
         self._bar, self._shown = None, False
 
 
-def _bar(total: int | None) -> Any:
+def _bar(step: int, total: int | None) -> Any:
     layout = "{percentage:3.0f}%|{bar:20}| {desc}" if total else "{desc}"
     # The run paces its reports, so tqdm needs no thread of its own to watch them.
     bar = type("Bar", (tqdm,), {"monitor_interval": 0})
-    return bar(total=total, bar_format=layout, ncols=shutil.get_terminal_size((120, 24)).columns)
+    width = shutil.get_terminal_size((120, 24)).columns
+    return bar(initial=step, total=total, bar_format=layout, ncols=width)
 
 
 def _line(report: dict[str, Any]) -> str:
