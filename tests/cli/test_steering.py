@@ -138,6 +138,13 @@ def test_a_failed_export_leaves_the_old_file(cli):
     assert Path("out.csv").read_text() == "old"
 
 
+def test_an_export_does_not_overwrite_the_log_that_it_reads(cli, train):
+    rows = train().rows
+    assert "the run's own files" in cli("export", "run", "-o", "run/metrics.jsonl").err
+    assert Control("run").metrics() == rows
+    assert cli("export", "run", "-o", "run/metrics.csv").status == 0
+
+
 def test_ui_serves_on_loopback_by_default(cli, monkeypatch):
     server, calls = pytest.importorskip("paceline.dashboard.server"), []
     monkeypatch.setattr(server, "serve", lambda folder, **where: calls.append((folder, where)))
