@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from support import output_of, same
 from support.datasets import EpochAware, Made, Pair, Record
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
 from paceline import InOrder, Plan, Run, pad_collate
 
@@ -151,6 +151,7 @@ def test_ragged_samples_without_padding_name_the_cure(row):
         ((X, Y[:9]), "equally long"),
         ((X, list(range(10))), "column 1 of the data is a list"),
         ("train.csv", "must be arrays"),
+        (DataLoader(X), "pass its .dataset"),
     ],
 )
 def test_unreadable_data_is_refused_when_the_plan_is_made(data, message):

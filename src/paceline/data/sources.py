@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from paceline.data.collate import Allocate, fields, rebuild
 from paceline.timeline.checks import Indices
@@ -133,6 +133,8 @@ def open_source(data: Any) -> Columns | Samples:
             f"the data is a {type(data).__name__}, which can be read only once; pass a function "
             "that makes a fresh one for each epoch: Plan(Stream(lambda epoch: read_rows()), ...)"
         )
+    if isinstance(data, DataLoader):
+        raise TypeError("the data is a DataLoader; a plan takes its place, so pass its .dataset")
     iterable = isinstance(data, Iterable) and not isinstance(data, str)
     hint = "; wrap it as Stream(lambda epoch: data)" if iterable else ""
     raise TypeError(
