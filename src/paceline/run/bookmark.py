@@ -11,6 +11,7 @@ from paceline.data.stream import StreamFeed
 from paceline.run import script
 from paceline.run import state as states
 from paceline.run.clock import Clock
+from paceline.run.dicts import Originals
 from paceline.run.ranks import Ranks
 from paceline.run.settings import Settings
 from paceline.store.control import LIVE
@@ -31,6 +32,7 @@ class Bookmark:
         self.settings = Settings(state)
         self.agenda = Agenda()
         self._script = script.hyperparameters(state)
+        self._originals = Originals(state)
 
     @property
     def live(self) -> bool:
@@ -50,6 +52,7 @@ class Bookmark:
             "reason": self.reason,
             "ranks": ranks.size,
             "entries": list(self.state),
+            "kept": self._originals.kept(self.state),
             "settings": dict(self.settings.values),
             "knobs": dict(self.settings.knobs),
             "rules": deepcopy(self.rules),
@@ -94,4 +97,5 @@ class Bookmark:
         with ExitStack() as stack:
             for name in resized:
                 stack.enter_context(script.caught_up(self.state[name], saved[name]))
-            states.restore({n: v for n, v in self.state.items() if n not in resized}, saved)
+            others = {name: value for name, value in self.state.items() if name not in resized}
+            states.restore(others, saved, index["kept"])

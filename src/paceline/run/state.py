@@ -1,7 +1,7 @@
 """The user's state: from live objects to plain data, and from a checkpoint back into them."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.run import codec
+from paceline.run import codec, dicts
 from paceline.run.wrappers import imported, plain_name
 from paceline.store import checkpoints
 from paceline.store.folder import Folder, PathLike
@@ -118,8 +118,9 @@ def _counterpart(state: Mapping[str, Any], live: dict[str, Any], where: codec.Pa
     return found
 
 
-def restore(state: Mapping[str, Any], saved: dict[str, Any]) -> None:
-    """Load what `read` gave into the live objects."""
+def restore(state: Mapping[str, Any], saved: dict[str, Any], kept: Iterable[str]) -> None:
+    """Load what `read` gave into the live objects. `kept` is that of `dicts.Originals`."""
+    places = set(kept)
     for name, value in state.items():
         try:
             if isinstance(value, nn.Module):
@@ -128,25 +129,10 @@ def restore(state: Mapping[str, Any], saved: dict[str, Any]) -> None:
             elif _is_stateful(value):
                 value.load_state_dict(saved[name])
             else:
-                entries = _keeping_parameters(value, saved[name])
-                value.clear()
-                value.update(entries)
+                dicts.fill(value, saved[name], dicts.place_of(name), places)
         except Exception as error:
             error.add_note(f"while loading state[{name!r}] from its checkpoint")
             raise
-
-
-def _keeping_parameters(live: Any, saved: Any) -> Any:
-    """`saved`, but a tensor that is being trained stays the one that its optimizer knows."""
-    if torch.is_tensor(live) and live.requires_grad and live.is_leaf and torch.is_tensor(saved):
-        live.detach().copy_(saved.reshape(live.shape))
-        return live
-    if isinstance(live, dict) and isinstance(saved, dict):
-        for key in saved.keys() & live.keys():
-            saved[key] = _keeping_parameters(live[key], saved[key])
-    elif isinstance(live, list | tuple) and type(live) is type(saved) and len(live) == len(saved):
-        return type(saved)(map(_keeping_parameters, live, saved))
-    return saved
 
 
 def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) -> int:
@@ -180,5 +166,5 @@ def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) 
         held = ", ".join(repr(c.name or c.step) for c in saved) or "none"
         wanted = "checkpoint" if at is None else f"checkpoint or snapshot {at!r}"
         raise FileNotFoundError(f"{folder.path} has no {wanted} (it has: {held})")
-    restore(state, entries or {})
+    restore(state, entries or {}, found[1]["kept"])
     return found[0].step
