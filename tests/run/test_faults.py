@@ -124,6 +124,18 @@ def test_the_loop_goes_on_during_a_save_which_holds_the_state_of_its_own_step(
     assert same(dict(state["model"].state_dict()), train(None, steps=3)[0])
 
 
+def test_loading_inside_the_loop_waits_for_the_snapshot_that_is_being_written(
+    tmp_path, monkeypatch
+):
+    real_save, loaded = torch.save, []
+    monkeypatch.setattr(torch, "save", lambda *a: time.sleep(0.1) or real_save(*a))
+    with Run(tmp_path, Plan(range(3), batch_size=1), {}) as run:
+        for step in run:
+            loaded += [paceline.load(tmp_path, {}, at="best")] if step.index else []
+            run.snapshot("best")
+    assert loaded == [1, 2]
+
+
 def test_opening_a_folder_runs_no_code_from_it(tmp_path):
     class Trap:
         def __reduce__(self):

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from paceline.run import codec
 from paceline.run.ranks import Ranks
-from paceline.run.state import STATE_FILE, capture, rank_file
+from paceline.run.state import SAVING_THREAD, STATE_FILE, capture, rank_file
 from paceline.store import checkpoints
 from paceline.store.files import sync
 from paceline.store.folder import Folder
@@ -62,7 +62,7 @@ class Saver:
         if shards or ranks.rank == 0:
             targets = [checkpoints.path_for(self._folder, index["step"], name) for name in names]
             work = (self._folder, files, shards, index, targets, then)
-            self._thread = threading.Thread(target=self._write, args=work, name="paceline-saver")
+            self._thread = threading.Thread(target=self._write, args=work, name=SAVING_THREAD)
             self._thread.start()
 
     def check(self) -> None:

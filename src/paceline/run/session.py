@@ -206,7 +206,9 @@ class Session:
         mark.status = "failed" if isinstance(error, Exception) else "interrupted"
         self._reporter.close()
         if error is None:
-            mark.reason = "the loop was left in mid-step, unsaved; run.stop() ends it with a save"
+            mark.reason = (
+                "the loop was left in mid-step, unsaved; to save, use run.stop() and no break"
+            )
             self._reporter.say(str(mark))
         else:
             mark.reason = f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,5 +1,6 @@
 """The user's state: from live objects to plain data, and from a checkpoint back into them."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from paceline.store import checkpoints
 from paceline.store.folder import Folder, PathLike
 
 STATE_FILE = "state.pt"
+SAVING_THREAD = "paceline-saver"
 
 
 def rank_file(rank: int) -> str:
@@ -150,6 +152,10 @@ def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) 
     check(state)
     folder = Folder.at(path)
     folder.read_manifest()
+    # A loop that goes back to its best snapshot must not get the one before, by being too quick.
+    for thread in threading.enumerate():
+        if thread.name == SAVING_THREAD and thread.is_alive():
+            thread.join()
     for attempts_left in (2, 1, 0):
         saved = checkpoints.listed(folder)
         try:
