@@ -1,6 +1,9 @@
 import gc
 import os
+import random
 
+import numpy as np
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -22,3 +25,9 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """Spare every later collection of garbage a walk through all that has been imported."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """What a test draws does not depend on which tests came before it in this process."""
+    torch.default_generator.manual_seed(0), np.random.seed(0), random.seed(0)
