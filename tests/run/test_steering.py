@@ -296,3 +296,15 @@ def test_a_fork_has_the_settings_before_its_step_still_ahead_and_no_later_ones(t
     with pytest.raises(ValueError, match=r"no checkpoint at or before step 1 \(it has: 2, 12\)"):
         fork(tmp_path / "a", tmp_path / "c", 1)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+
+
+def test_a_fork_has_the_named_snapshots_that_were_taken_before_it(tmp_path):
+    def snapshots(run, step):
+        if step.index in (2, 8):
+            run.snapshot("best" if step.index == 2 else "late")
+
+    train(tmp_path / "a", snapshots, checkpoint="6 steps")
+    assert fork(tmp_path / "a", tmp_path / "b", 7) == 6
+    saved = Control(tmp_path / "b").checkpoints()
+    assert [(each.step, each.name) for each in saved] == [(6, None), (3, "best")]
+    assert paceline.load(tmp_path / "b", {}, at="best") == 3

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from paceline.store import checkpoints, journal, metrics
@@ -52,9 +53,17 @@ def _copy_until(source: Folder, target: Folder, step: int) -> int:
         )
     checkpoint, index = found
     checkpoints.duplicate(checkpoint.path, checkpoints.path_for(target, checkpoint.step), index)
+    for named in (each for each in saved if each.name and each.step <= checkpoint.step):
+        with suppress(ValueError):  # it is damaged, and the fork does not depend on it
+            copy = checkpoints.path_for(target, named.step, named.name)
+            checkpoints.duplicate(named.path, copy, checkpoints.verify(named.path))
+    _copy_metrics(source, target, checkpoint.step)
+    return checkpoint.step
+
+
+def _copy_metrics(source: Folder, target: Folder, stop: int) -> None:
     from paceline.store.columns import Cache  # here, so that commands do not wait for NumPy
 
     writer, cache = metrics.Writer(target.metrics, 0), Cache(target, 0)
     for rows in metrics.read(source.metrics):
-        cache.add(writer.append([row for row in rows if row["step"] < checkpoint.step]))
-    return checkpoint.step
+        cache.add(writer.append([row for row in rows if row["step"] < stop]))
