@@ -8,12 +8,22 @@ from pathlib import Path
 
 from benchmarks import report
 
-NAMES = ["arrays", "images", "loops", "ranks", "saving", "steering", "scaling", "dashboard"]
+NAMES = [
+    "arrays",
+    "images",
+    "loops",
+    "empty",
+    "ranks",
+    "saving",
+    "steering",
+    "scaling",
+    "dashboard",
+]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=", ".join(NAMES))
+    parser.add_argument("names", nargs="*", help=", ".join([*NAMES, "gpu"]))
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"

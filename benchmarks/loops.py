@@ -1,26 +1,23 @@
-"""What a trainer adds to a step: on a small MLP, and on a step that does nothing."""
+"""What a trainer adds to an epoch of a small MLP."""
 
 import logging
 import tempfile
 import time
 import warnings
-from contextlib import redirect_stdout
-from io import StringIO
+from collections import Counter, defaultdict
 
 import lightning
+import numpy as np
 import torch
-import transformers
-from ignite.engine import Engine, Events
+from ignite.engine import Engine
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
-from benchmarks.timing import Table, drain, fashion, in_turns
+from benchmarks.timing import Table, fashion, in_turns
 from paceline import Plan, Run
 from paceline.data.generators import seed_all
-
-EMPTY_STEPS = 2000
 
 
 def learner():
@@ -120,107 +117,61 @@ def whole_epoch(x, y):
     }
 
 
-def idling(*, due=True, log=True):
-    """Seconds for EMPTY_STEPS, as a tenth of ten times as many."""
-    plan = Plan(torch.arange(10 * EMPTY_STEPS + 1), batch_size=1)
-    with tempfile.TemporaryDirectory() as folder, Run(folder, plan, {}, progress=False) as run:
-        start = time.perf_counter()
-        for step in run.take(10 * EMPTY_STEPS):
-            if log:
-                run.log(loss=0.5)
-            if due:
-                step.due("100 steps")
-        seconds = time.perf_counter() - start
-        drain(run)
-    return seconds / 10
+def parts_of_an_update(x, y, rounds=7):
+    """Microseconds per step, by a stopwatch that is read between the parts of the loop."""
+    plan, rows, labels = Plan((x, y), batch_size=64), x.numpy(), y.numpy()
+    samples = defaultdict(list)
 
+    def lap(name):
+        nonlocal last
+        spent[name] += (now := time.perf_counter()) - last
+        last = now
 
-def parts_of_a_step():
-    plan = Plan(torch.arange(EMPTY_STEPS), batch_size=1)
-    return {
-        "seeding three generators": lambda: drain(seed_all(2**63 + n) for n in range(EMPTY_STEPS)),
-        "and gathering a batch": lambda: drain(seed_all(2**63) for _ in plan.loader()),
-        "and the run: commands, signals, clock": lambda: idling(due=False, log=False),
-        "and one `due`": lambda: idling(log=False),
-        "and one `log`, written to disk": idling,
-    }
-
-
-def empty_steps():
-    # Not a list, which Lightning would take for so many loaders.
-    ready = dict(enumerate(torch.arange(EMPTY_STEPS).split(1))).values()
-
-    def ignite():
-        engine, losses = Engine(lambda *_: 0.5), []
-        engine.add_event_handler(
-            Events.ITERATION_COMPLETED, lambda e: losses.append(e.state.output)
-        )
-        engine.add_event_handler(Events.ITERATION_COMPLETED(every=100), lambda: None)
-        engine.run(ready)
-
-    class Idle(transformers.Trainer):
-        def training_step(self, *_):
-            return torch.tensor(0.5)
-
-    def hugging_face():
-        with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()):
-            options = transformers.TrainingArguments(
-                folder,
-                per_device_train_batch_size=1,
-                num_train_epochs=1,
-                logging_steps=1,
-                save_strategy="no",
-                optim="sgd",
-                max_grad_norm=0,
-                disable_tqdm=True,
-                use_cpu=True,
-            )
-            trainer = Idle(nn.Linear(1, 1), options, lambda rows: {"input": rows[0]}, list(ready))
-            start = time.perf_counter()
-            trainer.train()
-            return time.perf_counter() - start
-
-    return {
-        "paceline": idling,
-        "Ignite": ignite,
-        "Lightning": lambda: in_lightning(ready, lambda _: 0.5),
-        "Lightning, barebones": lambda: in_lightning(ready, lambda _: 0.5, barebones=True),
-        "HF Trainer": hugging_face,
-    }
+    for _ in range(rounds):
+        (state, update), spent, last = learner(), Counter(), time.perf_counter()
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Run(folder, plan, state, progress=False) as run,
+        ):
+            for step in run:
+                lap("paceline: the next step, with opening and closing")
+                loss = update(step.batch)
+                lap("the update itself")
+                run.log(loss=loss)
+                lap("paceline: `log`")
+        lap("paceline: the next step, with opening and closing")
+        for taken in np.array_split(np.random.permutation(len(y)), plan.total_steps):
+            batch = torch.from_numpy(rows.take(taken, 0)), torch.from_numpy(labels.take(taken))
+            lap("by hand: the gather alone")
+            seed_all(2**63)
+            lap("by hand: the seeding alone")
+            update(batch)
+            last = time.perf_counter()
+        for name in sorted(spent, reverse=True):
+            samples[name].append(1e6 * spent[name] / plan.total_steps)
+    return dict(samples)
 
 
 def measure(data):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    x, y = fashion(data)
     table = Table(
         "An epoch of an MLP 784-128-10",
         "SGD at batch 64 on Fashion-MNIST, one thread, with the loss logged at each step. "
         "paceline's time includes making its folder, the last checkpoint and the CSV. Ignite and "
         "Lightning get the DataLoader with batched indices; barebones Lightning logs nothing.",
         "ms",
-        in_turns(whole_epoch(*fashion(data)), 7, 1e3),
+        in_turns(whole_epoch(x, y), 15, 1e3),
         charted=True,
     )
     table.at_most(1.15, "bare updates")
     yield table
 
-    table = Table(
-        "An empty step",
-        "paceline gathers a batch of one, seeds three generators, answers one `due`, logs a value "
-        "to disk and looks for commands. The others get ready batches and seed nothing; Ignite "
-        "logs to a list, Lightning to a CSV file, and barebones Lightning not at all.",
-        "µs",
-        in_turns(empty_steps(), 5, 1e6 / EMPTY_STEPS),
-        charted=True,
-    )
-    table.under(25)
-    table.faster(50, "Lightning")
-    yield table
-
     yield Table(
-        "Where an empty step's time goes",
-        "Each row adds to the one above. Seeding is three fills of a Mersenne Twister in C, and a "
-        "step's body cannot be run again, so no generator can be left out as it is for a sample.",
-        "µs",
-        in_turns(parts_of_a_step(), 9, 1e6 / EMPTY_STEPS),
+        "Where that epoch's time goes",
+        "Each update flushes the processor's caches, so all that follows it runs several times "
+        "slower than in an empty step. Any loop that shuffles and seeds pays the last two rows.",
+        "µs per step",
+        parts_of_an_update(x, y),
     )
