@@ -78,7 +78,7 @@ def measure(data):
             "One shuffled epoch of Fashion-MNIST, set-up included. Grain and SPDL are handed "
             "batches of indices and the bare gather, which is their fastest way.",
             "ms",
-            in_turns(contenders(rows, y, size), 5, 1e3),
+            in_turns(contenders(rows, y, size), 9, 1e3),
             charted=(kind, size) == ("floats", 128),
         )
         table.at_most(1.25, "bare take")
@@ -102,7 +102,7 @@ def measure(data):
                 f"A `__getitem__` that gives {kind}, batch {size}",
                 "One shuffled epoch of 60,000 samples, with no workers and no random draws.",
                 "ms",
-                in_turns(loaders, 7, 1e3),
+                in_turns(loaders, 25, 1e3),
             )
             table.at_most(1, "DataLoader")
             yield table

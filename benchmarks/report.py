@@ -53,7 +53,8 @@ def write(tables, docs):
 Fashion-MNIST from `FASHION=` (by default, where Debian's `dataset-fashion-mnist` puts it).
 
 Contenders take turns, after a round to warm up. A figure is the median of the rounds, and a ratio
-is the median of the ratios within each round. Lower is better. Nothing here uses a GPU.
+is the median of the ratios within each round. Lower is better. Nothing here uses a GPU; for
+that, see [devices](ranks.md#devices).
 
 Measured on {os.cpu_count()} shared cores ({processor[1] if processor else platform.machine()}), \
 with Python {platform.python_version()}, {versions}.

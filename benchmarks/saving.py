@@ -11,8 +11,8 @@ from benchmarks.timing import Table, Target, in_turns
 from paceline import Control, Plan, Run
 
 
-def saving(folder, device="cpu"):
-    tensors = {f"layer {n}": torch.randn(2_500_000, device=device) for n in range(40)}
+def saving(folder):
+    tensors = {f"layer {n}": torch.randn(2_500_000) for n in range(40)}
 
     def ours(timed_save):
         with tempfile.TemporaryDirectory(dir=folder) as path:

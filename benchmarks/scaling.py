@@ -4,6 +4,7 @@ import multiprocessing
 import tempfile
 import time
 import tracemalloc
+from contextlib import ExitStack
 
 import numpy as np
 import psutil
@@ -15,17 +16,19 @@ from paceline import Plan, Run
 FLAT = 1.25  # what counts as flat, on a noisy machine
 
 
-def stepping(samples, epochs, steps):
-    """Seconds per logged step, over the first `steps` of such a plan."""
+def stepping(stack, samples, epochs, steps):
+    """A function that times 500 more logged steps of a run that has made `steps` already."""
     plan = Plan(np.arange(samples), batch_size=8, epochs=epochs)
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    run = stack.enter_context(Run(folder, plan, {}, progress=False))
 
-    def timed():
-        with tempfile.TemporaryDirectory() as folder, Run(folder, plan, {}, progress=False) as run:
-            start = time.perf_counter()
-            for step in run.take(steps):
-                run.log(loss=0.5, due=step.due("3/epoch"))
-            return (time.perf_counter() - start) / steps
+    def timed(count=500):
+        start = time.perf_counter()
+        for step in run.take(count):
+            run.log(loss=0.5, due=step.due("3/epoch"))
+        return (time.perf_counter() - start) / count
 
+    timed(steps)
     return timed
 
 
@@ -46,7 +49,8 @@ def long_run():
     (memory, files), (later_memory, later_files) = marks
     return Table(
         "Memory and open files over 100,000 steps",
-        "The resident memory of a run and its two workers together, with logging and checkpoints.",
+        "The resident memory of a run and its two workers together, with logging and checkpoints. "
+        "Each of the 16 slots of shared memory opens two more files when it is first needed.",
         "MB",
         {"at step 10,000": [memory], "at step 100,000": [later_memory]},
         [
@@ -66,19 +70,21 @@ def any_batch():
 
 
 def measure(data):
-    base = "100,000 samples, 100 epochs, 10,000 steps"
-    contenders = {
-        base: stepping(10**5, 100, 10_000),
-        "10 x the samples": stepping(10**6, 100, 10_000),
-        "10 x the epochs": stepping(10**5, 1000, 10_000),
-        "10 x the steps and rows": stepping(10**5, 100, 100_000),
-    }
-    table = Table(
-        "Time per step at ten times the size",
-        "A logged step at batch 8.",
-        "µs",
-        in_turns(contenders, 5, 1e6),
-    )
+    base = "100,000 samples, 100 epochs, from step 20,000"
+    with ExitStack() as stack:
+        contenders = {
+            base: stepping(stack, 10**5, 100, 20_000),
+            "10 x the samples": stepping(stack, 10**6, 100, 20_000),
+            "10 x the epochs": stepping(stack, 10**5, 1000, 20_000),
+            "10 x the steps and rows": stepping(stack, 10**5, 100, 200_000),
+        }
+        table = Table(
+            "Time per step at ten times the size",
+            "A logged step at batch 8. Four open runs take turns of 500 steps, which is brief "
+            "enough for the machine's speed to hold.",
+            "µs",
+            in_turns(contenders, 39, 1e6),
+        )
     for name in list(contenders)[1:]:
         ratio = table.ratio(name, base)
         table.targets.append(
