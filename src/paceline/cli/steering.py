@@ -133,7 +133,7 @@ def export(run: Path, output: Path | None) -> None:
     control = Control(run)
     if output is not None:
         control.status()  # a folder that holds no run must not cost the file its contents
-        is_own = output.exists() and output.resolve().is_relative_to(run.resolve())
+        is_own = output.exists() and output.resolve().is_relative_to(control.path.resolve())
         if is_own and output.suffix.lower() != ".csv":
             raise FileExistsError(f"{output} is one of the run's own files; name a .csv file")
         with open(output, "w", encoding="utf-8", newline="") as file:

@@ -30,8 +30,6 @@ class History:
         since = max((int(curve.steps[-1]) for curve in self._curves.values()), default=0)
         curves = dict(self._curves)  # another thread may still be drawing the old ones
         for name, column in self._control.columns(since).items():
-            new = Curve(*column)
-            curves[name] = (
-                Curve.joined([curves[name].before(since), new]) if name in curves else new
-            )
+            known = [curves[name].before(since)] if name in curves else []
+            curves[name] = Curve.joined([*known, Curve(*column)])
         self._curves = curves

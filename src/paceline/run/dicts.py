@@ -42,13 +42,17 @@ def place_of(key: Any, within: str = "") -> str:
 
 def fill(live: dict[Any, Any], saved: dict[Any, Any], place: str, kept: Container[str]) -> None:
     """Make `live` equal `saved`."""
-    entries = {
-        key: _restored(live[key], value, place_of(key, place), kept) if key in live else value
-        for key, value in saved.items()
-    }
+    entries = _entries(live, saved, place, kept)
     live.clear()
     for key, value in entries.items():  # a Counter's `update` would add
         live[key] = value
+
+
+def _entries(live: dict[Any, Any], saved: dict[Any, Any], place: str, kept: Container[str]) -> Any:
+    """`saved`, holding those of the live objects that stay."""
+    for key in saved.keys() & live.keys():
+        saved[key] = _restored(live[key], saved[key], place_of(key, place), kept)
+    return saved
 
 
 def _restored(live: Any, saved: Any, place: str, kept: Container[str]) -> Any:
@@ -58,22 +62,20 @@ def _restored(live: Any, saved: Any, place: str, kept: Container[str]) -> Any:
     if type(live) is not type(saved):
         return saved
     if isinstance(live, dict):
-        live = live if place in kept else live.copy()
+        if place not in kept:
+            return _entries(live, saved, place, kept)
         fill(live, saved, place, kept)
         return live
     if isinstance(live, list | tuple) and len(live) == len(saved):
         pairs = enumerate(zip(live, saved, strict=True))
         saved = type(saved)(_restored(*pair, place_of(n, place), kept) for n, pair in pairs)
-    if place in kept and isinstance(live, list | deque | set):
+    if place not in kept:
+        return saved
+    if isinstance(live, list | deque | set):
         live.clear()
         (live.update if isinstance(live, set) else live.extend)(saved)
         return live
-    if (
-        place in kept
-        and isinstance(live, np.ndarray)
-        and live.flags.writeable
-        and _alike(live, saved)
-    ):
+    if isinstance(live, np.ndarray) and live.flags.writeable and _alike(live, saved):
         live[...] = saved
         return live
     return saved

@@ -61,14 +61,10 @@ def _labels_of(data: Any) -> Any:
         source = open_source(data)
         everything = np.arange(len(source))
         if isinstance(source, Columns):
-            if (
-                isinstance(columns := source.gather(everything[:1], None), list)
-                and len(columns) > 1
-            ):
+            first = source.gather(everything[:1], None)
+            if isinstance(first, list) and len(first) > 1:
                 blocks = np.array_split(everything, len(everything) // 1024 + 1)
-                return np.concatenate(
-                    [np.asarray(source.gather(block, None)[1]) for block in blocks]
-                )
+                return np.concatenate([np.asarray(source.gather(b, None)[1]) for b in blocks])
         elif hasattr(source.dataset, "targets"):
             return np.asarray(source.dataset.targets)[source.keys(everything)]
         elif isinstance(sample := data[0], tuple | list) and len(sample) > 1:
