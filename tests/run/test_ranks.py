@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import paceline
 from paceline import Control, EarlyStopping, InOrder, Plan, Run, Stream, Weighted, fit
-from paceline.store import checkpoints
+from paceline.store import checkpoints, spreadsheet
 
 
 def shard(model):
@@ -287,3 +287,16 @@ def test_fit_logs_the_loss_of_the_whole_batch_on_any_ranks():
     torch.testing.assert_close(
         on_ranks(3, partial(losses, micro=2))[2], losses(0), rtol=0, atol=1e-12
     )
+
+
+def test_only_rank_0_writes_the_csv(tmp_path):
+    def writes(rank):
+        calls, refresh = [], spreadsheet.refresh
+        spreadsheet.refresh = lambda *paths: calls.append(refresh(*paths))
+        with Run(tmp_path, Plan(range(8), batch_size=2), {}) as run:
+            for step in run:
+                run.log(value=step.index)
+        return len(calls)
+
+    assert on_ranks(2, writes) == [1, 0]
+    assert len((tmp_path / "metrics.csv").read_text().splitlines()) == 5

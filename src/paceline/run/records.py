@@ -53,7 +53,7 @@ class Records:
         self._holder: dict[str, Any] = {}
         self._journal: journal.Journal | None = None
         self._writer: metrics.Writer | None = None
-        self._csv_is_stale = True
+        self._csv_is_stale = False  # only rank 0 begins and writes, so only its CSV gets stale
         self._failed_sinks: set[int] = set()
         self.mailbox: Mailbox | None = None
         self.latest: dict[str, float] = {}
@@ -103,6 +103,7 @@ class Records:
         self._cache = columns.Cache(folder, step)
         self._writer = metrics.Writer(folder.metrics, step)
         spreadsheet.forget_from(folder.csv, step)
+        self._csv_is_stale = True
         self.mailbox = Mailbox(folder.commands, self._holder["token"])
 
     def note(self, step: int, event: str, **details: Any) -> None:
