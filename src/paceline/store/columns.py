@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -36,10 +37,10 @@ def read(folder: Folder, since: int = 0) -> Columns:
         if first >= since and (block := _load(path)) is not None:
             stretches += [*_parsed(folder, since, first), block]
             since = stop
-    return joined([*stretches, *_parsed(folder, since, math.inf)])
+    return _joined([*stretches, *_parsed(folder, since, math.inf)])
 
 
-def joined(stretches: Iterable[Columns]) -> Columns:
+def _joined(stretches: Iterable[Columns]) -> Columns:
     """Stretches of steps that follow one another, as one."""
     pieces = defaultdict(list)
     for stretch in stretches:
@@ -101,13 +102,14 @@ def _load(path: Path) -> Columns | None:
 
 
 def _parsed(folder: Folder, since: int, stop: float) -> Iterator[Columns]:
-    for rows in filter(None, metrics.read(folder.metrics, since)) if since < stop else ():
-        if rows[-1]["step"] < stop:
-            yield _columns(rows)
-            continue
-        if rows := [row for row in rows if row["step"] < stop]:
-            yield _columns(rows)
+    if since >= stop:
         return
+    for rows in metrics.read(folder.metrics, since):
+        end = bisect_left(rows, stop, key=itemgetter("step"))
+        if end:
+            yield _columns(rows[:end])
+        if end < len(rows):
+            return
 
 
 def _columns(rows: list[Row]) -> Columns:
