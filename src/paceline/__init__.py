@@ -7,17 +7,17 @@ from paceline.store.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from paceline.data.collate import pad_collate as pad_collate
-    from paceline.data.episodes import Episodes as Episodes
     from paceline.data.plan import Plan as Plan
-    from paceline.data.stream import Stream as Stream
+    from paceline.data.sources.episodes import Episodes as Episodes
+    from paceline.data.sources.stream import Stream as Stream
     from paceline.fit_loop import fit as fit
+    from paceline.run.checkpoint.state import load as load
     from paceline.run.rules import EarlyStopping as EarlyStopping
     from paceline.run.rules import KeepBest as KeepBest
     from paceline.run.rules import RequireFinite as RequireFinite
     from paceline.run.rules import Threshold as Threshold
     from paceline.run.rules import TimeLimit as TimeLimit
     from paceline.run.run import Run as Run
-    from paceline.run.state import load as load
     from paceline.run.step import Step as Step
     from paceline.store.control import Control as Control
     from paceline.timeline.fingerprint import PlanChanged as PlanChanged
@@ -37,13 +37,13 @@ if TYPE_CHECKING:
 # Names load at first use, so that `paceline pause` need not wait for torch.
 _MODULES = {
     "data.collate": ["pad_collate"],
-    "data.episodes": ["Episodes"],
+    "data.sources.episodes": ["Episodes"],
     "data.plan": ["Plan"],
-    "data.stream": ["Stream"],
+    "data.sources.stream": ["Stream"],
     "fit_loop": ["fit"],
     "run.rules": ["EarlyStopping", "KeepBest", "RequireFinite", "Threshold", "TimeLimit"],
     "run.run": ["Run"],
-    "run.state": ["load"],
+    "run.checkpoint.state": ["load"],
     "run.step": ["Step"],
     "store.control": ["Control"],
     "timeline.fingerprint": ["PlanChanged"],

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from paceline import Plan, Run
-from paceline.run.progress import Forecast
+from paceline.run.reporting.progress import Forecast
 
 
 def shown(monkeypatch, terminal, **options):

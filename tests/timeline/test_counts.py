@@ -46,7 +46,7 @@ def test_epochs_have_these_steps(size, options, steps):
         (5, dict(batch_size=12, steps=1, span_epochs=True), "epoch 1 would be empty"),
         (0, dict(batch_size=1), "no samples"),
         (5, dict(), "batch_size for epoch 0 is missing"),
-        (5, dict(batch_size=2.5), "must be a whole number"),
+        (5, dict(batch_size=2.5), "must be an integer"),
         (5, dict(batch_size=[]), "empty list"),
         (5, dict(batch_size=1, epochs=0), "epochs is 0"),
         (5, dict(batch_size=1, epochs=10**9), "at most 1,000,000 epochs"),

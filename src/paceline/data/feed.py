@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from paceline.data import generators
-from paceline.data.jobs import Job
 from paceline.data.reader import Reader
-from paceline.data.sources import tell_epoch
+from paceline.data.sources.indexed import tell_epoch
+from paceline.data.spec import BatchSpec
 from paceline.timeline.checks import Indices, by_epoch
 from paceline.timeline.counts import Limits, Shape, Timeline
 from paceline.timeline.keys import key
@@ -48,9 +48,9 @@ class IndexFeed:
         size, sampler = self._epochs[number]
         return {"data size": size, "sampler": repr(sampler)}
 
-    def jobs(self, start: int, stop: int) -> Iterator[Job]:
+    def jobs(self, start: int, stop: int) -> Iterator[BatchSpec]:
         """The jobs of the steps from `start` up to `stop`, or to the end if that comes first."""
-        new = tuple.__new__  # three times as fast as Job(...)
+        new = tuple.__new__  # three times as fast as BatchSpec(...)
         step, stop = start, min(stop, self.timeline.total_steps)
         while step < stop:
             number, index = self.timeline.locate(step)
@@ -63,7 +63,7 @@ class IndexFeed:
             if cuts[-1] > edge:
                 block = np.concatenate([block, self._between(number + 1, 0, cuts[-1] - edge)])
             for low, high in pairwise(cuts):
-                yield new(Job, (step, number, low, edge, block[low - first : high - first]))
+                yield new(BatchSpec, (step, number, low, edge, block[low - first : high - first]))
                 step += 1
 
     def _between(self, number: int, start: int, stop: int) -> Indices:

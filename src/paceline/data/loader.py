@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.data.collate import emptied
-from paceline.data.jobs import Job
-from paceline.data.pool import Pool
 from paceline.data.reader import Reader
+from paceline.data.spec import BatchSpec
+from paceline.data.workers.pool import Pool
 from paceline.timeline.counts import UNKNOWN_LENGTH
 
 
@@ -15,7 +15,7 @@ from paceline.timeline.counts import UNKNOWN_LENGTH
 class Loader:
     """What `Plan.loader` gives. It has no position: each iteration starts at the same step."""
 
-    _jobs: Callable[[], Iterator[Job]]
+    _jobs: Callable[[], Iterator[BatchSpec]]
     _reader: Reader
     _length: int | None
     _share: tuple[int, int]  # rank and world size

@@ -6,13 +6,13 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from paceline.data.feed import IndexFeed
-from paceline.data.jobs import Job
 from paceline.data.loader import Loader
-from paceline.data.pool import TIMEOUT
 from paceline.data.reader import Reader
-from paceline.data.stream import Stream, StreamFeed, stream_of
+from paceline.data.sources.stream import Stream, StreamFeed, stream_of
+from paceline.data.spec import BatchSpec
+from paceline.data.workers.pool import TIMEOUT
 from paceline.timeline import shuffle
-from paceline.timeline.checks import Indices, by_epoch, whole
+from paceline.timeline.checks import Indices, by_epoch, integer
 from paceline.timeline.counts import ENDLESS, UNKNOWN_LENGTH, Limits, Timeline
 from paceline.timeline.describe import describe, fold
 from paceline.timeline.fingerprint import Fingerprint
@@ -59,7 +59,7 @@ class Plan:
         transform: Callable[[Any], Any] | None = None,
         collate: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._seed = whole("seed", seed, least=None)
+        self._seed = integer("seed", seed, least=None)
         if data is None:
             raise TypeError("the data is None; it must be arrays, a dataset or a Stream")
         for name, function in (("transform", transform), ("collate", collate)):
@@ -68,8 +68,8 @@ class Plan:
         if epochs is None and steps is None:
             epochs = 1
         limits = Limits(
-            None if epochs is None else whole("epochs", epochs),
-            None if steps is None else whole("steps", steps),
+            None if epochs is None else integer("epochs", epochs),
+            None if steps is None else integer("steps", steps),
             bool(drop_last),
             bool(span_epochs),
         )
@@ -167,8 +167,8 @@ class Plan:
         >>> len(loader), [len(batch) for batch in loader]
         (3, [4, 4, 2])
         """
-        start = whole("start", start, least=0)
-        if not whole("rank", rank, least=0) < whole("world_size", world_size):
+        start = integer("start", start, least=0)
+        if not integer("rank", rank, least=0) < integer("world_size", world_size):
             raise ValueError(f"rank is {rank}; it must be below world_size, which is {world_size}")
         length = None
         if not self._timeline.provisional:
@@ -183,7 +183,7 @@ class Plan:
             self._reader,
             length,
             (rank, world_size),
-            whole("workers", workers, least=0),
+            integer("workers", workers, least=0),
             worker_timeout,
         )
 
@@ -214,17 +214,17 @@ class Plan:
             raise ValueError(f"{question} cannot be told: {UNKNOWN_LENGTH}")
         return self._timeline
 
-    def _job(self, step: int) -> Job:
+    def _job(self, step: int) -> BatchSpec:
         if not self._timeline.provisional:
             _within("step", step, self._timeline.total_steps)
-        step = whole("step", step, least=0)
+        step = integer("step", step, least=0)
         for job in self._feed.jobs(step, step + 1):
             return job
         raise IndexError(
             f"there is no step {step}; the plan has {self._timeline.total_steps} steps"
         )
 
-    def _jobs(self, epoch: int | None = None, start: int = 0) -> Iterator[Job]:
+    def _jobs(self, epoch: int | None = None, start: int = 0) -> Iterator[BatchSpec]:
         """The jobs of one epoch or of the whole plan, less the first `start`."""
         if epoch is None:
             return self._feed.jobs(start, ENDLESS)
@@ -262,7 +262,7 @@ class Plan:
 
 
 def _within(unit: str, value: int, count: int) -> int:
-    number = whole(unit, value, least=None)
+    number = integer(unit, value, least=None)
     if not 0 <= number < count:
         raise IndexError(f"there is no {unit} {number}; the plan has {unit}s 0 to {count - 1}")
     return number

@@ -9,9 +9,9 @@ from threadpoolctl import ThreadpoolController
 
 from paceline.data import generators
 from paceline.data.collate import Allocate, collate
-from paceline.data.jobs import Job
 from paceline.data.seeding import Seed, Seeder
-from paceline.data.sources import Columns, Samples, open_source, tell_epoch
+from paceline.data.sources.indexed import Columns, Samples, open_source, tell_epoch
+from paceline.data.spec import BatchSpec
 from paceline.timeline.keys import key, words
 
 # Whose turn it last was to call set_epoch. Two plans can share a dataset, as for training and
@@ -80,7 +80,7 @@ class Reader:
         """How many samples the data has in this epoch, which `set_epoch` may change."""
         return len(self.source(epoch))
 
-    def read(self, job: Job, allocate: Allocate | None = None) -> Any:
+    def read(self, job: BatchSpec, allocate: Allocate | None = None) -> Any:
         """The batch of this job. The caller's generators are left as they were."""
         if self._gather is not None:
             return self._gather(job.items, allocate)
@@ -103,7 +103,7 @@ class Reader:
 
     def _make(
         self,
-        job: Job,
+        job: BatchSpec,
         pieces: list[tuple[int, int, Any]],
         allocate: Allocate | None,
         seed: Seed | None,
@@ -121,7 +121,9 @@ class Reader:
                 error.add_note("Sequences of unequal length need collate=pad_collate(0).")
             raise
 
-    def _samples(self, job: Job, epoch: int, position: int, items: Any, seed: Seed | None) -> Any:
+    def _samples(
+        self, job: BatchSpec, epoch: int, position: int, items: Any, seed: Seed | None
+    ) -> Any:
         source = None if self._data is None else self.source(epoch)
         # Either `given` holds the samples, or it holds what to ask of `dataset`.
         dataset, given = None, items

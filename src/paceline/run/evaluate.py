@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from paceline.run.device import Device
-from paceline.run.log import fetched, mean, number
-from paceline.run.shares import Dealer
-from paceline.run.wrappers import modules_in, sharded_in, share_buffers
+from paceline.run.distributed.batches import RankBatcher
+from paceline.run.distributed.device import Device
+from paceline.run.distributed.wrappers import modules_in, sharded_in, share_buffers
+from paceline.run.reporting.log import fetched, mean, number
 from paceline.timeline.keys import key, mix
 
 Score = Callable[[Any], Mapping[str, Any]]
 
 
 def evaluate(
-    fn: Score, dealer: Dealer, device: Device, epoch: int | None, *, grad: bool
+    fn: Score, dealer: RankBatcher, device: Device, epoch: int | None, *, grad: bool
 ) -> dict[str, float]:
     """The mean of each value that `fn` returns, weighted by the samples or by `dealer.weigh`."""
     plan, ranks = dealer.plan, dealer.ranks

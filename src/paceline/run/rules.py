@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Protocol
 
 from paceline.store.checkpoints import check_name
-from paceline.timeline.checks import whole
+from paceline.timeline.checks import integer
 from paceline.timeline.intervals import Interval
 
 
@@ -17,7 +17,7 @@ class Judged(Protocol):
 
 
 @dataclass(frozen=True)
-class Case:
+class RuleInput:
     """What a rule is shown: one step's value of its metric."""
 
     run: Judged
@@ -27,7 +27,7 @@ class Case:
     memory: dict[str, Any]
 
 
-def _improves(case: Case, mode: str, margin: float = 0.0) -> bool:
+def _improves(case: RuleInput, mode: str, margin: float = 0.0) -> bool:
     sign, best = -1 if mode == "min" else 1, case.memory.get("best")
     if math.isnan(case.value) or (best is not None and not sign * (case.value - best) > margin):
         return False
@@ -59,10 +59,10 @@ class EarlyStopping:
     min_delta: float = 0.0
 
     def __post_init__(self) -> None:
-        whole("patience", self.patience)
+        integer("patience", self.patience)
         _check_mode(self.mode)
 
-    def _judge(self, case: Case) -> None:
+    def _judge(self, case: RuleInput) -> None:
         if case.memory.get("step") == case.step:
             return  # a second check must not count the same value as a miss
         case.memory["step"] = case.step
@@ -89,9 +89,9 @@ class Threshold:
     def __post_init__(self) -> None:
         if self.below is None and self.above is None:
             raise TypeError("Threshold needs a value to stop below or above")
-        whole("from_epoch", self.from_epoch, least=0)
+        integer("from_epoch", self.from_epoch, least=0)
 
-    def _judge(self, case: Case) -> None:
+    def _judge(self, case: RuleInput) -> None:
         if case.epoch < self.from_epoch:
             return
         if self.below is not None and case.value < self.below:
@@ -118,7 +118,7 @@ class TimeLimit:
             raise ValueError(f'time is {self.time!r}; it must be a time, such as "90 min"')
         return float(interval._period)
 
-    def _judge(self, case: Case) -> None:
+    def _judge(self, case: RuleInput) -> None:
         if case.value >= self._seconds():
             case.run.stop(f"the time limit of {self._seconds():g} s is reached")
 
@@ -132,7 +132,7 @@ class RequireFinite:
 
     metric: str = "loss"
 
-    def _judge(self, case: Case) -> None:
+    def _judge(self, case: RuleInput) -> None:
         if not math.isfinite(case.value):
             raise FloatingPointError(
                 f"{self.metric} is {case.value} at step {case.step}, in epoch {case.epoch}; "
@@ -156,7 +156,7 @@ class KeepBest:
         _check_mode(self.mode)
         check_name(self.name)
 
-    def _judge(self, case: Case) -> None:
+    def _judge(self, case: RuleInput) -> None:
         if _improves(case, self.mode):
             case.run.snapshot(self.name)
 

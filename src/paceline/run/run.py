@@ -11,23 +11,23 @@ from typing import Any, Self, TypeVar
 import torch
 
 from paceline.data.plan import Plan
-from paceline.data.pool import TIMEOUT, Pool
-from paceline.run import state as states
-from paceline.run.bookmark import Bookmark
-from paceline.run.device import Device
+from paceline.data.workers.pool import TIMEOUT, Pool
+from paceline.run.checkpoint import state as states
+from paceline.run.distributed.batches import RankBatch, RankBatcher, Weigh
+from paceline.run.distributed.device import Device
 from paceline.run.evaluate import Score, evaluate
-from paceline.run.inbox import Request
-from paceline.run.log import combine
-from paceline.run.records import Sink
-from paceline.run.rules import Case, Rule, TimeLimit, memory_key
+from paceline.run.reporting.log import combine
+from paceline.run.reporting.writer import Sink
+from paceline.run.rules import Rule, RuleInput, TimeLimit, memory_key
+from paceline.run.run_state import RunState
 from paceline.run.session import Session
-from paceline.run.shares import Dealer, Share, Weigh
-from paceline.run.signals import SNAPSHOT, exit_for
-from paceline.run.step import Scene, Step
+from paceline.run.steering.requests import Request
+from paceline.run.steering.signals import SNAPSHOT, exit_for
+from paceline.run.step import Step, StepContext
 from paceline.store.checkpoints import check_name
 from paceline.store.folder import Folder, PathLike
 from paceline.store.metrics import extend
-from paceline.timeline.checks import whole
+from paceline.timeline.checks import integer
 from paceline.timeline.intervals import Interval
 from paceline.timeline.keys import key, onward
 
@@ -71,19 +71,19 @@ class Run:
             if not hasattr(sink, "write"):
                 raise TypeError(f"the sink {sink!r} needs a method write(rows)")
         folder = None if path is None else Folder.at(path)
-        self._mark = Bookmark(_a_plan(plan), state)
+        self._mark = RunState(_a_plan(plan), state)
         self._session = Session(folder, self._mark, sinks)
         self._checkpoint = None if checkpoint is None else Interval.parse(checkpoint)
-        self._keep = None if keep is None else whole("keep", keep)
-        self._pool = Pool(whole("workers", workers, least=0), worker_timeout)
+        self._keep = None if keep is None else integer("keep", keep)
+        self._pool = Pool(integer("workers", workers, least=0), worker_timeout)
         self._device = Device(device, state)
         if microbatch_size is not None:
-            microbatch_size = whole("microbatch_size", microbatch_size)
+            microbatch_size = integer("microbatch_size", microbatch_size)
         self._microbatch_size, self._weigh = microbatch_size, weigh
         self._reopen, self._progress = reopen, progress is not False
         self._stack: ExitStack | None = None
         self._thread: threading.Thread | None = None  # that entered it
-        self._shares: Iterator[Share] | None = None
+        self._shares: Iterator[RankBatch] | None = None
         self._step: Step | None = None  # in hand
         self._unseen: dict[str, bool] = {}  # whether each rule's metric has still to be logged
 
@@ -121,7 +121,7 @@ class Run:
             session.open(stack, keep=self._keep, reopen=self._reopen, progress=self._progress)
             stack.enter_context(self._pool)
             self._stack = stack.pop_all()
-        self._dealer = Dealer(
+        self._dealer = RankBatcher(
             self.plan,
             self._pool,
             session.ranks,
@@ -151,7 +151,7 @@ class Run:
 
     def take(self, n: int) -> Iterator[Step]:
         """Iterate over the next `n` steps only, finishing the last. It can be called again."""
-        return self._steps(whole("n", n, least=0))
+        return self._steps(integer("n", n, least=0))
 
     def _steps(self, count: int) -> Iterator[Step]:
         self._entered()
@@ -162,7 +162,7 @@ class Run:
             )
         session, mark = self._session, self._mark
         device, checkpoint = self._device, self._checkpoint
-        scene = Scene(self.plan, device, mark.clock, self.state)
+        scene = StepContext(self.plan, device, mark.clock, self.state)
         keys = onward(key(self.plan.seed, "step", session.ranks.rank), mark.next_step)
         session.attend()
         while count and mark.status == "running":
@@ -250,7 +250,7 @@ class Run:
             name = memory_key(rule)
             if value is not None:
                 memory = mark.rules.setdefault(name, {})
-                rule._judge(Case(self, step.index, step.epoch, value, memory))
+                rule._judge(RuleInput(self, step.index, step.epoch, value, memory))
             if not isinstance(rule, TimeLimit):
                 self._unseen[rule.metric] = name not in mark.rules
 

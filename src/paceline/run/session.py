@@ -9,16 +9,16 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from paceline.run.bookmark import Bookmark
-from paceline.run.inbox import Inbox, Request
-from paceline.run.log import Log, combine
-from paceline.run.ranks import Ranks
-from paceline.run.records import Records, Sink
-from paceline.run.reporter import Reporter
-from paceline.run.saver import Saver
-from paceline.run.wrappers import settle_buckets
+from paceline.run.checkpoint.saver import Saver
+from paceline.run.distributed.ranks import Ranks
+from paceline.run.distributed.wrappers import settle_buckets
+from paceline.run.reporting.log import Log, combine
+from paceline.run.reporting.reporter import Reporter
+from paceline.run.reporting.writer import FolderWriter, Sink
+from paceline.run.run_state import RunState
+from paceline.run.steering.requests import Request, RequestQueue
 from paceline.store.folder import Folder
-from paceline.store.journal import Agenda
+from paceline.store.journal import PendingSettings
 from paceline.timeline.fingerprint import difference
 
 _LOOK = 0.04  # seconds between looks for commands
@@ -28,12 +28,12 @@ _REPORT = 0.4  # seconds between writes of the metrics and the status
 class Session:
     """The mutable side of a `Run`, from entering it to leaving it."""
 
-    def __init__(self, folder: Folder | None, mark: Bookmark, sinks: Sequence[Sink]) -> None:
+    def __init__(self, folder: Folder | None, mark: RunState, sinks: Sequence[Sink]) -> None:
         self.folder, self.mark = folder, mark
         self.signal: int | None = None  # that ended the run
         self.log = Log()
-        self.inbox = Inbox(mark.settings)
-        self.records = Records(folder, sinks)
+        self.inbox = RequestQueue(mark.settings)
+        self.records = FolderWriter(folder, sinks)
         self._settled = False  # whether it has ended, with all of it on disk
         self._next_look = self._next_report = 0.0
 
@@ -52,7 +52,7 @@ class Session:
         settle_buckets(mark.state)
         if start.checkpoint is not None:
             mark.load(start.checkpoint, start.index, ranks, reopen=reopen)
-        mark.agenda = Agenda(start.entries, mark.next_step)
+        mark.agenda = PendingSettings(start.entries, mark.next_step)
         self.saver = Saver(self.folder, ranks, keep, saved=start.index.get("step"))
         ranks.first(lambda: records.begin(mark.next_step))
         self.inbox.mailbox = records.mailbox

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from paceline.data.plan import Plan
 from paceline.run.clock import Clock
-from paceline.run.device import Device
-from paceline.run.shares import UNREAD, Share
-from paceline.run.wrappers import no_gradient_sync
+from paceline.run.distributed.batches import UNREAD, RankBatch
+from paceline.run.distributed.device import Device
+from paceline.run.distributed.wrappers import no_gradient_sync
 from paceline.timeline.checks import Indices
 from paceline.timeline.intervals import Interval
 
 
-class Scene(NamedTuple):
+class StepContext(NamedTuple):
     """What all the steps of a run have in common."""
 
     plan: Plan
@@ -31,7 +31,7 @@ class Step:
 
     __slots__ = ("_batch", "_own", "_parts", "_scene", "epoch", "index", "weight")
 
-    def __init__(self, scene: Scene, share: Share) -> None:
+    def __init__(self, scene: StepContext, share: RankBatch) -> None:
         whole, self._own, self._batch, parts = share
         self._scene, self._parts = scene, parts
         self.index: int = whole.step

@@ -44,7 +44,7 @@ def _branch(source: Folder, target: Folder, step: int | None) -> int:
 
 def _copy_until(source: Folder, target: Folder, step: int) -> int:
     saved = checkpoints.listed(source)
-    found = checkpoints.newest_whole(each for each in saved if each.step <= step)
+    found = checkpoints.newest_valid(each for each in saved if each.step <= step)
     if found is None:
         steps = ", ".join(str(at) for at in sorted({each.step for each in saved})) or "none"
         raise ValueError(

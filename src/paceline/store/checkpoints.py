@@ -74,7 +74,7 @@ def verify(path: Path) -> dict[str, Any]:
     return index
 
 
-def newest_whole(candidates: Iterable[Checkpoint]) -> tuple[Checkpoint, dict[str, Any]] | None:
+def newest_valid(candidates: Iterable[Checkpoint]) -> tuple[Checkpoint, dict[str, Any]] | None:
     """The first whole one and its index, or None if there are none. If all are damaged, raise."""
     faults = []
     for checkpoint in candidates:

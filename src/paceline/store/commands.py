@@ -15,7 +15,7 @@ from paceline.store.files import read_json, write_json
 _LARGEST = 2**16  # bytes in a command
 
 
-class Letter:
+class SentCommand:
     """One command, from the sender's side."""
 
     def __init__(self, mailbox: Path, token: str, command: str, arguments: dict[str, Any]) -> None:
@@ -39,7 +39,7 @@ class Letter:
         return True
 
 
-class Mailbox:
+class CommandDir:
     """The commands for one process, from the run's side."""
 
     def __init__(self, path: Path, token: str) -> None:

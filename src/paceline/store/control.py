@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from paceline.store import checkpoints, journal, lock, metrics, spreadsheet
-from paceline.store.commands import Letter
+from paceline.store.commands import SentCommand
 from paceline.store.files import read_json
 from paceline.store.folder import Folder, PathLike
 
@@ -144,7 +144,7 @@ class Control:
         status, token = self._look()
         if token is None:
             raise RuntimeError(f"cannot {command}: the run in {self.path} is {_gone(status)}")
-        letter = Letter(self._folder.commands, token, command, arguments)
+        letter = SentCommand(self._folder.commands, token, command, arguments)
         deadline = time.monotonic() + self._timeout
         try:
             while True:

@@ -76,7 +76,7 @@ def _drop(settings: dict[str, Any], key: str) -> None:
         del settings[old]
 
 
-class Agenda:
+class PendingSettings:
     """The settings from outside that apply at `start` or later, by their step."""
 
     def __init__(self, entries: Iterable[Entry] = (), start: int = 0) -> None:

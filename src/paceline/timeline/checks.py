@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 
-def whole(name: str, value: Any, least: int | None = 1) -> int:
+def integer(name: str, value: Any, least: int | None = 1) -> int:
     """`value` as a Python int of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}; it must be a whole number")
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
     number = operator.index(value)
     if least is not None and number < least:
         raise ValueError(f"{name} is {number}; it must be at least {least}")

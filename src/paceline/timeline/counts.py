@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from paceline.timeline.checks import Indices, whole
+from paceline.timeline.checks import Indices, integer
 
 MOST_EPOCHS = 1_000_000
 
@@ -141,7 +141,7 @@ class Timeline:
         size = self._size(number, shape)
         most = ENDLESS if limits.steps is None else limits.steps - self.total_steps
         if shape.max_steps is not None:
-            most = min(most, whole(f"max_steps_per_epoch for epoch {number}", shape.max_steps))
+            most = min(most, integer(f"max_steps_per_epoch for epoch {number}", shape.max_steps))
 
         if shape.bounds is not None:
             if shape.batch_size is not None or limits.drop_last or limits.span_epochs:
@@ -155,7 +155,7 @@ class Timeline:
 
         if shape.batch_size is None:
             raise ValueError(f"batch_size for epoch {number} is missing; give one, such as 32")
-        batch_size = whole(f"batch_size for epoch {number}", shape.batch_size)
+        batch_size = integer(f"batch_size for epoch {number}", shape.batch_size)
         left = size - offset
         if left <= 0:
             raise _swallowed(number, size, offset)

@@ -11,7 +11,7 @@ from itertools import islice
 from numbers import Rational, Real
 from typing import Any, Literal, Protocol
 
-from paceline.timeline.checks import whole
+from paceline.timeline.checks import integer
 from paceline.timeline.counts import ENDLESS, UNKNOWN_LENGTH, Limits, Shape, Timeline
 
 Unit = Literal["steps", "epochs", "samples", "seconds"]
@@ -59,7 +59,7 @@ class Interval:
         >>> every(steps=2.5).due(4)
         True
         """
-        step = whole("step_index", step_index, least=0)
+        step = integer("step_index", step_index, least=0)
         if self._unit == "steps":
             return self._fires(step, _ANY_PLAN)
         timeline = self._counted(plan)
@@ -198,14 +198,14 @@ def at(
     """
     unit, given = _one_of("at", steps=steps, epochs=epochs)
     listed = given if isinstance(given, Iterable) else [given]
-    marks = sorted({whole(f"an entry of {unit}", mark, least=0) for mark in listed})
+    marks = sorted({integer(f"an entry of {unit}", mark, least=0) for mark in listed})
     if not marks:
         raise ValueError(f"{unit} is empty, so the interval would never be due")
     return Interval(unit, None, tuple(marks), _checked(limit))
 
 
 def _checked(limit: int | None) -> int | None:
-    return None if limit is None else whole("limit", limit)
+    return None if limit is None else integer("limit", limit)
 
 
 def _one_of(function: str, **options: Any) -> Any:

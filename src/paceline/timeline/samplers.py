@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.timeline.checks import Indices, naturals, vector, whole
+from paceline.timeline.checks import Indices, integer, naturals, vector
 from paceline.timeline.keys import digest, mix, uniform
 from paceline.timeline.shuffle import Permutation
 
@@ -183,7 +183,7 @@ class Weighted:
         if not possible:
             raise ValueError("every weight is 0; at least one must be above 0")
         default = len(scores) if replacement else possible
-        samples = default if samples is None else whole("samples", samples)
+        samples = default if samples is None else integer("samples", samples)
         if not replacement and samples > possible:
             raise ValueError(
                 f"samples is {samples}, but only {possible} weights are above 0; "
@@ -233,7 +233,7 @@ class TokenBudget:
 
     def __init__(self, lengths: Any, max_tokens: int, indices: Any = None) -> None:
         candidates = _Scored(indices, "lengths", naturals("lengths", lengths))
-        max_tokens = whole("max_tokens", max_tokens)
+        max_tokens = integer("max_tokens", max_tokens)
         longest = candidates.scores.argmax(0, keepdims=True)
         if candidates.scores[longest[0]] > max_tokens:
             raise ValueError(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.timeline.checks import Indices, by_epoch, naturals, vector, whole
+from paceline.timeline.checks import Indices, by_epoch, integer, naturals, vector
 from paceline.timeline.keys import key
 from paceline.timeline.samplers import InOrder, Shuffle, Weighted
 from paceline.timeline.shuffle import Permutation
@@ -24,14 +24,14 @@ def holdout(n: int, validation: Any, *, seed: int = 0) -> Split:
     >>> holdout(4, [0, 3])
     (array([1, 2]), array([0, 3]))
     """
-    n = whole("n", n, least=2)
+    n = integer("n", n, least=2)
     if np.ndim(validation):
         held = naturals("validation", validation)
         if held.max() >= n:
             raise ValueError(f"validation holds index {held.max()}, but there are {n} samples")
     else:
         count = round(n * validation) if isinstance(validation, float) else validation
-        if not 0 < whole("validation", count, least=None) < n:
+        if not 0 < integer("validation", count, least=None) < n:
             raise ValueError(
                 f"validation={validation} holds out {count} of {n} samples; "
                 "each side needs at least one"
@@ -50,7 +50,7 @@ def kfold(n: int, k: int, *, seed: int = 0) -> list[Split]:
     >>> [len(validation) for train, validation in kfold(25, 3)]
     [9, 8, 8]
     """
-    n, k = whole("n", n, least=2), whole("k", k, least=2)
+    n, k = integer("n", n, least=2), integer("k", k, least=2)
     if k > n:
         raise ValueError(f"k is {k}, but there are only {n} samples; a fold would be empty")
     order = Permutation(n, key(seed, "split")).between(0, n)
@@ -70,7 +70,7 @@ class RotatingFolds:
     def __init__(
         self, splits: Iterable[tuple[Any, Any]], epochs_per_fold: int = 1, *, weights: Any = None
     ) -> None:
-        self._epochs_per_fold = whole("epochs_per_fold", epochs_per_fold)
+        self._epochs_per_fold = integer("epochs_per_fold", epochs_per_fold)
         self._folds: list[tuple[Shuffle | Weighted, InOrder]] = []
         for number, (train, validation) in enumerate(splits):
             if (shared := np.intersect1d(train, validation)).size:
@@ -123,7 +123,7 @@ class Tasks:
                 for task, classes in enumerate(classes_per_task)
             ]
         else:
-            size = whole("classes_per_task", classes_per_task)
+            size = integer("classes_per_task", classes_per_task)
             self._classes = [present[at : at + size] for at in range(0, len(present), size)]
         for task, classes in enumerate(self._classes):
             if missing := [label for label in classes if label not in present]:
@@ -134,7 +134,7 @@ class Tasks:
         self._task_by_epoch = [
             task
             for task in range(len(self))
-            for _ in range(whole(f"epochs_per_task for task {task}", epochs(task)))
+            for _ in range(integer(f"epochs_per_task for task {task}", epochs(task)))
         ]
 
     def __len__(self) -> int:

@@ -16,7 +16,7 @@ from torch.utils.data import Subset, SubsetRandomSampler, WeightedRandomSampler
 from paceline.cli.config import datasets, numbers
 from paceline.cli.config.mistakes import Where, blamed_on, closest, suggestion
 from paceline.cli.config.numbers import Numbers
-from paceline.data.episodes import Episodes
+from paceline.data.sources.episodes import Episodes
 from paceline.timeline.samplers import InOrder, Shuffle, TokenBudget, Weighted
 from paceline.timeline.splits import Tasks
 

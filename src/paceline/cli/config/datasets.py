@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from paceline.data.sources import Columns, open_source
-from paceline.data.stream import Stream
+from paceline.data.sources.indexed import Columns, open_source
+from paceline.data.sources.stream import Stream
 
 FACTS = ("n", "labels", "data_source")
 

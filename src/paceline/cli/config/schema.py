@@ -27,7 +27,7 @@ from paceline.cli.config.values import (
     read_section,
     text,
 )
-from paceline.data.pool import TIMEOUT
+from paceline.data.workers.pool import TIMEOUT
 from paceline.run.rules import Rule
 from paceline.timeline.intervals import Interval, every
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from paceline.data.jobs import Job
 from paceline.data.plan import Plan
-from paceline.data.pool import Pool
-from paceline.data.stream import StreamFeed
+from paceline.data.sources.stream import StreamFeed
+from paceline.data.spec import BatchSpec
+from paceline.data.workers.pool import Pool
 from paceline.integrations.lightning.position import Position
 from paceline.timeline.counts import UNKNOWN_LENGTH
 
@@ -37,7 +37,7 @@ class Batches(ABC):
         return self._count()
 
     @abstractmethod
-    def _jobs(self) -> Iterator[Job]: ...
+    def _jobs(self) -> Iterator[BatchSpec]: ...
 
     @abstractmethod
     def _count(self) -> int: ...
@@ -62,7 +62,7 @@ class TrainingBatches(Batches):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
 
-    def _jobs(self) -> Iterator[Job]:
+    def _jobs(self) -> Iterator[BatchSpec]:
         if self._position.ends_epoch or self._position.ends_plan:
             return
         start = self._position.step
@@ -85,7 +85,7 @@ class EvaluationBatches(Batches):
     def __init__(self, plan: Plan, epoch: int, pool: GetPool, rank: int, world_size: int) -> None:
         super().__init__(plan, last_epoch(plan, epoch), pool, rank, world_size)
 
-    def _jobs(self) -> Iterator[Job]:
+    def _jobs(self) -> Iterator[BatchSpec]:
         jobs = self._plan._jobs(self._epoch)
         return map(_joined, _groups(jobs, lambda job: len(job.items), self._world_size))
 
@@ -117,7 +117,7 @@ def _groups(items: Iterable[T], size: Callable[[T], int], least: int) -> Iterato
     yield full + filling
 
 
-def _joined(jobs: list[Job]) -> Job:
+def _joined(jobs: list[BatchSpec]) -> BatchSpec:
     """Neighbouring jobs as one. Every sample keeps its position, and so its augmentation."""
     if isinstance(jobs[0].items, list):
         return jobs[0]._replace(items=[item for job in jobs for item in job.items])

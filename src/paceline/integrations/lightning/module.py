@@ -6,14 +6,14 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, Trainer
 
 from paceline.data.plan import Plan
-from paceline.data.pool import TIMEOUT, Pool
-from paceline.data.stream import StreamFeed
+from paceline.data.sources.stream import StreamFeed
+from paceline.data.workers.pool import TIMEOUT, Pool
 from paceline.integrations.lightning.batches import Batches, EvaluationBatches, TrainingBatches
 from paceline.integrations.lightning.estimate import count_exactly
 from paceline.integrations.lightning.follower import Follower
 from paceline.integrations.lightning.means import ExactMeans
 from paceline.integrations.lightning.position import Position, seek
-from paceline.timeline.checks import whole
+from paceline.timeline.checks import integer
 from paceline.timeline.fingerprint import PlanChanged, difference
 
 
@@ -55,7 +55,7 @@ class PlanDataModule(LightningDataModule):
                     f"{name} is a {type(given).__name__}; make it with Plan(data, batch_size=32)"
                 )
         self._plan, self._validation, self._test = plan, validation, test
-        self._workers = whole("workers", workers, least=0)
+        self._workers = integer("workers", workers, least=0)
         self._pool: Pool | None = None  # made at first use, for ddp_spawn pickles the module
         self._follower = Follower(plan)
         # Lightning tells that there is such data by whether the method is overridden.

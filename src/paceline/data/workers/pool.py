@@ -19,10 +19,10 @@ from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from paceline.data.collate import Allocate
-from paceline.data.jobs import Job
 from paceline.data.reader import Reader
-from paceline.data.transport import Slot, dumps, unpack
-from paceline.data.worker import PARENTS_SIGNALS, serve
+from paceline.data.spec import BatchSpec
+from paceline.data.workers.transport import Slot, dumps, unpack
+from paceline.data.workers.worker import PARENTS_SIGNALS, serve
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class WorkerTraceback(Exception):
 @dataclass(eq=False)
 class _Task:
     reader: Reader
-    jobs: list[Job]
+    jobs: list[BatchSpec]
     worker: "_Worker"
     slot: int | None
     deaths: int = 0
@@ -131,7 +131,10 @@ class Pool:
         self._names.clear()
 
     def map(
-        self, reader: Reader, work: Iterator[tuple[T, list[Job]]], allocate: Allocate | None = None
+        self,
+        reader: Reader,
+        work: Iterator[tuple[T, list[BatchSpec]]],
+        allocate: Allocate | None = None,
     ) -> Iterator[tuple[T, list[Any]]]:
         """Replace each item's jobs with their batches. `allocate` serves those read in place."""
         if not self.size or reader.on_device:
@@ -139,7 +142,7 @@ class Pool:
         return self._prefetch(reader, work)
 
     def _prefetch(
-        self, reader: Reader, work: Iterator[tuple[T, list[Job]]]
+        self, reader: Reader, work: Iterator[tuple[T, list[BatchSpec]]]
     ) -> Iterator[tuple[T, list[Any]]]:
         queue: deque[tuple[T, _Task]] = deque()
         failure: Exception | None = None
@@ -158,7 +161,7 @@ class Pool:
             else:
                 raise failure
 
-    def _submit(self, reader: Reader, jobs: list[Job]) -> _Task:
+    def _submit(self, reader: Reader, jobs: list[BatchSpec]) -> _Task:
         if reader not in self._names:
             self._introduce(reader)
         worker = min(self._workers, key=lambda worker: len(worker.tasks))

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from paceline.data.plan import Plan
-from paceline.data.stream import StreamFeed
-from paceline.run import script
-from paceline.run import state as states
+from paceline.data.sources.stream import StreamFeed
+from paceline.run.checkpoint import script
+from paceline.run.checkpoint import state as states
+from paceline.run.checkpoint.dicts import Originals
 from paceline.run.clock import Clock
-from paceline.run.dicts import Originals
-from paceline.run.ranks import Ranks
-from paceline.run.settings import Settings
+from paceline.run.distributed.ranks import Ranks
+from paceline.run.steering.settings import Settings
 from paceline.store.control import LIVE
-from paceline.store.journal import Agenda
+from paceline.store.journal import PendingSettings
 
 
-class Bookmark:
+class RunState:
     """The same on every rank. `index` is how a checkpoint holds it, and `load` reads that back."""
 
     def __init__(self, plan: Plan, state: dict[str, Any]) -> None:
@@ -30,7 +30,7 @@ class Bookmark:
         self.rules: dict[str, Any] = {}
         self.clock = Clock()
         self.settings = Settings(state)
-        self.agenda = Agenda()
+        self.agenda = PendingSettings()
         self._script = script.hyperparameters(state)
         self._originals = Originals(state)
 

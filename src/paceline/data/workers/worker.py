@@ -16,7 +16,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from paceline.data.reader import Reader
-from paceline.data.transport import Packer, Slot, dumps
+from paceline.data.workers.transport import Packer, Slot, dumps
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 

@@ -8,9 +8,9 @@ from itertools import islice
 from typing import Any, Literal
 
 from paceline.data import generators
-from paceline.data.jobs import Job
-from paceline.data.sources import tell_epoch
-from paceline.timeline.checks import by_epoch, whole
+from paceline.data.sources.indexed import tell_epoch
+from paceline.data.spec import BatchSpec
+from paceline.timeline.checks import by_epoch, integer
 from paceline.timeline.counts import ENDLESS, Limits, Shape, Timeline
 from paceline.timeline.keys import key
 from paceline.timeline.shuffle import shuffle_buffer
@@ -44,7 +44,7 @@ class Stream:
             )
         if isinstance(self.length, str) and self.length != "count":
             raise ValueError(f'length is {self.length!r}; the only text that it takes is "count"')
-        whole("shuffle", self.shuffle, least=0)
+        integer("shuffle", self.shuffle, least=0)
 
 
 def stream_of(dataset: Iterable[Any]) -> Stream:
@@ -139,7 +139,7 @@ class StreamFeed:
         sampler = f"Stream(shuffle={self._stream.shuffle})"
         return {"data size": self._shape(number).size, "sampler": sampler}
 
-    def jobs(self, start: int, stop: int, last_epoch: int = ENDLESS) -> Iterator[Job]:
+    def jobs(self, start: int, stop: int, last_epoch: int = ENDLESS) -> Iterator[BatchSpec]:
         """The jobs of the steps from `start` up to `stop`, or to the end of `last_epoch`."""
         reading, step = None, start
         while step < min(stop, self.timeline.total_steps):
@@ -160,7 +160,7 @@ class StreamFeed:
                 reading = _Reading(self._stream, self._seed, number + 1, reading)
                 self._read(reading, 0, high - edge)
                 items += reading.take(high - edge)
-            yield Job(step, number, low, edge, items)
+            yield BatchSpec(step, number, low, edge, items)
             step += 1
 
     def findings(self, step: int) -> list[int | None]:
@@ -229,5 +229,5 @@ class StreamFeed:
                 self._counted[number] = reading.reach(ENDLESS, keep_from=ENDLESS)
             length = self._counted[number]
         elif length is not None:
-            length = whole(f"the stream's length for epoch {number}", length)
+            length = integer(f"the stream's length for epoch {number}", length)
         return Shape(length, self.batch_size(number), self.max_steps(number))

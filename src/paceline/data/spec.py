@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 
-class Job(NamedTuple):
+class BatchSpec(NamedTuple):
     """All that is needed to make a batch, small enough to send to a worker."""
 
     step: int
@@ -12,17 +12,19 @@ class Job(NamedTuple):
     edge: int  # the position at which the next epoch begins
     items: Any  # an array of indices or, from a stream, a list of the raw samples
 
-    def part(self, start: int, stop: int) -> "Job":
+    def part(self, start: int, stop: int) -> "BatchSpec":
         """Some of its items, at the positions that they had."""
-        return Job(self.step, self.epoch, self.position + start, self.edge, self.items[start:stop])
+        return BatchSpec(
+            self.step, self.epoch, self.position + start, self.edge, self.items[start:stop]
+        )
 
-    def share(self, rank: int, world_size: int) -> "Job":
+    def share(self, rank: int, world_size: int) -> "BatchSpec":
         """One rank's items. The first ranks get one more, and the last may get none."""
         size, extra = divmod(len(self.items), world_size)
         start = rank * size + min(rank, extra)
         return self.part(start, start + size + (rank < extra))
 
-    def share_or_stand_in(self, rank: int, world_size: int) -> "Job":
+    def share_or_stand_in(self, rank: int, world_size: int) -> "BatchSpec":
         """One rank's items or, where it gets none, the first of all: it must still make a pass."""
         return self.share(rank, world_size) if rank < len(self.items) else self.part(0, 1)
 

@@ -15,7 +15,7 @@ import torch
 
 from paceline.data.plan import Plan
 from paceline.store import checkpoints, columns, journal, metrics, spreadsheet
-from paceline.store.commands import Mailbox
+from paceline.store.commands import CommandDir
 from paceline.store.files import read_json, write_json
 from paceline.store.folder import Folder
 from paceline.store.lock import Lock
@@ -41,7 +41,7 @@ class Start:
     entries: Sequence[journal.Entry] = ()
 
 
-class Records:
+class FolderWriter:
     """With no folder, it keeps the metrics in memory and nothing else."""
 
     def __init__(self, folder: Folder | None, sinks: Sequence[Sink]) -> None:
@@ -55,7 +55,7 @@ class Records:
         self._writer: metrics.Writer | None = None
         self._csv_is_stale = False  # only rank 0 begins and writes, so only its CSV gets stale
         self._failed_sinks: set[int] = set()
-        self.mailbox: Mailbox | None = None
+        self.mailbox: CommandDir | None = None
         self.latest: dict[str, float] = {}
 
     def open(
@@ -77,7 +77,7 @@ class Records:
         if folder.is_vacant():
             folder.write_manifest(described | {"versions": _versions()})
         old = folder.read_manifest()
-        found = checkpoints.newest_whole(checkpoints.listed(folder))
+        found = checkpoints.newest_valid(checkpoints.listed(folder))
         self._resumed, index = found or (None, {})
         report = read_json(folder.status)
         if found is None and report.get("checkpoint") is not None:
@@ -104,7 +104,7 @@ class Records:
         self._writer = metrics.Writer(folder.metrics, step)
         spreadsheet.forget_from(folder.csv, step)
         self._csv_is_stale = True
-        self.mailbox = Mailbox(folder.commands, self._holder["token"])
+        self.mailbox = CommandDir(folder.commands, self._holder["token"])
 
     def note(self, step: int, event: str, **details: Any) -> None:
         if self._journal is not None:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from paceline.data import generators
 from paceline.data.collate import Allocate, fields, rebuild
-from paceline.run.wrappers import modules_in
+from paceline.run.distributed.wrappers import modules_in
 
 
 class Device:

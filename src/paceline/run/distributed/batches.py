@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.data.collate import Allocate
-from paceline.data.jobs import Job
 from paceline.data.plan import Plan
-from paceline.data.pool import Pool
-from paceline.run.ranks import Ranks
-from paceline.run.wrappers import sharded_in
+from paceline.data.spec import BatchSpec
+from paceline.data.workers.pool import Pool
+from paceline.run.distributed.ranks import Ranks
+from paceline.run.distributed.wrappers import sharded_in
 
 Weigh = Callable[[Any], Any]
 Parts = list[tuple[Any, float]]  # (batch, weight)
 # The whole step, this rank's job, that job's batch if it was read in one piece, and its parts.
-Share = tuple[Job, Job, Any, Parts]
+RankBatch = tuple[BatchSpec, BatchSpec, Any, Parts]
 
 UNREAD = object()
 
 
 @dataclass(frozen=True)
-class Dealer:
+class RankBatcher:
     """Deals a plan's steps out to this rank."""
 
     plan: Plan
@@ -31,11 +31,13 @@ class Dealer:
     weigh: Weigh | None = None
     allocate: Allocate | None = None
 
-    def read(self, jobs: Iterator[Job]) -> Iterator[tuple[tuple[Job, Job, list[Job]], list[Any]]]:
+    def read(
+        self, jobs: Iterator[BatchSpec]
+    ) -> Iterator[tuple[tuple[BatchSpec, BatchSpec, list[BatchSpec]], list[Any]]]:
         """For each step: the whole job, this rank's and its microbatches', and their batches."""
         return self.pool.map(self.plan._reader, map(self._cut, jobs), self.allocate)
 
-    def shares(self, jobs: Iterator[Job]) -> Iterator[Share]:
+    def shares(self, jobs: Iterator[BatchSpec]) -> Iterator[RankBatch]:
         """Each step's share, with weights that make the ranks' mean gradient the true one."""
         if self.ranks.size == 1 and not (self.microbatch_size or self.weigh or self.pool.size):
             read, allocate = self.plan._reader.read, self.allocate
@@ -60,7 +62,7 @@ class Dealer:
                 parts += [(parts[-1][0], 0.0)] * (most - len(parts))
             yield whole, own, batch, parts
 
-    def amounts(self, whole: Job, cuts: list[Job], batches: list[Any]) -> list[float]:
+    def amounts(self, whole: BatchSpec, cuts: list[BatchSpec], batches: list[Any]) -> list[float]:
         """How much each of this rank's microbatches counts."""
         if len(whole.items) <= self.ranks.rank:
             return [0.0]
@@ -71,13 +73,15 @@ class Dealer:
             raise ValueError(f"weigh gave {amounts} on {whole}; it must be finite, not negative")
         return amounts
 
-    def _cut(self, whole: Job) -> tuple[tuple[Job, Job, list[Job]], list[Job]]:
+    def _cut(
+        self, whole: BatchSpec
+    ) -> tuple[tuple[BatchSpec, BatchSpec, list[BatchSpec]], list[BatchSpec]]:
         own = whole.share_or_stand_in(self.ranks.rank, self.ranks.size)
         size = self.microbatch_size or len(own.items)
         cuts = [own.part(start, start + size) for start in range(0, len(own.items), size)]
         return (whole, own, cuts), cuts
 
-    def _totals(self, whole: Job, amounts: list[float]) -> tuple[float, int]:
+    def _totals(self, whole: BatchSpec, amounts: list[float]) -> tuple[float, int]:
         """The amount in the whole step, and the most microbatches that any rank has."""
         if self.weigh is None:
             largest = -(-len(whole.items) // self.ranks.size)
@@ -85,7 +89,7 @@ class Dealer:
         table = self.ranks.table(sum(amounts), sum(map(bool, amounts)))
         return sum(row[0] for row in table), int(max(row[1] for row in table))
 
-    def _filler(self, whole: Job, job: Job, batch: Any) -> tuple[Job, Any]:
+    def _filler(self, whole: BatchSpec, job: BatchSpec, batch: Any) -> tuple[BatchSpec, Any]:
         """A real sample for a rank with nothing to count. A weightless one's mean loss is NaN."""
         for place in range(len(whole.items)):
             if self.weigh is None or self.weigh(batch):

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.run import codec, dicts
-from paceline.run.wrappers import imported, plain_name
+from paceline.run.checkpoint import codec, dicts
+from paceline.run.distributed.wrappers import imported, plain_name
 from paceline.store import checkpoints
 from paceline.store.folder import Folder, PathLike
 
@@ -99,7 +99,7 @@ def read(path: Path, state: Mapping[str, Any], *, rank: int = 0) -> dict[str, An
 
     decoded = {name: codec.decode(saved[name], tensor, (name,)) for name in state}
     if shards:
-        from paceline.run.shards import load as load_shards
+        from paceline.run.checkpoint.shards import load as load_shards
 
         load_shards(shards, path)
     return decoded
@@ -159,7 +159,7 @@ def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) 
     for attempts_left in (2, 1, 0):
         saved = checkpoints.listed(folder)
         try:
-            found = checkpoints.newest_whole(
+            found = checkpoints.newest_valid(
                 c for c in saved if at is None or at in (c.step, c.name)
             )
             entries = found and read(found[0].path, state)

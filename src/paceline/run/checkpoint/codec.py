@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.run.wrappers import imported
+from paceline.run.distributed.wrappers import imported
 
 _TAG = "__paceline__"
 _PLAIN = (type(None), bool, int, float, str, complex, torch.Size, torch.dtype, torch.device)

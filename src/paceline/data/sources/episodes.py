@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from paceline.data.collate import collate, emptied
-from paceline.data.sources import Columns, open_source, tell_epoch
-from paceline.timeline.checks import Indices, vector, whole
+from paceline.data.sources.indexed import Columns, open_source, tell_epoch
+from paceline.timeline.checks import Indices, integer, vector
 from paceline.timeline.keys import key, mix
 
 
@@ -36,9 +36,9 @@ class Episodes:
         seed: int = 0,
     ) -> None:
         self._data, self._source = data, open_source(data)
-        self._ways, self._shots = whole("ways", ways), whole("shots", shots)
-        self._queries, self._replay = whole("queries", queries, 0), whole("replay", replay, 0)
-        self._length, self._seed, self._epoch = whole("length", length), seed, 0
+        self._ways, self._shots = integer("ways", ways), integer("shots", shots)
+        self._queries, self._replay = integer("queries", queries, 0), integer("replay", replay, 0)
+        self._length, self._seed, self._epoch = integer("length", length), seed, 0
         labels = vector("labels", labels)
         if len(labels) != len(self._source):
             raise ValueError(

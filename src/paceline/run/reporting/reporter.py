@@ -2,16 +2,18 @@
 
 from contextlib import suppress
 
-from paceline.run.bookmark import Bookmark
-from paceline.run.progress import Forecast, Progress
-from paceline.run.records import Records
+from paceline.run.reporting.progress import Forecast, Progress
+from paceline.run.reporting.writer import FolderWriter
+from paceline.run.run_state import RunState
 from paceline.store.journal import merge
 
 
 class Reporter:
     """Silent on every rank but 0."""
 
-    def __init__(self, mark: Bookmark, records: Records, *, speaks: bool, progress: bool) -> None:
+    def __init__(
+        self, mark: RunState, records: FolderWriter, *, speaks: bool, progress: bool
+    ) -> None:
         self._mark, self._records, self._speaks = mark, records, speaks
         self._forecast = Forecast(mark.plan._timeline)
         self._total = None

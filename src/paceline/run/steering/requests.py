@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from paceline.run.settings import Settings
-from paceline.run.signals import SNAPSHOT, Signals
+from paceline.run.steering.settings import Settings
+from paceline.run.steering.signals import SNAPSHOT, Signals
 from paceline.store.checkpoints import check_name
-from paceline.store.commands import Mailbox
+from paceline.store.commands import CommandDir
 
 
 class Request(NamedTuple):
@@ -17,14 +17,14 @@ class Request(NamedTuple):
     letter: str | None = None  # of a command from outside, which waits for an answer
 
 
-class Inbox:
+class RequestQueue:
     """Only rank 0 of a run with a folder has a mailbox."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.requests: list[Request] = []
         self.signals = Signals()
-        self.mailbox: Mailbox | None = None
+        self.mailbox: CommandDir | None = None
 
     def look(self) -> None:
         """Take in the commands from outside that make sense, and refuse the others."""

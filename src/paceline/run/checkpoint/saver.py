@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.run import codec
-from paceline.run.ranks import Ranks
-from paceline.run.state import SAVING_THREAD, STATE_FILE, capture, rank_file
+from paceline.run.checkpoint import codec
+from paceline.run.checkpoint.state import SAVING_THREAD, STATE_FILE, capture, rank_file
+from paceline.run.distributed.ranks import Ranks
 from paceline.store import checkpoints
 from paceline.store.files import sync
 from paceline.store.folder import Folder
@@ -99,7 +99,7 @@ class Saver:
         try:
             staging.mkdir(parents=True, exist_ok=True)
             if shards:
-                from paceline.run.shards import save as save_shards
+                from paceline.run.checkpoint.shards import save as save_shards
 
                 save_shards(shards, staging, self._group)
             if self._ranks.rank:

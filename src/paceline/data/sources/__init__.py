@@ -1,0 +1,1 @@
+"""What a plan can read: arrays, datasets, streams and episodes."""

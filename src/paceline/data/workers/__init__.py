@@ -1,0 +1,1 @@
+"""Worker processes that prefetch batches, and the shared memory that the batches return in."""

@@ -1,0 +1,1 @@
+"""Checkpoints: encoding the state, saving it asynchronously, and restoring it in place."""

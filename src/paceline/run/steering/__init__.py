@@ -1,0 +1,1 @@
+"""Steering a live run: requests, signals, and the settings that `set` changes."""
