@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from paceline.data.sources.episodes import Episodes as Episodes
     from paceline.data.sources.stream import Stream as Stream
     from paceline.fit_loop import fit as fit
-    from paceline.run.checkpoint.state import load as load
+    from paceline.run.checkpoint.loading import load as load
     from paceline.run.rules import EarlyStopping as EarlyStopping
     from paceline.run.rules import KeepBest as KeepBest
     from paceline.run.rules import RequireFinite as RequireFinite
@@ -43,7 +43,7 @@ _MODULES = {
     "fit_loop": ["fit"],
     "run.rules": ["EarlyStopping", "KeepBest", "RequireFinite", "Threshold", "TimeLimit"],
     "run.run": ["Run"],
-    "run.checkpoint.state": ["load"],
+    "run.checkpoint.loading": ["load"],
     "run.step": ["Step"],
     "store.control": ["Control"],
     "timeline.fingerprint": ["PlanChanged"],

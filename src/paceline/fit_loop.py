@@ -39,11 +39,21 @@ def fit(
 ) -> None:
     """Train the state's "optimizer", and step its "scheduler" if it has one, to the run's end.
 
-    `loss(batch)` gives the mean loss, or a dict of batch means with one named "loss". `score`
-    (by default `loss`) is evaluated on `validation` when `validate` is due, weighted by `weigh`,
-    and logged as "val_loss" and so on. Several validations are a dict of prefix: (plan, interval).
-    The scheduler steps when `schedule` is due, or on a plateau whenever `monitor` is logged.
-    "fp16" needs a `torch.amp.GradScaler` in the state, as "scaler". `callback` may steer.
+    Args:
+        run: A run that has been entered. Its microbatches give gradient accumulation.
+        loss: A function from a batch to its mean loss, or to a dict of means with one named "loss".
+        validation: A plan, whose values are logged as "val_loss" and so on. For several, a dict
+            of prefix: (plan, interval).
+        validate: How often to evaluate a single validation plan.
+        score: The function to evaluate on it. By default, `loss`.
+        weigh: How much a validation batch counts, such as its tokens. By default, its samples.
+        clip_norm, clip_value: Gradient clipping, by the total norm or by each value.
+        schedule: How often to step the scheduler.
+        monitor: For ReduceLROnPlateau: the metric to step it with, whenever that is logged.
+        precision: Mixed precision. "fp16" needs a `torch.amp.GradScaler` in the state, as "scaler".
+        compile: Whether to run `loss` and `score` through `torch.compile`.
+        rules: Stop rules, checked after every step.
+        callback: Called as `callback(run, step, stats)` after every step. It may steer the run.
 
     >>> x = torch.linspace(-1, 1, 64).unsqueeze(1)
     >>> model = torch.nn.Linear(1, 1)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from paceline import Plan, Run
+from paceline.data.plan import feed_of
 from paceline.run.reporting.progress import Forecast
 
 
@@ -36,7 +37,7 @@ def test_the_time_to_go_allows_for_the_batch_sizes_still_to_come(per_step, per_s
     def seconds(step):
         return per_step * step + per_sample * plan.samples_before_step(step)
 
-    forecast = Forecast(plan._timeline)
+    forecast = Forecast()
     for step in range(0, 301, 10):
-        left = forecast.observe(step, seconds(step))
+        left = forecast.observe(feed_of(plan).timeline, step, seconds(step))
     assert left == pytest.approx(seconds(plan.total_steps) - seconds(300))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from paceline import Control, Plan, Run
 from paceline.store import branch, columns, metrics
 from paceline.store.folder import Folder
+from paceline.store.metrics_log import MetricsLog
 
 
 @pytest.fixture(autouse=True)
@@ -44,11 +45,11 @@ def test_columns_equal_the_rows_through_any_rewinds_and_additions(
     folder, step, value = Folder(tmp_path_factory.mktemp("run")), 0, 0
     for back, writes in stretches:
         step = max(step - back, 0)
-        cache, writer = columns.Cache(folder, step), metrics.Writer(folder.metrics, step)
+        log = MetricsLog(folder, step)
         for gap, count, name in writes:
             first, value = max(step - 1 + gap, 0), value + 1  # no gap adds to the last row
             steps = range(first, step := first + count)
-            cache.add(writer.append([{"step": at, "epoch": 0, name: value} for at in steps]))
+            log.append([{"step": at, "epoch": 0, name: value} for at in steps])
     assert listed(columns.read(folder, since)) == by_hand(folder, since)
 
 

@@ -32,7 +32,7 @@ def test_a_damaged_line_in_the_middle_costs_only_itself(tmp_path):
     path = tmp_path / "metrics.jsonl"
     path.write_text('{"step":0}\n{"step":1}\r\n\n{"st#p\n{"step":3}\n{"step":4}\n')
     metrics.Writer(path, 4)
-    with pytest.warns(UserWarning, match="damaged lines"):
+    with pytest.warns(UserWarning, match="corrupt lines"):
         assert rows_in(path) == [{"step": 0}, {"step": 1}, {"step": 3}]
 
 

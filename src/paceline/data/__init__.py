@@ -1,5 +1,5 @@
 """`Plan`: from a step to its batch.
 
-There is one path. A feed turns steps into jobs, which say what to read; `Reader.read` turns a job
-into a batch, in this process or in a worker.
+There is one path. A feed turns steps into batch specs, which say what to read, and `Reader.read`
+turns a spec into a batch, in this process or in a worker.
 """

@@ -86,8 +86,11 @@ def _by_field(samples: Sequence[Any], join: Callable[[Any, Sequence[Any]], Any])
 def pad_collate(pad_value: float | Mapping[Any, float] = 0) -> Callable[[Sequence[Any]], Any]:
     """A `collate` that pads sequences at their end, to the longest in the batch.
 
-    A sequence is a tensor, an array or a list of numbers, anywhere in the sample. `pad_value` can
-    be a dict by field name or position; fields that it leaves out are padded with 0.
+    A sequence is a tensor, an array or a list of numbers, anywhere in the sample.
+
+    Args:
+        pad_value: A number, or a dict by field name or position. Fields that a dict leaves out
+            are padded with 0.
 
     >>> pad_collate(-1)([([5, 6, 7], 0), ([8], 1)])
     [tensor([[ 5,  6,  7],

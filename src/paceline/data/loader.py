@@ -8,17 +8,18 @@ from paceline.data.collate import emptied
 from paceline.data.reader import Reader
 from paceline.data.spec import BatchSpec
 from paceline.data.workers.pool import Pool
-from paceline.timeline.counts import UNKNOWN_LENGTH
+from paceline.timeline.timeline import UNKNOWN_LENGTH
 
 
 @dataclass(frozen=True, repr=False)
 class Loader:
     """What `Plan.loader` gives. It has no position: each iteration starts at the same step."""
 
-    _jobs: Callable[[], Iterator[BatchSpec]]
+    _specs: Callable[[], Iterator[BatchSpec]]
     _reader: Reader
     _length: int | None
-    _share: tuple[int, int]  # rank and world size
+    _rank: int
+    _world_size: int
     _workers: int
     _timeout: float
 
@@ -28,14 +29,12 @@ class Loader:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        if self._workers or self._share[1] > 1:
-            return self._shares()
-        return map(self._reader.read, self._jobs())
+        if self._workers or self._world_size > 1:
+            return self._sliced()
+        return map(self._reader.read, self._specs())
 
-    def _shares(self) -> Iterator[Any]:
-        rank, ranks = self._share
-        work = ((len(job.items), [job.share_or_stand_in(rank, ranks)]) for job in self._jobs())
+    def _sliced(self) -> Iterator[Any]:
+        slices = (spec.for_rank(self._rank, self._world_size) for spec in self._specs())
         with Pool(self._workers, self._timeout) as pool:
-            for samples, (batch,) in pool.map(self._reader, work):
-                # An empty batch takes its structure from the stand-in.
-                yield batch if rank < samples else emptied(batch)
+            for own, (batch,) in pool.read(self._reader, slices):
+                yield batch if own.samples else emptied(batch)

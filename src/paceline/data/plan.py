@@ -1,33 +1,48 @@
 """The plan: which samples every step holds, known before training."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from paceline.data.feed import IndexFeed
+from paceline.data.feed import Feed
+from paceline.data.index_feed import IndexFeed
 from paceline.data.loader import Loader
 from paceline.data.reader import Reader
-from paceline.data.sources.stream import Stream, StreamFeed, stream_of
+from paceline.data.sources.stream import Stream, stream_of
 from paceline.data.spec import BatchSpec
+from paceline.data.stream_feed import StreamFeed
 from paceline.data.workers.pool import TIMEOUT
-from paceline.timeline import shuffle
-from paceline.timeline.checks import Indices, by_epoch, integer
-from paceline.timeline.counts import ENDLESS, UNKNOWN_LENGTH, Limits, Timeline
-from paceline.timeline.describe import describe, fold
-from paceline.timeline.fingerprint import Fingerprint
+from paceline.timeline.checks import ByEpoch, Indices, integer, within
+from paceline.timeline.describe import describe
 from paceline.timeline.intervals import Interval
+from paceline.timeline.segments import Limits
+from paceline.timeline.timeline import Timeline
 
-ByEpoch = int | Sequence[int | None] | Callable[[int], int | None] | None
+Counts = int | Sequence[int | None] | Callable[[int], int | None] | None
 
 
 class Plan:
     """Which samples every step holds. It is immutable, and all its counts are exact.
 
-    `data` is arrays, a dataset, a function from the epoch to either, or a `Stream`. `epochs`,
-    `steps` or both bound the plan: the smaller wins, and neither means one epoch. `batch_size`,
-    `sampler` and `max_steps_per_epoch` each take one value, a list by epoch whose last entry stays
-    in force, or a function of the epoch. `batch_size` counts the samples of all ranks together.
+    It takes the place of a DataLoader and its sampler. `batch_size`, `sampler` and
+    `max_steps_per_epoch` each take one value, a list by epoch whose last entry stays in force, or
+    a function of the epoch.
+
+    Args:
+        data: Arrays or tensors (one, or a tuple or dict of them), a map-style dataset, a function
+            from the epoch to either, a `Stream` or an `IterableDataset`.
+        batch_size: The global batch size: the samples of all ranks and microbatches together.
+        epochs, steps: Where the plan ends. The first bound reached wins, and none means one epoch.
+        seed: Decides the order of the samples, their augmentation, and dropout in a `Run`.
+        sampler: Which samples an epoch has, in which order: one of paceline's samplers, or any
+            torch sampler or batch sampler. By default, `Shuffle()`.
+        drop_last: Drop the last batch of an epoch if it is short.
+        span_epochs: Fill that batch with the first samples of the next epoch instead.
+        max_steps_per_epoch: End each epoch after so many steps.
+        transform: A function of one sample, such as an augmentation. It is seeded for each sample.
+        collate: A function from a list of samples to a batch, as DataLoader's `collate_fn`.
 
     >>> plan = Plan(torch.arange(1797), batch_size=[16, 32, 64, 128], epochs=4)
     >>> print(plan)
@@ -41,25 +56,24 @@ class Plan:
     ((1, 24), 32)
     """
 
-    # Underscored names are shared with the floors above, and with nobody else.
-    __slots__ = ("__weakref__", "_feed", "_reader", "_seed")
+    __slots__ = ("__weakref__", "_feed")
 
     def __init__(
         self,
         data: Any,
         *,
-        batch_size: ByEpoch = None,
+        batch_size: Counts = None,
         epochs: int | None = None,
         steps: int | None = None,
         seed: int = 0,
         sampler: Any = None,
         drop_last: bool = False,
         span_epochs: bool = False,
-        max_steps_per_epoch: ByEpoch = None,
+        max_steps_per_epoch: Counts = None,
         transform: Callable[[Any], Any] | None = None,
         collate: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._seed = integer("seed", seed, least=None)
+        seed = integer("seed", seed, least=None)
         if data is None:
             raise TypeError("the data is None; it must be arrays, a dataset or a Stream")
         for name, function in (("transform", transform), ("collate", collate)):
@@ -73,80 +87,73 @@ class Plan:
             bool(drop_last),
             bool(span_epochs),
         )
-        sizes = by_epoch("batch_size", batch_size)
-        caps = by_epoch("max_steps_per_epoch", max_steps_per_epoch)
+        sizes = ByEpoch("batch_size", batch_size)
+        caps = ByEpoch("max_steps_per_epoch", max_steps_per_epoch)
         if isinstance(data, IterableDataset):
             data = stream_of(data)
-        self._reader = Reader(
-            None if isinstance(data, Stream) else data, transform, collate, self._seed
-        )
-        self._feed: IndexFeed | StreamFeed
+        self._feed: Feed
         if not isinstance(data, Stream):
-            self._feed = IndexFeed(self._reader, sampler, sizes, caps, limits, self._seed)
+            reader = Reader(data, transform, collate, seed)
+            self._feed = IndexFeed(reader, sampler, sizes, caps, limits)
         elif sampler is None:
-            self._feed = StreamFeed(data, sizes, caps, limits, self._seed)
+            reader = Reader(None, transform, collate, seed)
+            self._feed = StreamFeed(reader, data, sizes, caps, limits)
         else:
             raise ValueError("a stream takes no sampler; to shuffle it, use Stream(shuffle=1000)")
 
     @property
     def seed(self) -> int:
         """The seed that every random choice follows from."""
-        return self._seed
+        return self._feed.seed
 
     @property
     def total_steps(self) -> int:
         """The number of steps: what a scheduler needs to know."""
-        limits = self._timeline.limits
-        if limits.steps and not limits.epochs:
-            return limits.steps
-        return self._counted("total_steps").total_steps
+        return self._timeline.known_steps or self._timeline.counted("total_steps").total_steps
 
     @property
     def epochs(self) -> int:
         """The number of epochs. The last may be cut short by `steps`."""
-        limits = self._timeline.limits
-        if limits.epochs and not limits.steps:
-            return limits.epochs
-        return len(self._counted("epochs").epochs)
+        return self._timeline.known_epochs or self._timeline.counted("epochs").epochs
 
     def steps_in_epoch(self, epoch: int) -> int:
         """The number of steps that belong to this epoch."""
-        epochs = self._counted("steps_in_epoch").epochs
-        return epochs[_within("epoch", epoch, len(epochs))].steps
+        timeline = self._timeline.counted("steps_in_epoch")
+        return timeline.epoch(within("epoch", epoch, timeline.epochs)).steps
 
     def steps_before_epoch(self, epoch: int) -> int:
         """The number of this epoch's first step. `plan.epochs` gives `total_steps`."""
-        timeline = self._counted("steps_before_epoch")
-        if epoch == len(timeline.epochs):
+        timeline = self._timeline.counted("steps_before_epoch")
+        if epoch == timeline.epochs:
             return timeline.total_steps
-        return timeline.epochs[_within("epoch", epoch, len(timeline.epochs))].first_step
+        return timeline.epoch(within("epoch", epoch, timeline.epochs)).first_step
 
     def samples_in_epoch(self, epoch: int) -> int:
         """The number of samples in the steps that belong to this epoch."""
-        epochs = self._counted("samples_in_epoch").epochs
-        return epochs[_within("epoch", epoch, len(epochs))].samples
+        timeline = self._timeline.counted("samples_in_epoch")
+        return timeline.epoch(within("epoch", epoch, timeline.epochs)).samples
 
     def samples_before_step(self, step: int) -> int:
         """The number of samples in all earlier steps. `plan.total_steps` gives the total."""
-        timeline = self._counted("samples_before_step")
+        timeline = self._timeline.counted("samples_before_step")
         if step == timeline.total_steps:
             return timeline.samples_before(timeline.total_steps)
-        return timeline.samples_before(_within("step", step, timeline.total_steps))
+        return timeline.samples_before(within("step", step, timeline.total_steps))
 
     def locate(self, step: int) -> tuple[int, int]:
         """The epoch of this step, and its index in that epoch."""
-        timeline = self._counted("locate")
-        return timeline.locate(_within("step", step, timeline.total_steps))
+        timeline = self._timeline.counted("the epoch of a step")
+        return timeline.locate(within("step", step, timeline.total_steps))
 
     def indices(self, step: int) -> Indices:
         """The dataset indices of this step."""
         if isinstance(self._feed, StreamFeed):
             raise TypeError("a stream has no indices; plan.batch(step) gives its samples")
-        return self._job(step).items.copy()  # type: ignore[no-any-return]
+        return self._spec(step).indices  # type: ignore[no-any-return]
 
     def batch(self, step: int) -> Any:
         """The very batch that a run sees at this step, augmentation included."""
-        return self._reader.read(self._job(step))
+        return self._feed.reader.read(self._spec(step))
 
     def loader(
         self,
@@ -158,10 +165,11 @@ class Plan:
         world_size: int = 1,
         worker_timeout: float = TIMEOUT,
     ) -> Loader:
-        """The batches of one epoch, or of the whole plan, less the first `start` of them.
+        """The batches of one epoch, or of the whole plan, without the first `start` of them.
 
         It is sized and can be iterated again. With `world_size`, it gives this rank's slice of
         each batch, which has no rows where a batch has fewer samples than there are ranks.
+        `workers` processes prefetch the batches, each within `worker_timeout` seconds.
 
         >>> loader = Plan(torch.arange(10), batch_size=4, epochs=3).loader(epoch=2)
         >>> len(loader), [len(batch) for batch in loader]
@@ -170,22 +178,19 @@ class Plan:
         start = integer("start", start, least=0)
         if not integer("rank", rank, least=0) < integer("world_size", world_size):
             raise ValueError(f"rank is {rank}; it must be below world_size, which is {world_size}")
-        length = None
-        if not self._timeline.provisional:
+        feed, length = self._feed, None
+        if self._timeline.exact:
             steps = self.total_steps if epoch is None else self.steps_in_epoch(epoch)
             if start > steps:
                 raise ValueError(f"start is {start}, but there are only {steps} steps to skip")
             length = steps - start
-        elif epoch is None and not self._timeline.limits.epochs:
+        elif epoch is None and self._timeline.known_steps:
             length = max(self.total_steps - start, 0)
-        return Loader(
-            lambda: self._jobs(epoch, start),
-            self._reader,
-            length,
-            (rank, world_size),
-            integer("workers", workers, least=0),
-            worker_timeout,
+        specs = (
+            partial(feed.specs, start) if epoch is None else partial(feed.epoch_specs, epoch, start)
         )
+        workers = integer("workers", workers, least=0)
+        return Loader(specs, feed.reader, length, rank, world_size, workers, worker_timeout)
 
     def describe(self, **intervals: Interval | str) -> str:
         """A table by epoch, with equal rows folded, and when each of these intervals fires.
@@ -206,63 +211,31 @@ class Plan:
         return f"<Plan of {self.describe().splitlines()[0]}>"
 
     @property
-    def _timeline(self) -> Timeline:
+    def _timeline(self) -> Timeline:  # an `Interval`, one layer down, reads this
         return self._feed.timeline
 
-    def _counted(self, question: str) -> Timeline:
-        if self._timeline.provisional:
-            raise ValueError(f"{question} cannot be told: {UNKNOWN_LENGTH}")
-        return self._timeline
-
-    def _job(self, step: int) -> BatchSpec:
-        if not self._timeline.provisional:
-            _within("step", step, self._timeline.total_steps)
+    def _spec(self, step: int) -> BatchSpec:
+        if self._timeline.exact:
+            within("step", step, self._timeline.total_steps)
         step = integer("step", step, least=0)
-        for job in self._feed.jobs(step, step + 1):
-            return job
+        for spec in self._feed.specs(step, step + 1):
+            return spec
         raise IndexError(
             f"there is no step {step}; the plan has {self._timeline.total_steps} steps"
         )
 
-    def _jobs(self, epoch: int | None = None, start: int = 0) -> Iterator[BatchSpec]:
-        """The jobs of one epoch or of the whole plan, less the first `start`."""
-        if epoch is None:
-            return self._feed.jobs(start, ENDLESS)
-        if isinstance(self._feed, StreamFeed):
-            self._feed.discover(lambda _: epoch)
-        epochs = self._timeline.epochs
-        own = epochs[_within("epoch", epoch, len(epochs))]
-        if isinstance(self._feed, StreamFeed):
-            return self._feed.jobs(own.first_step + start, own.first_step + own.steps, epoch)
-        return self._feed.jobs(own.first_step + start, own.first_step + own.steps)
 
-    def _fingerprint(self) -> Fingerprint:
-        timeline, feed = self._timeline, self._feed
-        limits = timeline.limits
-        epochs, steps = len(timeline.epochs), timeline.total_steps
-        # Of a stream that is bounded by steps alone, only the first epoch is sure to come.
-        described = limits.epochs or 1 if timeline.provisional else epochs
-
-        def settings(number: int) -> dict[str, Any]:
-            size, cap = feed.batch_size(number), feed.max_steps(number)
-            counts = {"batch_size": size and int(size), "max_steps_per_epoch": cap and int(cap)}
-            return counts | feed.settings(number)
-
-        return {
-            "seed": self._seed,
-            "shuffle_version": shuffle.VERSION,
-            "drop_last": limits.drop_last,
-            "span_epochs": limits.span_epochs,
-            "epochs": limits.epochs if timeline.provisional else epochs,
-            "steps": limits.steps if timeline.provisional else steps,
-            "by_epoch": [
-                {"epochs": len(span), **row} for span, row in fold(map(settings, range(described)))
-            ],
-        }
+def feed_of(plan: Plan, name: str = "plan") -> Feed:
+    """The one way into a plan for the rest of paceline. `name` is the argument that gave it."""
+    if not isinstance(plan, Plan):
+        raise TypeError(
+            f"{name} is a {type(plan).__name__}; make one with Plan(data, batch_size=32)"
+        )
+    return plan._feed
 
 
-def _within(unit: str, value: int, count: int) -> int:
-    number = integer(unit, value, least=None)
-    if not 0 <= number < count:
-        raise IndexError(f"there is no {unit} {number}; the plan has {unit}s 0 to {count - 1}")
-    return number
+def plan_of(feed: Feed) -> Plan:
+    """The plan that has this feed."""
+    plan = object.__new__(Plan)
+    plan._feed = feed
+    return plan

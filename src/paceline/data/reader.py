@@ -1,4 +1,4 @@
-"""From a job to its batch. `Plan.batch`, loaders, workers and runs all come through here."""
+"""From a spec to its batch. `Plan.batch`, loaders, workers and runs all come through here."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -20,16 +20,16 @@ _last_told: list[object] = [None, None]
 
 
 class Reader:
-    """Makes batches as a pure function of their job. What it keeps between jobs is only cache."""
+    """Makes batches as a pure function of their spec. What it keeps between specs is only cache."""
 
     def __init__(
         self,
-        data: Any,  # None for a stream, whose jobs carry their samples
+        data: Any,  # None for a stream, whose specs carry their samples
         transform: Callable[[Any], Any] | None,
         collate: Callable[[Any], Any] | None,
         seed: int,
     ) -> None:
-        self._data, self._transform, self._collate, self._seed = data, transform, collate, seed
+        self._data, self._transform, self._collate, self.seed = data, transform, collate, seed
         self._varies = callable(data) and not hasattr(data, "__len__")
         self._source = None if data is None or self._varies else open_source(data)
         self._source_epoch: int | None = None
@@ -41,13 +41,18 @@ class Reader:
         self._gather = fixed.gather if isinstance(fixed, Columns) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        given = self._data, self._transform, self._collate, self._seed
+        given = self._data, self._transform, self._collate, self.seed
         return Reader, given, {"_sizes": self._sizes}
 
     @property
     def on_device(self) -> bool:
         """Whether the data lies on an accelerator, out of the reach of workers."""
         return self._source is not None and self._source.on_device
+
+    @property
+    def has_fixed_size(self) -> bool:
+        """Whether the data is sure to have the same length in every epoch."""
+        return not (self._varies or (isinstance(self._source, Samples) and self._source.listens))
 
     @property
     def only_gathers(self) -> bool:
@@ -58,14 +63,14 @@ class Reader:
         """The data of this epoch, told of the epoch."""
         if self._varies and epoch != self._source_epoch:
             self._source = self._source_epoch = None  # frees the old one first
-            with generators.keyed(key(self._seed, "data", epoch)):
+            with generators.keyed(key(self.seed, "data", epoch)):
                 data = self._data(epoch)
             self._source, self._source_epoch = open_source(data), epoch
             _last_told.clear()
         assert self._source is not None
         source = self._source
         if isinstance(source, Samples) and source.listens and _last_told != [self._token, epoch]:
-            with generators.keyed(key(self._seed, "set_epoch", epoch)):
+            with generators.keyed(key(self.seed, "set_epoch", epoch)):
                 tell_epoch(source.dataset, epoch)
             _last_told[:] = self._token, epoch
         if self._varies and self._sizes.setdefault(epoch, len(source)) != len(source):
@@ -80,20 +85,20 @@ class Reader:
         """How many samples the data has in this epoch, which `set_epoch` may change."""
         return len(self.source(epoch))
 
-    def read(self, job: BatchSpec, allocate: Allocate | None = None) -> Any:
-        """The batch of this job. The caller's generators are left as they were."""
+    def read(self, spec: BatchSpec, allocate: Allocate | None = None) -> Any:
+        """The batch of this spec. The caller's generators are left as they were."""
         if self._gather is not None:
-            return self._gather(job.items, allocate)
-        pieces = job.pieces()
+            return self._gather(spec.items, allocate)
+        pieces = spec.pieces()
         if self._varies and self._untouched and len(pieces) == 1:
             source = self.source(pieces[0][0])
             if isinstance(source, Columns):
-                return source.gather(job.items, allocate)
+                return source.gather(spec.items, allocate)
         threads = torch.get_num_threads()
         try:
             if threads > 1:  # workers have one, and a sum over more threads rounds differently
                 _use_threads(1)
-            return self._seeder.run(partial(self._make, job, pieces, allocate))
+            return self._seeder.run(partial(self._make, spec, pieces, allocate))
         except StopIteration as error:  # it would end the caller's loop in silence
             notes = getattr(error, "__notes__", [])
             raise RuntimeError(" ".join(["StopIteration was raised", *notes])) from error
@@ -103,26 +108,26 @@ class Reader:
 
     def _make(
         self,
-        job: BatchSpec,
+        spec: BatchSpec,
         pieces: list[tuple[int, int, Any]],
         allocate: Allocate | None,
         seed: Seed | None,
     ) -> Any:
-        samples = self._samples(job, *pieces[0], seed)
+        samples = self._samples(spec, *pieces[0], seed)
         if len(pieces) > 1:
-            samples = [*samples, *self._samples(job, *pieces[1], seed)]
+            samples = [*samples, *self._samples(spec, *pieces[1], seed)]
         if seed:
-            seed(key(self._seed, "collate", *pieces[0][:2]))
+            seed(key(self.seed, "collate", *pieces[0][:2]))
         try:
             return self._collate(samples) if self._collate else collate(samples, allocate)
         except Exception as error:
-            error.add_note(f"while collating {job}")
+            error.add_note(f"while collating {spec}")
             if not self._collate:
                 error.add_note("Sequences of unequal length need collate=pad_collate(0).")
             raise
 
     def _samples(
-        self, job: BatchSpec, epoch: int, position: int, items: Any, seed: Seed | None
+        self, spec: BatchSpec, epoch: int, position: int, items: Any, seed: Seed | None
     ) -> Any:
         source = None if self._data is None else self.source(epoch)
         # Either `given` holds the samples, or it holds what to ask of `dataset`.
@@ -131,11 +136,11 @@ class Reader:
             given = source.rows(items)
         elif source is not None and source.reads_batches:
             if seed:
-                seed(key(self._seed, "getitems", epoch, position))
+                seed(key(self.seed, "getitems", epoch, position))
             try:
                 given = source.dataset.__getitems__(source.keys(items))
             except Exception as error:
-                error.add_note(f"while reading {job}")
+                error.add_note(f"while reading {spec}")
                 raise
         elif source is not None:
             dataset, given = source.dataset, source.keys(items)
@@ -145,7 +150,7 @@ class Reader:
 
         left = turns = iter(given)
         if seed:
-            keys = words(key(self._seed, "sample", epoch), position, position + len(items))
+            keys = words(key(self.seed, "sample", epoch), position, position + len(items))
             turns = _seeded(left, keys.tolist(), seed)
         try:
             if dataset is not None and transform is None:
@@ -154,7 +159,7 @@ class Reader:
         except Exception as error:
             at = len(items) - sum(1 for _ in left) - 1
             place = f"stream position {position + at}" if source is None else f"index {items[at]}"
-            error.add_note(f"while reading step {job.step}, epoch {epoch}, {place}")
+            error.add_note(f"while reading step {spec.step}, epoch {epoch}, {place}")
             raise
 
 

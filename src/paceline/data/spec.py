@@ -1,6 +1,8 @@
-"""A job: the samples of one step, or of one rank's or one microbatch's part of it."""
+"""A batch spec: the samples of one step, or of one rank's or one microbatch's part of it."""
 
 from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class BatchSpec(NamedTuple):
@@ -12,21 +14,32 @@ class BatchSpec(NamedTuple):
     edge: int  # the position at which the next epoch begins
     items: Any  # an array of indices or, from a stream, a list of the raw samples
 
+    @property
+    def indices(self) -> Any:
+        """A copy of its dataset indices, or None if it comes from a stream."""
+        return None if isinstance(self.items, list) else self.items.copy()
+
     def part(self, start: int, stop: int) -> "BatchSpec":
         """Some of its items, at the positions that they had."""
-        return BatchSpec(
-            self.step, self.epoch, self.position + start, self.edge, self.items[start:stop]
-        )
+        items = self.items[start:stop]
+        return BatchSpec(self.step, self.epoch, self.position + start, self.edge, items)
 
-    def share(self, rank: int, world_size: int) -> "BatchSpec":
+    def joined(self, *following: "BatchSpec") -> "BatchSpec":
+        """With the specs that follow it. Every sample keeps its position and its augmentation."""
+        parts = [spec.items for spec in (self, *following)]
+        if isinstance(self.items, list):
+            return self._replace(items=[item for part in parts for item in part])
+        return self._replace(items=np.concatenate(parts))
+
+    def for_rank(self, rank: int, world_size: int, microbatch_size: int | None = None) -> "Slice":
         """One rank's items. The first ranks get one more, and the last may get none."""
         size, extra = divmod(len(self.items), world_size)
-        start = rank * size + min(rank, extra)
-        return self.part(start, start + size + (rank < extra))
-
-    def share_or_stand_in(self, rank: int, world_size: int) -> "BatchSpec":
-        """One rank's items or, where it gets none, the first of all: it must still make a pass."""
-        return self.share(rank, world_size) if rank < len(self.items) else self.part(0, 1)
+        start, samples = rank * size + min(rank, extra), size + (rank < extra)
+        own = self.part(start, start + samples) if samples else self.part(0, 1)
+        most = microbatch_size or len(own.items)
+        return Slice(
+            self, own, samples, [own.part(at, at + most) for at in range(0, len(own.items), most)]
+        )
 
     def pieces(self) -> list[tuple[int, int, Any]]:
         """(epoch, position, items) for each epoch that it draws on: two, if it spans an end."""
@@ -46,3 +59,12 @@ class BatchSpec(NamedTuple):
             shown = ", ".join(map(str, self.items[:64])) + ", ..." * (len(self.items) > 64)
             held = f"indices [{shown}]"
         return f"step {self.step}, epoch {self.epoch}, {held}"
+
+
+class Slice(NamedTuple):
+    """One rank's part of a global batch."""
+
+    global_batch: BatchSpec
+    own: BatchSpec  # a rank with no samples gets the first of all, as it must still make a pass
+    samples: int  # 0 in that case
+    microbatches: list[BatchSpec]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from paceline.data.feed import Feed
 from paceline.run.distributed.batches import RankBatcher
 from paceline.run.distributed.device import Device
 from paceline.run.distributed.wrappers import modules_in, sharded_in, share_buffers
@@ -17,25 +18,21 @@ Score = Callable[[Any], Mapping[str, Any]]
 
 
 def evaluate(
-    fn: Score, dealer: RankBatcher, device: Device, epoch: int | None, *, grad: bool
+    fn: Score, feed: Feed, batcher: RankBatcher, device: Device, epoch: int | None, *, grad: bool
 ) -> dict[str, float]:
-    """The mean of each value that `fn` returns, weighted by the samples or by `dealer.weigh`."""
-    plan, ranks = dealer.plan, dealer.ranks
-    timeline = plan._timeline
-    if epoch is None and (
-        len(timeline.epochs) > 1 or (timeline.provisional and timeline.limits.epochs != 1)
-    ):
+    """The mean of each value that `fn` returns, weighted by the samples or by `batcher.weigh`."""
+    if epoch is None and feed.timeline.known_epochs != 1 and feed.timeline.limits.epochs != 1:
         raise ValueError(
             "the plan has several epochs; say which to evaluate, as in epoch=step.epoch"
         )
-    jobs = plan._jobs(epoch or 0)
+    ranks, specs = batcher.ranks, feed.epoch_specs(epoch or 0)
     scores: dict[str, list[tuple[Any, float]]] = defaultdict(list)
-    body = key(plan.seed, "evaluate", ranks.rank)
-    share_buffers(dealer.state)
-    with device.generators_kept(), _eval_mode(dealer.state), torch.set_grad_enabled(grad):
-        for (whole, _, cuts), batches in dealer.read(jobs):
-            (amount,) = dealer.amounts(whole, cuts, batches)
-            device.seed(mix(body, whole.step))
+    body = key(feed.seed, "evaluate", ranks.rank)
+    share_buffers(batcher.state)
+    with device.generators_kept(), _eval_mode(batcher.state), torch.set_grad_enabled(grad):
+        for own, batches in batcher.read(specs):
+            (amount,) = batcher.amounts(own, batches)
+            device.seed(mix(body, own.own.step))
             # Every rank calls `fn` on every step, even with nothing to count: a wrapper's forward
             # pass may be a collective, and uneven calls would hang.
             values = fn(device.move(batches[0]))
@@ -46,7 +43,7 @@ def evaluate(
                 )
             for name, value in values.items():
                 scores[name].append((number(name, value), amount))
-    for module in sharded_in(dealer.state):
+    for module in sharded_in(batcher.state):
         module.reshard()  # with no backward pass, the root would stay gathered
 
     everyone: dict[str, list[tuple[Any, float]]] = defaultdict(list)

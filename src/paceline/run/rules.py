@@ -9,7 +9,7 @@ from paceline.timeline.checks import integer
 from paceline.timeline.intervals import Interval
 
 
-class Judged(Protocol):
+class Steerable(Protocol):
     """What a rule can do to the run."""
 
     def stop(self, reason: str | None = None) -> None: ...
@@ -20,18 +20,18 @@ class Judged(Protocol):
 class RuleInput:
     """What a rule is shown: one step's value of its metric."""
 
-    run: Judged
+    run: Steerable
     step: int
     epoch: int
     value: float
     memory: dict[str, Any]
 
 
-def _improves(case: RuleInput, mode: str, margin: float = 0.0) -> bool:
-    sign, best = -1 if mode == "min" else 1, case.memory.get("best")
-    if math.isnan(case.value) or (best is not None and not sign * (case.value - best) > margin):
+def _improves(given: RuleInput, mode: str, margin: float = 0.0) -> bool:
+    sign, best = -1 if mode == "min" else 1, given.memory.get("best")
+    if math.isnan(given.value) or (best is not None and not sign * (given.value - best) > margin):
         return False
-    case.memory["best"] = case.value
+    given.memory["best"] = given.value
     return True
 
 
@@ -43,6 +43,12 @@ def _check_mode(mode: str) -> None:
 @dataclass(frozen=True)
 class EarlyStopping:
     """Stop when `patience` values in a row fail to beat the best by more than `min_delta`.
+
+    Args:
+        metric: The name under which the value is logged.
+        patience: How many values without a gain end the run.
+        mode: "min" if lower is better, and "max" if higher is.
+        min_delta: The least change that counts as a gain.
 
     >>> with Run(None, Plan(torch.arange(9), batch_size=1), {}) as run:
     ...     for step in run:
@@ -62,22 +68,32 @@ class EarlyStopping:
         integer("patience", self.patience)
         _check_mode(self.mode)
 
-    def _judge(self, case: RuleInput) -> None:
-        if case.memory.get("step") == case.step:
+    def _apply(self, given: RuleInput) -> None:
+        if given.memory.get("step") == given.step:
             return  # a second check must not count the same value as a miss
-        case.memory["step"] = case.step
-        gained = _improves(case, self.mode, self.min_delta)
-        case.memory["waited"] = 0 if gained else case.memory.get("waited", 0) + 1
-        if case.memory["waited"] >= self.patience:
-            case.memory["waited"] = 0  # a run that is reopened gets its patience back
-            case.run.stop(f"{self.metric} has not improved in {self.patience} checks")
+        given.memory["step"] = given.step
+        gained = _improves(given, self.mode, self.min_delta)
+        given.memory["waited"] = 0 if gained else given.memory.get("waited", 0) + 1
+        if given.memory["waited"] >= self.patience:
+            given.memory["waited"] = 0  # a run that is reopened gets its patience back
+            given.run.stop(f"{self.metric} has not improved in {self.patience} checks")
 
 
 @dataclass(frozen=True)
 class Threshold:
     """Stop when a metric gets `below` or `above` a value, in epoch `from_epoch` or later.
 
-    >>> rule = Threshold("loss", below=0.01, from_epoch=4)  # not on a curriculum's easy epochs
+    Args:
+        metric: The name under which the value is logged.
+        below, above: The values to stop at. Give one or both.
+        from_epoch: The first epoch in which it applies, as after a curriculum's easy epochs.
+
+    >>> with Run(None, Plan(torch.arange(9), batch_size=1), {}) as run:
+    ...     for step in run:
+    ...         run.log(loss=1 / (step.index + 1))
+    ...         run.check(Threshold("loss", below=0.3))
+    >>> run.status, run.next_step
+    ('stopped', 4)
     """
 
     metric: str
@@ -91,23 +107,32 @@ class Threshold:
             raise TypeError("Threshold needs a value to stop below or above")
         integer("from_epoch", self.from_epoch, least=0)
 
-    def _judge(self, case: RuleInput) -> None:
-        if case.epoch < self.from_epoch:
+    def _apply(self, given: RuleInput) -> None:
+        if given.epoch < self.from_epoch:
             return
-        if self.below is not None and case.value < self.below:
-            case.run.stop(f"{self.metric} is {case.value:g}, below {self.below:g}")
-        elif self.above is not None and case.value > self.above:
-            case.run.stop(f"{self.metric} is {case.value:g}, above {self.above:g}")
+        if self.below is not None and given.value < self.below:
+            given.run.stop(f"{self.metric} is {given.value:g}, below {self.below:g}")
+        elif self.above is not None and given.value > self.above:
+            given.run.stop(f"{self.metric} is {given.value:g}, above {self.above:g}")
 
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """Stop for good after so much training, counted over all restarts and without pauses.
+    """Stop after so much training, counted over all restarts and without pauses.
 
-    >>> rule = TimeLimit("2 hours")
+    Args:
+        time: Text such as "90 min" or "2 h", or a number of seconds.
+
+    >>> import time
+    >>> with Run(None, Plan(range(10**9), batch_size=1), {}) as run:
+    ...     for step in run:
+    ...         time.sleep(0.01)
+    ...         run.check(TimeLimit("0.05 s"))
+    >>> run.status
+    'stopped'
     """
 
-    time: str | float  # a number is seconds
+    time: str | float
 
     def __post_init__(self) -> None:
         self._seconds()
@@ -118,25 +143,33 @@ class TimeLimit:
             raise ValueError(f'time is {self.time!r}; it must be a time, such as "90 min"')
         return float(interval._period)
 
-    def _judge(self, case: RuleInput) -> None:
-        if case.value >= self._seconds():
-            case.run.stop(f"the time limit of {self._seconds():g} s is reached")
+    def _apply(self, given: RuleInput) -> None:
+        if given.value >= self._seconds():
+            given.run.stop(f"the time limit of {self._seconds():g} s is reached")
 
 
 @dataclass(frozen=True)
 class RequireFinite:
-    """Raise FloatingPointError on a NaN or an infinity, so that spoilt weights are never saved.
+    """Raise FloatingPointError on a NaN or an infinity, so that ruined weights are never saved.
 
-    >>> rule = RequireFinite("loss")
+    Args:
+        metric: The name under which the value is logged.
+
+    >>> with Run(None, Plan(torch.arange(9), batch_size=1), {}) as run:
+    ...     for step in run:
+    ...         run.log(loss=1 / torch.tensor(2 - step.index))
+    ...         run.check(RequireFinite("loss"))
+    Traceback (most recent call last):
+    FloatingPointError: loss is inf at step 2, in epoch 0; plan.batch(2) gives its batch
     """
 
     metric: str = "loss"
 
-    def _judge(self, case: RuleInput) -> None:
-        if not math.isfinite(case.value):
+    def _apply(self, given: RuleInput) -> None:
+        if not math.isfinite(given.value):
             raise FloatingPointError(
-                f"{self.metric} is {case.value} at step {case.step}, in epoch {case.epoch}; "
-                f"plan.batch({case.step}) gives its batch"
+                f"{self.metric} is {given.value} at step {given.step}, in epoch {given.epoch}; "
+                f"plan.batch({given.step}) gives its batch"
             )
 
 
@@ -144,7 +177,17 @@ class RequireFinite:
 class KeepBest:
     """Take a snapshot under `name` each time a metric is the best so far.
 
-    >>> rule = KeepBest("accuracy", mode="max")  # later: load(path, {"model": model}, at="best")
+    Args:
+        metric: The name under which the value is logged.
+        mode: "min" if lower is better, and "max" if higher is.
+        name: The snapshot's name, for `load(path, state, at=name)`.
+
+    >>> with Run("runs/best", Plan(torch.arange(4), batch_size=1), {}) as run:
+    ...     for step in run:
+    ...         run.log(accuracy=[0.5, 0.9, 0.7, 0.8][step.index])
+    ...         run.check(KeepBest("accuracy", mode="max"))
+    >>> load("runs/best", {}, at="best")  # saved when two steps were finished
+    2
     """
 
     metric: str
@@ -156,9 +199,9 @@ class KeepBest:
         _check_mode(self.mode)
         check_name(self.name)
 
-    def _judge(self, case: RuleInput) -> None:
-        if _improves(case, self.mode):
-            case.run.snapshot(self.name)
+    def _apply(self, given: RuleInput) -> None:
+        if _improves(given, self.mode):
+            given.run.snapshot(self.name)
 
 
 Rule = EarlyStopping | Threshold | TimeLimit | RequireFinite | KeepBest

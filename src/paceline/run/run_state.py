@@ -6,15 +6,15 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from paceline.data.plan import Plan
-from paceline.data.sources.stream import StreamFeed
+from paceline.data.feed import Feed
+from paceline.data.plan import Plan, feed_of, plan_of
 from paceline.run.checkpoint import script
 from paceline.run.checkpoint import state as states
 from paceline.run.checkpoint.dicts import Originals
 from paceline.run.clock import Clock
 from paceline.run.distributed.ranks import Ranks
+from paceline.run.lifecycle import Lifecycle
 from paceline.run.steering.settings import Settings
-from paceline.store.control import LIVE
 from paceline.store.journal import PendingSettings
 
 
@@ -22,34 +22,39 @@ class RunState:
     """The same on every rank. `index` is how a checkpoint holds it, and `load` reads that back."""
 
     def __init__(self, plan: Plan, state: dict[str, Any]) -> None:
-        self.plan, self.state = plan, state
+        self.plan, self.feed, self.state = plan, feed_of(plan), state
         self.next_step = 0
-        self.status = "running"
-        self.reason: str | None = None  # why it ended
-        self.for_good = False  # whether its own loop has stopped it
-        self.rules: dict[str, Any] = {}
+        self.lifecycle = Lifecycle()
+        self.rules: dict[str, Any] = {}  # what each stop rule remembers
         self.clock = Clock()
         self.settings = Settings(state)
-        self.agenda = PendingSettings()
+        self.pending = PendingSettings()
         self._script = script.hyperparameters(state)
         self._originals = Originals(state)
 
     @property
-    def live(self) -> bool:
-        return self.status in LIVE
+    def at_end(self) -> bool:
+        """Whether every step of the plan is finished."""
+        return self.next_step == self.feed.timeline.total_steps
 
     def __str__(self) -> str:
-        because = f" ({self.reason})" if self.reason else ""
-        return f"{self.status} at step {self.next_step}{because}"
+        because = f" ({self.lifecycle.reason})" if self.lifecycle.reason else ""
+        return f"{self.lifecycle.status} at step {self.next_step}{because}"
+
+    def follow(self, feed: Feed) -> None:
+        """Take the next steps from this feed. The plan that the user made stays as it is."""
+        if feed is not self.feed:
+            self.plan, self.feed = plan_of(feed), feed
 
     def index(self, ranks: Ranks) -> dict[str, Any]:
-        step, timeline, feed = self.next_step, self.plan._timeline, self.plan._feed
+        """The contents of checkpoint.json."""
+        step, timeline = self.next_step, self.feed.timeline
         return {
             "step": step,
             "samples": timeline.samples_before(step),
             "epochs": timeline.epochs_touched(step),
-            "stopped": self.for_good,
-            "reason": self.reason,
+            "stopped": self.lifecycle.stopped_itself,
+            "reason": self.lifecycle.reason,
             "ranks": ranks.size,
             "entries": list(self.state),
             "kept": self._originals.kept(self.state),
@@ -58,7 +63,7 @@ class RunState:
             "rules": deepcopy(self.rules),
             "clock": self.clock.saved(),
             "script": self._script,
-            "stream": feed.findings(step) if isinstance(feed, StreamFeed) else [],
+            "stream": self.feed.learned(step),
         }
 
     def load(self, checkpoint: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool) -> None:
@@ -72,12 +77,7 @@ class RunState:
         self.clock = Clock(**index["clock"])
         self.settings.knobs = index["knobs"]
         self.settings.apply(index["settings"])
-        if isinstance(self.plan._feed, StreamFeed):
-            self.plan._feed.recall(index["stream"])
-        if self.next_step == self.plan._timeline.total_steps:
-            self.status = "finished"
-        elif index["stopped"] and not reopen:
-            self.status, self.reason, self.for_good = "stopped", index["reason"], True
+        self.follow(self.feed.knowing(index["stream"]))
 
     def _load_state(self, path: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool) -> None:
         if absent := [name for name in index["entries"] if name not in self.state]:

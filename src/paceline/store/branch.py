@@ -54,7 +54,7 @@ def _copy_until(source: Folder, target: Folder, step: int) -> int:
     checkpoint, index = found
     checkpoints.duplicate(checkpoint.path, checkpoints.path_for(target, checkpoint.step), index)
     for named in (each for each in saved if each.name and each.step <= checkpoint.step):
-        with suppress(ValueError):  # it is damaged, and the fork does not depend on it
+        with suppress(ValueError):  # it is corrupt, and the fork does not depend on it
             copy = checkpoints.path_for(target, named.step, named.name)
             checkpoints.duplicate(named.path, copy, checkpoints.verify(named.path))
     _copy_metrics(source, target, checkpoint.step)
@@ -62,8 +62,8 @@ def _copy_until(source: Folder, target: Folder, step: int) -> int:
 
 
 def _copy_metrics(source: Folder, target: Folder, stop: int) -> None:
-    from paceline.store.columns import Cache  # here, so that commands do not wait for NumPy
+    from paceline.store.metrics_log import MetricsLog  # here, so that commands need no NumPy
 
-    writer, cache = metrics.Writer(target.metrics, 0), Cache(target, 0)
+    log = MetricsLog(target, 0)
     for rows in metrics.read(source.metrics):
-        cache.add(writer.append([row for row in rows if row["step"] < stop]))
+        log.append([row for row in rows if row["step"] < stop])

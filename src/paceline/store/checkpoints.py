@@ -16,7 +16,7 @@ from paceline.store.files import read_json, sync
 from paceline.store.folder import Folder
 
 INDEX = "checkpoint.json"
-_DAMAGED = "DAMAGED"  # marks a checkpoint that was passed over, so that it is never pruned
+_DAMAGED = "DAMAGED"  # marks a checkpoint that is corrupt, so that it is never pruned
 _REPLACED = ".replaced-"
 
 
@@ -46,7 +46,7 @@ def check_name(name: Any) -> None:
 
 
 def listed(folder: Folder) -> list[Checkpoint]:
-    """All checkpoints and snapshots, newest first, whole or not."""
+    """All checkpoints and snapshots, newest first, corrupt ones too."""
     found = []
     for parent in (folder.checkpoints, folder.snapshots):
         for path in parent.iterdir() if parent.is_dir() else ():
@@ -62,10 +62,10 @@ def listed(folder: Folder) -> list[Checkpoint]:
 
 
 def verify(path: Path) -> dict[str, Any]:
-    """The index of a whole checkpoint. A ValueError says what is wrong with any other."""
+    """The index of a valid checkpoint. A ValueError says what is wrong with any other."""
     index = read_json(path / INDEX)
     if index.pop("crc32", None) != _index_checksum(index):
-        raise ValueError(f"{INDEX} is missing or damaged")
+        raise ValueError(f"{INDEX} is missing or corrupt")
     for name, checksum in index["files"].items():
         if not (path / name).is_file():
             raise ValueError(f"{name} is missing")
@@ -75,24 +75,26 @@ def verify(path: Path) -> dict[str, Any]:
 
 
 def newest_valid(candidates: Iterable[Checkpoint]) -> tuple[Checkpoint, dict[str, Any]] | None:
-    """The first whole one and its index, or None if there are none. If all are damaged, raise."""
+    """The first valid one and its index, or None if there are none. If all are corrupt, raise."""
     faults = []
     for checkpoint in candidates:
         try:
             index = verify(checkpoint.path)
         except ValueError as fault:
-            faults.append(f"{checkpoint.path} is damaged: {fault}")
+            faults.append(f"{checkpoint.path} is corrupt: {fault}")
             continue
         for text in faults:
             warnings.warn(f"{text}; using step {checkpoint.step} instead", stacklevel=1)
         return checkpoint, index
     if faults:
-        raise ValueError("no checkpoint is whole, and nothing was changed:\n" + "\n".join(faults))
+        raise ValueError(
+            "every checkpoint is corrupt, and nothing was changed:\n" + "\n".join(faults)
+        )
     return None
 
 
 def tidy(folder: Folder, resumed: Checkpoint | None) -> None:
-    """Clear what a kill left half done, and mark the checkpoints that were passed over."""
+    """Clear what a kill left half done, and mark the checkpoints that were found corrupt."""
     for checkpoint in listed(folder):
         if resumed is None or checkpoint == resumed:
             break
@@ -140,14 +142,14 @@ def duplicate(source: Path, target: Path, index: dict[str, Any]) -> None:
 
 
 def prune(folder: Folder, keep: int) -> None:
-    """Remove all but the newest `keep`. Snapshots and damaged ones stay, and do not count."""
+    """Remove all but the newest `keep`. Snapshots and corrupt ones stay, and do not count."""
     plain = [c for c in listed(folder) if not c.snapshot and not (c.path / _DAMAGED).exists()]
     for checkpoint in plain[keep:]:
         _remove(checkpoint.path)
 
 
 def _remove(path: Path) -> None:
-    """Renamed first, so that a kill halfway leaves nothing that looks like a damaged checkpoint."""
+    """Renamed first, so that a kill halfway leaves nothing that looks like a corrupt checkpoint."""
     with suppress(FileNotFoundError):
         shutil.rmtree(path.rename(path.with_name(f".pruned-{os.urandom(4).hex()}")))
 

@@ -53,7 +53,7 @@ def _joined(stretches: Iterable[Columns]) -> Columns:
 
 
 class Cache:
-    """Writes blocks, after taking back those that a run from step `start` could change."""
+    """Writes blocks, after deleting those that a run from step `start` could change."""
 
     def __init__(self, folder: Folder, start: int) -> None:
         self._folder = folder
@@ -92,7 +92,7 @@ def _save(path: Path, columns: Columns) -> None:
 
 
 def _load(path: Path) -> Columns | None:
-    """None for a block that is half written or damaged, which the zip's own checksums show."""
+    """None for a block that is half written or corrupt, which the zip's own checksums show."""
     with suppress(Exception), open(path, "rb") as file, np.load(file) as block:
         counts = json.loads(block["counts"].item())
         cuts = np.cumsum(list(counts.values()))[:-1]

@@ -18,9 +18,9 @@ _LARGEST = 2**16  # bytes in a command
 class SentCommand:
     """One command, from the sender's side."""
 
-    def __init__(self, mailbox: Path, token: str, command: str, arguments: dict[str, Any]) -> None:
-        self._path = mailbox / f"{time.time_ns():020d}-{os.urandom(6).hex()}.command"
-        mailbox.mkdir(exist_ok=True)
+    def __init__(self, folder: Path, token: str, command: str, arguments: dict[str, Any]) -> None:
+        self._path = folder / f"{time.time_ns():020d}-{os.urandom(6).hex()}.command"
+        folder.mkdir(exist_ok=True)
         write_json(self._path, {"to": token, "command": command, "arguments": arguments})
 
     def answer(self) -> dict[str, Any]:
@@ -31,7 +31,7 @@ class SentCommand:
         return answer
 
     def withdraw(self) -> bool:
-        """Take it back. False means that the run has it already."""
+        """Cancel it. False means that the run has it already."""
         try:
             self._path.unlink()
         except FileNotFoundError:
@@ -59,20 +59,20 @@ class CommandDir:
             path = self._path / name
             try:
                 with open(path.rename(path.with_suffix(".taken")), "rb") as file:
-                    letter = json.loads(file.read(_LARGEST))
-                if letter["to"] != self._token:
+                    sent = json.loads(file.read(_LARGEST))
+                if sent["to"] != self._token:
                     self.answer(path.stem, refused="it was sent to an earlier process")
                 else:
-                    taken.append((path.stem, str(letter["command"]), dict(letter["arguments"])))
+                    taken.append((path.stem, str(sent["command"]), dict(sent["arguments"])))
             except FileNotFoundError:
                 continue  # withdrawn just now
             except (OSError, ValueError, KeyError, TypeError, RecursionError):
                 self.answer(path.stem, refused=f"it is malformed, or over {_LARGEST} bytes")
         return taken
 
-    def answer(self, letter: str, **answer: Any) -> None:
+    def answer(self, id: str, **answer: Any) -> None:
         """Whatever is wrong with a command's files, training goes on."""
-        taken, reply = self._path / f"{letter}.taken", self._path / f"{letter}.answer"
+        taken, reply = self._path / f"{id}.taken", self._path / f"{id}.answer"
         try:
             write_json(reply, answer)
             taken.unlink()

@@ -20,7 +20,7 @@ class Status:
     """How a run stands.
 
     `status` is "running", "paused", "finished", "stopped", "interrupted" or "failed"; "dead" if its
-    process vanished without a word; or "new" if none has started in this fork or replay.
+    process was killed; or "new" if none has started in this fork or replay.
     """
 
     status: str
@@ -47,6 +47,10 @@ class Control:
 
     Commands wait for the run's answer, and return the step at which they took effect. They raise
     ValueError if refused, RuntimeError if no run is live, and TimeoutError after `timeout` seconds.
+
+    Args:
+        path: The run's folder.
+        timeout: How many seconds a command waits for the current step to finish.
 
     >>> with Run("runs/seen", Plan(torch.arange(6), batch_size=2), {}) as run:
     ...     for step in run:
@@ -82,13 +86,13 @@ class Control:
         return self._send("snapshot", {"name": name})
 
     def set(self, /, **values: Any) -> int:
-        """Change `lr`, `lr_scale`, `weight_decay` or knobs. None lifts an earlier setting."""
+        """Change `lr`, `lr_scale`, `weight_decay` or knobs. Pass None to remove an override."""
         plain = {key: v.item() if hasattr(v, "item") else v for key, v in values.items()}
         return self._send("set", plain)
 
     def status(self) -> Status:
         """How the run stands, as of its last report: at most half a second and one step ago."""
-        return self._look()[0]
+        return self._status_and_token()[0]
 
     def metrics(self, since: int = 0) -> list[dict[str, Any]]:
         """The logged rows from step `since` on."""
@@ -121,7 +125,7 @@ class Control:
         self._folder.read_manifest()
         spreadsheet.write(self._folder.metrics, file)
 
-    def _look(self) -> tuple[Status, str | None]:
+    def _status_and_token(self) -> tuple[Status, str | None]:
         """The status, and the token of the live process if there is one."""
         total_steps = self._folder.read_manifest()["plan"]["steps"]
         # The lock is looked at on both sides of the report, as the run may start or end between.
@@ -141,23 +145,23 @@ class Control:
         return status, holder.get("token") if holder and status.status in LIVE else None
 
     def _send(self, command: str, arguments: dict[str, Any]) -> int:
-        status, token = self._look()
+        status, token = self._status_and_token()
         if token is None:
             raise RuntimeError(f"cannot {command}: the run in {self.path} is {_gone(status)}")
-        letter = SentCommand(self._folder.commands, token, command, arguments)
+        sent = SentCommand(self._folder.commands, token, command, arguments)
         deadline = time.monotonic() + self._timeout
         try:
             while True:
                 alive = (lock.holder(self._folder) or {}).get("token") == token
-                if answer := letter.answer():
+                if answer := sent.answer():
                     break
                 if not alive:
                     raise RuntimeError(
                         f"the run in {self.path} did not answer: it is {_gone(self.status())}"
                     )
                 # Once the run has taken a command it will be carried out, so see it through.
-                if time.monotonic() > deadline and letter.withdraw():
-                    if answer := letter.answer():
+                if time.monotonic() > deadline and sent.withdraw():
+                    if answer := sent.answer():
                         break
                     raise TimeoutError(
                         f"the run in {self.path} did not finish a step within {self._timeout:g} s; "
@@ -165,7 +169,7 @@ class Control:
                     )
                 time.sleep(_POLL)
         finally:
-            letter.withdraw()
+            sent.withdraw()
         if "refused" in answer:
             raise ValueError(f"{command} was refused: {answer['refused']}")
         if "step" not in answer:
@@ -178,5 +182,5 @@ class Control:
 
 def _gone(status: Status) -> str:
     if status.status in LIVE:
-        return "in the hands of a new process"
+        return "now run by another process"
     return f"{status.status} at step {status.next_step}, and not running"

@@ -86,11 +86,11 @@ class Folder:
         try:
             manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
             newer = manifest["format"] > FORMAT
-            whole = newer or {"plan", "epochs", "versions"} <= manifest.keys()
+            valid = newer or {"plan", "epochs", "versions"} <= manifest.keys()
         except (ValueError, KeyError, TypeError):
-            whole = False
-        if not whole:
-            raise ValueError(f"{self.manifest} is damaged, or was not written by paceline")
+            valid = False
+        if not valid:
+            raise ValueError(f"{self.manifest} is corrupt, or was not written by paceline")
         if newer:
             raise ValueError(
                 f"{self.path} has format {manifest['format']}, which is newer than format {FORMAT} "

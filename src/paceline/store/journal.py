@@ -14,20 +14,20 @@ FIELDS = ("lr", "lr_scale", "weight_decay")  # what can be set on an optimizer
 
 
 def read(path: Path) -> list[Entry]:
-    """Every entry. A torn last line was never acknowledged, so it does not count."""
+    """Every entry. An incomplete last line was never acknowledged, so it does not count."""
     entries = []
-    for number, line in enumerate(_whole_lines(path).splitlines(), 1):
+    for number, line in enumerate(_complete_lines(path).splitlines(), 1):
         try:
             if line.strip():
                 entries.append(json.loads(line))
         except ValueError:
             raise ValueError(
-                f"line {number} of {path} is damaged; mend it, or delete it if it was no setting"
+                f"line {number} of {path} is corrupt; repair it, or delete it if it was no setting"
             ) from None
     return entries
 
 
-def _whole_lines(path: Path) -> bytes:
+def _complete_lines(path: Path) -> bytes:
     data = path.read_bytes() if path.exists() else b""
     return data[: data.rfind(b"\n") + 1]
 
@@ -37,7 +37,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._size = len(_whole_lines(path))
+        self._size = len(_complete_lines(path))
 
     def add(self, step: int, event: str, **details: Any) -> None:
         self.extend([{"step": step, "event": event, **details, "time": round(time.time(), 3)}])

@@ -15,7 +15,7 @@ _CHUNK = 2**16  # bytes; its rows fit the processor's cache, and larger ones par
 
 
 def read(path: Path, since: int = 0) -> Iterator[list[Row]]:
-    """The rows from step `since` on, a chunk at a time. A torn last line is left out."""
+    """The rows from step `since` on, a chunk at a time. An incomplete last line is left out."""
     if not path.exists():
         return
     with open(path, "rb") as file:
@@ -27,7 +27,7 @@ def read(path: Path, since: int = 0) -> Iterator[list[Row]]:
             except ValueError:
                 rows = [_row(line) for line in lines.splitlines(keepends=True) if line.strip()]
                 if None in rows:
-                    warnings.warn(f"{path} has damaged lines, which are left out", stacklevel=1)
+                    warnings.warn(f"{path} has corrupt lines, which are left out", stacklevel=1)
                 yield [row for row in rows if row]
             if len(lines) < len(chunk):
                 return  # the rest of that line may arrive meanwhile, and is no row by itself
@@ -43,7 +43,7 @@ def _parse(text: bytes) -> Any:
 def _lines(rows: list[Row]) -> bytes:
     from pydantic_core import to_json
 
-    # One call for all rows. Quotes in names are escaped, so this text is always a seam.
+    # One call for all rows. Quotes in names are escaped, so this text is always between two rows.
     return to_json(rows, ensure_ascii=True)[1:-1].replace(b'},{"step":', b'}\n{"step":') + b"\n"
 
 
@@ -55,7 +55,7 @@ def _row(line: bytes) -> Row | None:
 
 
 def offset_of(file: IO[bytes], step: int) -> int:
-    """Where the last whole row before this step ends, by bisection over the file's bytes."""
+    """Where the last complete row before this step ends, by bisection over the file's bytes."""
     return _last_before(file, step)[1]
 
 
@@ -86,7 +86,7 @@ def extend(rows: list[Row], more: list[Row]) -> list[Row]:
 
 
 class Writer:
-    """Appends rows, after taking back those from step `start` on."""
+    """Appends rows, after truncating the file from step `start` on."""
 
     def __init__(self, path: Path, start: int) -> None:
         self._path = path

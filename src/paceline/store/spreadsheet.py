@@ -16,7 +16,7 @@ _TAIL = 2**16  # bytes in which the last two rows are looked for
 
 
 class _End(NamedTuple):
-    """How a CSV file ends. Its last row may be torn or outdated, so it is always written again."""
+    """How a CSV file ends. Its last row may be incomplete or outdated, so it is always written again."""
 
     header: list[str]
     line: str  # the row before the last
@@ -41,7 +41,7 @@ def refresh(source: Path, target: Path) -> None:
 
 
 def forget_from(target: Path, step: int) -> None:
-    """The rows from this step on are taken back, so a file that has them cannot be extended."""
+    """The rows from this step on are truncated, so a file that has them cannot be extended."""
     if (end := _end_of(target)) and end.last_step >= step:
         target.unlink()
 

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 
+ENDLESS = 2**61  # more steps, epochs or samples than any plan has
+
 
 def integer(name: str, value: Any, least: int | None = 1) -> int:
     """`value` as a Python int of at least `least`."""
@@ -20,24 +22,33 @@ def integer(name: str, value: Any, least: int | None = 1) -> int:
     return number
 
 
-def by_epoch(name: str, setting: Any) -> Callable[[int], Any]:
-    """One value, a list whose last entry stays in force or a function, as a function."""
-    if callable(setting):
-        return setting  # type: ignore[no-any-return]
-    if hasattr(setting, "tolist"):
-        setting = setting.tolist()
-    entries = tuple(setting) if isinstance(setting, list | tuple | range) else (setting,)
-    if not entries:
-        raise ValueError(f"{name} is an empty list; give it an entry for epoch 0 at least")
-    return _Listed(entries).at
+def within(unit: str, value: Any, count: int) -> int:
+    """`value` as the number of one of a plan's `count` steps or epochs."""
+    number = integer(unit, value, least=None)
+    if not 0 <= number < count:
+        raise IndexError(f"there is no {unit} {number}; the plan has {unit}s 0 to {count - 1}")
+    return number
 
 
-class _Listed:
-    def __init__(self, entries: tuple[Any, ...]) -> None:
-        self._entries = entries
+class ByEpoch:
+    """A setting as a function of the epoch: one value, a list by epoch, or a function already."""
 
-    def at(self, epoch: int) -> Any:
-        return self._entries[min(epoch, len(self._entries) - 1)]
+    def __init__(self, name: str, setting: Any) -> None:
+        self.function: Callable[[int], Any] | None = setting if callable(setting) else None
+        if self.function is None and hasattr(setting, "tolist"):
+            setting = setting.tolist()
+        self._entries = tuple(setting) if isinstance(setting, list | tuple | range) else (setting,)
+        if not self._entries:
+            raise ValueError(f"{name} is an empty list; give it an entry for epoch 0 at least")
+
+    def __call__(self, epoch: int) -> Any:
+        if self.function is not None:
+            return self.function(epoch)
+        return self._entries[min(epoch, len(self._entries) - 1)]  # the last entry stays in force
+
+    def is_steady(self, epoch: int) -> bool:
+        """Whether it is sure to be the same in this epoch and all later ones."""
+        return self.function is None and epoch >= len(self._entries) - 1
 
 
 def vector(name: str, values: Any) -> NDArray[Any]:
@@ -51,11 +62,11 @@ def vector(name: str, values: Any) -> NDArray[Any]:
 
 
 def naturals(name: str, values: Any) -> Indices:
-    """A flat list of whole numbers, none negative."""
+    """A flat list of integers, none negative."""
     array = vector(name, values)
     if array.dtype.kind not in "iu":
         hint = "; np.flatnonzero turns a mask into indices" if array.dtype.kind == "b" else ""
-        raise TypeError(f"{name} holds {array.dtype} values; it must hold whole numbers{hint}")
+        raise TypeError(f"{name} holds {array.dtype} values; it must hold integers{hint}")
     if array.min() < 0:
         place = int(array.argmin())
         raise ValueError(f"{name}[{place}] is {array[place]}; it must not be negative")

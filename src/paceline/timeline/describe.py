@@ -2,57 +2,59 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, TypeVar
 
-from paceline.timeline.counts import Epoch, Timeline
 from paceline.timeline.intervals import Interval
+from paceline.timeline.timeline import Epoch, Timeline
 
 T = TypeVar("T")
 
 _MOST_ROWS = 40
 _MOST_TERMS = 8
 _MOST_FIRINGS = 4
+_MOST_SIZES = 4
 
 
-def fold(values: Iterable[T]) -> list[tuple[range, T]]:
-    """Each run of equal values once, with the places that it covers."""
-    runs, start = [], 0
-    for value, group in groupby(values):
-        stop = start + sum(1 for _ in group)
-        runs.append((range(start, stop), value))
+def fold(runs: Iterable[tuple[int, T]]) -> list[tuple[range, T]]:
+    """From (count, value) pairs, each run of equal values once, with the places that it covers."""
+    folded, start = [], 0
+    for value, group in groupby(runs, key=itemgetter(1)):
+        stop = start + sum(count for count, _ in group)
+        folded.append((range(start, stop), value))
         start = stop
-    return runs
+    return folded
 
 
 def outline(timeline: Timeline) -> list[dict[str, Any]]:
     """The epochs as plain data, for programs that draw the plan without loading it."""
-    if timeline.provisional:
+    if not timeline.exact:
         return []
-    rows = fold((e.steps, e.samples, e.batch_size or None) for e in timeline.epochs)
+    rows = fold((n, (e.steps, e.samples, e.batch_sizes[-1])) for n, e in timeline.equal_epochs())
     return [
-        {"epochs": len(epochs), "steps": steps, "samples": samples, "batch_size": batch_size}
-        for epochs, (steps, samples, batch_size) in rows
+        {"epochs": len(epochs), "steps": steps, "samples": samples, "batch_size": size or None}
+        for epochs, (steps, samples, size) in rows
     ]
 
 
 def describe(timeline: Timeline, intervals: Mapping[str, Interval]) -> str:
     """A headline and a table. Firings are listed by their step in the epoch."""
-    if timeline.provisional:
-        bounds = {"epochs": timeline.limits.epochs, "steps": timeline.limits.steps}
+    if not timeline.exact:
+        bounds = {unit: getattr(timeline.limits, unit) for unit in ("epochs", "steps", "samples")}
         most = " or ".join(f"{count:,} {unit}" for unit, count in bounds.items() if count)
         lines = [f"a stream of unknown length: {most}"]
         return "\n".join(lines + [f"{name}: {interval}" for name, interval in intervals.items()])
 
     counted = {name: each for name, each in intervals.items() if each._unit != "seconds"}
-    columns = [_firings_by_epoch(interval, timeline) for interval in counted.values()]
+    each_epoch = ((1, timeline.epoch(number)) for number in range(timeline.epochs))
     rows = fold(
-        (f"{epoch.samples:,}", _batch_size(epoch), f"{epoch.steps:,}", *firings)
-        for epoch, *firings in zip(timeline.epochs, *columns, strict=True)
+        (count, _cells(epoch, counted.values(), timeline))
+        for count, epoch in (each_epoch if counted else timeline.equal_epochs())
     )
     table = [["epoch", "samples", "batch size", "steps", "step numbers"]]
     table[0] += [f"{name} ({interval})" for name, interval in counted.items()]
     for epochs, cells in rows if len(rows) <= _MOST_ROWS else rows[: _MOST_ROWS - 1] + rows[-1:]:
-        first, last = timeline.epochs[epochs[0]], timeline.epochs[epochs[-1]]
+        first, last = timeline.epoch(epochs[0]), timeline.epoch(epochs[-1])
         steps = _span(first.first_step, last.first_step + last.steps - 1)
         table.append([_span(epochs[0], epochs[-1]), *cells[:3], steps, *cells[3:]])
     if len(rows) > _MOST_ROWS:
@@ -67,25 +69,23 @@ def describe(timeline: Timeline, intervals: Mapping[str, Interval]) -> str:
 
 
 def _headline(timeline: Timeline) -> str:
-    sizes = [epoch.size for epoch in timeline.epochs]
+    sizes = [segment.size for segment in timeline.segments]
     terms = []
-    for epochs, steps in fold(epoch.steps for epoch in timeline.epochs):
+    for epochs, steps in fold((count, epoch.steps) for count, epoch in timeline.equal_epochs()):
         terms += (
             [f"{steps:,}"] * len(epochs) if len(epochs) < 4 else [f"{len(epochs):,} x {steps:,}"]
         )
-    sums = f"{' + '.join(terms)} = " if len(sizes) > 1 and len(terms) <= _MOST_TERMS else ""
+    sums = f"{' + '.join(terms)} = " if timeline.epochs > 1 and len(terms) <= _MOST_TERMS else ""
     unit = "step" if timeline.total_steps == 1 else "steps"
     return f"{_span(min(sizes), max(sizes))} samples: {sums}{timeline.total_steps:,} {unit}"
 
 
-def _batch_size(epoch: Epoch) -> str:
-    if epoch.bounds is None:
-        return f"{epoch.batch_size:,}"
-    return f"~{epoch.samples / epoch.steps:,.0f}"
-
-
-def _firings_by_epoch(interval: Interval, timeline: Timeline) -> list[str]:
-    return [_firings(interval, timeline, epoch) for epoch in timeline.epochs]
+def _cells(epoch: Epoch, intervals: Iterable[Interval], timeline: Timeline) -> tuple[str, ...]:
+    sizes = [f"{n:,}" if n else f"~{epoch.samples / epoch.steps:,.0f}" for n in epoch.batch_sizes]
+    if len(sizes) > _MOST_SIZES:
+        sizes[1:-1] = ["..."]
+    firings = (_firings(interval, timeline, epoch) for interval in intervals)
+    return f"{epoch.samples:,}", " > ".join(sizes), f"{epoch.steps:,}", *firings
 
 
 def _firings(interval: Interval, timeline: Timeline, epoch: Epoch) -> str:

@@ -4,9 +4,14 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from paceline.timeline import shuffle
+from paceline.timeline.describe import fold
+from paceline.timeline.segments import ByStep
+from paceline.timeline.timeline import Timeline
+
 Fingerprint = dict[str, Any]
 
-_WHOLE_PLAN = ("seed", "shuffle_version", "drop_last", "span_epochs")
+_SETTINGS = ("seed", "shuffle_version", "drop_last", "span_epochs")
 
 
 class PlanChanged(ValueError):
@@ -22,9 +27,42 @@ class PlanChanged(ValueError):
     """
 
 
+def fingerprint_of(timeline: Timeline, seed: int) -> Fingerprint:
+    """All that decides which samples the steps hold, as plain data. It is part of the format."""
+    limits = timeline.limits
+    # Of a stream that is bounded by steps alone, only the first epoch is sure to come.
+    epochs = timeline.epochs if timeline.exact else limits.epochs or 1
+    return {
+        "seed": seed,
+        "shuffle_version": shuffle.VERSION,
+        "drop_last": limits.drop_last,
+        "span_epochs": limits.span_epochs,
+        "epochs": epochs if timeline.exact else limits.epochs,
+        "steps": timeline.total_steps if timeline.exact else limits.steps,
+        "by_epoch": [{"epochs": len(span), **row} for span, row in fold(_rows(timeline, epochs))],
+    }
+
+
+def _rows(timeline: Timeline, epochs: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number in range(epochs):
+        shape = timeline.shape_of(number)
+        size, cap = shape.batch_size, shape.max_steps
+        row = {
+            "batch_size": repr(size) if isinstance(size, ByStep) else size and int(size),
+            "max_steps_per_epoch": cap and int(cap),
+            "data size": shape.population,
+            "sampler": str(shape.sampler),
+        }
+        yield epochs - number if shape.steady else 1, row
+        if shape.steady:
+            return
+
+
 def difference(old: Fingerprint, new: Fingerprint, epochs: int | None = None) -> str | None:
     """The first setting that differs, in words. `epochs` looks only at so many epochs."""
-    for name in _WHOLE_PLAN:
+    if old == new:
+        return None
+    for name in _SETTINGS:
         if old[name] != new[name]:
             return f"{name} was {old[name]} and is now {new[name]}"
     pairs = zip(_by_epoch(old), _by_epoch(new), strict=False)

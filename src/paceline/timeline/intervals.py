@@ -11,14 +11,15 @@ from itertools import islice
 from numbers import Rational, Real
 from typing import Any, Literal, Protocol
 
-from paceline.timeline.checks import integer
-from paceline.timeline.counts import ENDLESS, UNKNOWN_LENGTH, Limits, Shape, Timeline
+from paceline.timeline.checks import ENDLESS, integer
+from paceline.timeline.segments import Limits, Shape
+from paceline.timeline.timeline import UNKNOWN_LENGTH, Timeline
 
 Unit = Literal["steps", "epochs", "samples", "seconds"]
 
 
 class Planned(Protocol):
-    """A `Plan`, as far as this floor can see."""
+    """A `Plan`, as far as this layer can see."""
 
     @property
     def _timeline(self) -> Timeline: ...
@@ -93,9 +94,7 @@ class Interval:
             raise ValueError(f'"{self}" depends on the clock; only step.due in a Run can tell')
         if plan is None:
             raise ValueError(f'"{self}" is counted in {self._unit}; pass the plan too')
-        if plan._timeline.provisional:
-            raise ValueError(f'"{self}" cannot be counted ahead: {UNKNOWN_LENGTH}')
-        return plan._timeline
+        return plan._timeline.counted(f'when "{self}" fires')
 
     @cached_property
     def _text(self) -> str:
@@ -112,13 +111,12 @@ class Interval:
             return timeline.samples_before(done) * below // above
         if self._unit == "steps":
             return bisect_left(self._marks, done) if self._marks else done * below // above
-        if timeline.provisional and below != 1:
+        if below != 1 and not timeline.exact:
             raise ValueError(f'"{self}" needs the steps in an epoch, and {UNKNOWN_LENGTH}')
-        number, index = timeline.locate(done)
-        steps = timeline.epochs[number].steps
+        finished, per_epoch = timeline.epochs_finished(done)
         if self._marks:
-            return bisect_left(self._marks, number + index // steps)
-        return (number * steps + index) * below // (steps * above)
+            return bisect_left(self._marks, finished // per_epoch)
+        return finished * below // (per_epoch * above)
 
     def _fires(self, step: int, timeline: Timeline) -> bool:
         if self._unit == "steps" and not (self._marks or self._limit):
@@ -169,6 +167,11 @@ def every(
 ) -> Interval:
     """Due each time so many steps, epochs, samples or seconds have passed, `limit` times at most.
 
+    Args:
+        steps, epochs, samples, seconds: The period. Give exactly one; it may be a fraction.
+            Samples are counted over all ranks, and seconds only while training.
+        limit: Fire only the first so many times.
+
     >>> every(steps=2.5).steps(Plan(torch.arange(13), batch_size=1))
     [2, 4, 7, 9, 12]
     """
@@ -178,6 +181,10 @@ def every(
 
 def per_epoch(times: float | Fraction, *, limit: int | None = None) -> Interval:
     """Due so many times in each epoch, however long it is, and always on its last step.
+
+    Args:
+        times: How often in an epoch.
+        limit: Fire only the first so many times.
 
     >>> per_epoch(4).steps(Plan(torch.arange(30), batch_size=[3, 5], epochs=2))
     [2, 4, 7, 9, 11, 12, 14, 15]
@@ -192,6 +199,10 @@ def at(
     limit: int | None = None,
 ) -> Interval:
     """Due on these steps, or on the last step of these epochs.
+
+    Args:
+        steps, epochs: One number or several, counted from 0. Give exactly one of the two.
+        limit: Fire only the first so many times.
 
     >>> at(epochs=[0, 2]).steps(Plan(torch.arange(10), batch_size=1, epochs=3))
     [9, 29]

@@ -106,6 +106,9 @@ _immutable = dataclass(frozen=True, init=False, repr=False, eq=False)
 class InOrder:
     """Every sample once, or every one of `indices`, in the order given.
 
+    Args:
+        indices: The dataset indices to use. By default, all.
+
     >>> Plan(torch.arange(9), batch_size=4, sampler=InOrder([7, 2, 5])).indices(0)
     array([7, 2, 5])
     """
@@ -128,6 +131,9 @@ class InOrder:
 @_immutable
 class Shuffle:
     """Every sample once, or every one of `indices`, in a new order each epoch.
+
+    Args:
+        indices: The dataset indices to use. By default, all.
 
     >>> plan = Plan(torch.arange(9), batch_size=4, sampler=Shuffle(range(4)))
     >>> sorted(plan.indices(0).tolist())
@@ -152,8 +158,12 @@ class Shuffle:
 class Weighted:
     """`samples` draws for each epoch, each with a chance in proportion to its weight.
 
-    Give a weight for each sample of the data, or for each of `indices`. `samples` defaults to the
-    number of candidates; without replacement, to the number whose weight is above zero.
+    Args:
+        weights: One for each sample of the data, or for each of `indices`. They need not sum to 1.
+        samples: The length of an epoch. By default the number of candidates or, without
+            replacement, the number whose weight is above zero.
+        replacement: Whether a sample can be drawn more than once in an epoch.
+        indices: The dataset indices to draw from. By default, all.
 
     >>> Plan(torch.arange(3), batch_size=4, sampler=Weighted([0, 0, 1], samples=4)).indices(0)
     array([2, 2, 2, 2])
@@ -161,9 +171,7 @@ class Weighted:
 
     _candidates: _Scored
     _samples: int
-    _totals: (
-        NDArray[np.float64] | None
-    )  # running sums of the weights, when drawing with replacement
+    _totals: NDArray[np.float64] | None  # running sums of the weights, with replacement
 
     def __init__(
         self,
@@ -223,6 +231,11 @@ class TokenBudget:
 
     Each epoch has other batches in another order, so their number can differ a little.
 
+    Args:
+        lengths: The length of each sample of the data, or of each of `indices`.
+        max_tokens: The most tokens in a padded global batch. The plan takes no `batch_size`.
+        indices: The dataset indices to use. By default, all.
+
     >>> lengths = [500] * 16 + [2000] * 4
     >>> Plan(torch.arange(20), sampler=TokenBudget(lengths, max_tokens=4000)).total_steps
     4
@@ -269,7 +282,7 @@ class TokenBudget:
 
 
 class Recorded:
-    """What a sampler from outside gave for one epoch: indices, or whole batches."""
+    """What a sampler from outside gave for one epoch: indices, or batches of them."""
 
     def __init__(self, given: list[Any]) -> None:
         self._bounds = None

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.timeline.checks import Indices, by_epoch, integer, naturals, vector
+from paceline.timeline.checks import ByEpoch, Indices, integer, naturals, vector
 from paceline.timeline.keys import key
 from paceline.timeline.samplers import InOrder, Shuffle, Weighted
 from paceline.timeline.shuffle import Permutation
@@ -16,7 +16,10 @@ Split = tuple[Indices, Indices]
 def holdout(n: int, validation: Any, *, seed: int = 0) -> Split:
     """Divide `range(n)` into train and validation indices, which cannot overlap.
 
-    `validation` is a share (a float), a count (an int) or the indices themselves.
+    Args:
+        n: The number of samples.
+        validation: A share (a float), a count (an int) or the indices themselves.
+        seed: Decides which samples are held out. It is independent of any plan's seed.
 
     >>> train, validation = holdout(10, 0.2)
     >>> len(train), len(validation)
@@ -47,6 +50,11 @@ def holdout(n: int, validation: Any, *, seed: int = 0) -> Split:
 def kfold(n: int, k: int, *, seed: int = 0) -> list[Split]:
     """`k` pairs of (train, validation) indices, at random. Each sample is validated once.
 
+    Args:
+        n: The number of samples.
+        k: The number of folds.
+        seed: Decides which fold each sample falls in.
+
     >>> [len(validation) for train, validation in kfold(25, 3)]
     [9, 8, 8]
     """
@@ -60,7 +68,10 @@ def kfold(n: int, k: int, *, seed: int = 0) -> list[Split]:
 class RotatingFolds:
     """Samplers by epoch for one model that moves through the folds, and round again.
 
-    With `weights`, one for each sample of the data, the training side is drawn by weight.
+    Args:
+        splits: Pairs of (train, validation) indices, as `kfold` or a scikit-learn splitter gives.
+        epochs_per_fold: How many epochs each fold is held out for.
+        weights: One for each sample of the data, to draw the training side by weight.
 
     >>> folds = RotatingFolds(kfold(25, 3), epochs_per_fold=2)
     >>> Plan(torch.arange(25), batch_size=8, epochs=folds.epochs, sampler=folds.train).total_steps
@@ -101,8 +112,11 @@ class RotatingFolds:
 class Tasks:
     """A labelled dataset as a sequence of tasks, each with classes of its own.
 
-    `classes_per_task` is a number, which takes the classes in sorted order, or the classes of each
-    task. `epochs_per_task` is a number, or a list by task.
+    Args:
+        labels: The class of each sample of the data.
+        classes_per_task: A number, which takes the classes in sorted order, or a list of classes
+            for each task.
+        epochs_per_task: A number, or a list by task.
 
     >>> tasks = Tasks([0, 1, 2, 3, 0, 3], classes_per_task=2, epochs_per_task=3)
     >>> len(tasks), tasks.epochs, tasks.task_of(4), tasks.classes(1), tasks.indices(1)
@@ -130,7 +144,7 @@ class Tasks:
                 raise ValueError(f"task {task} has class {missing[0]!r}, which no sample has")
         self._indices = [np.flatnonzero(np.isin(labels, classes)) for classes in self._classes]
         self._samplers = [Shuffle(indices) for indices in self._indices]
-        epochs = by_epoch("epochs_per_task", epochs_per_task)
+        epochs = ByEpoch("epochs_per_task", epochs_per_task)
         self._task_by_epoch = [
             task
             for task in range(len(self))

@@ -17,6 +17,16 @@ class Episodes:
     class by class. `query` has `queries` other samples of those classes, in the same order.
     `replay` has samples of the remaining classes, or unused ones if too few classes remain.
 
+    Args:
+        data: Arrays or a dataset, as for a `Plan`.
+        labels: The class of each sample.
+        ways: The number of classes in an episode.
+        shots: The number of support samples for each class.
+        queries: The number of query samples for each class.
+        replay: The number of samples from other classes.
+        length: The number of episodes in an epoch.
+        seed: Decides which samples the episodes hold.
+
     >>> x, y = torch.arange(40), torch.arange(40) // 4
     >>> episode = Episodes((x, y), y, ways=2, shots=3, queries=1, replay=5, length=100)[0]
     >>> {part: len(labels) for part, (_, labels) in episode.items()}

@@ -1,4 +1,4 @@
-"""Worker processes that make batches ahead of the loop, in order."""
+"""Worker processes that prefetch batches for the loop, in order."""
 
 import multiprocessing
 import pickle
@@ -15,20 +15,18 @@ from itertools import count
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.util import Finalize
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from paceline.data.collate import Allocate
 from paceline.data.reader import Reader
-from paceline.data.spec import BatchSpec
+from paceline.data.spec import BatchSpec, Slice
 from paceline.data.workers.transport import Slot, dumps, unpack
 from paceline.data.workers.worker import PARENTS_SIGNALS, serve
 
-T = TypeVar("T")
-
 TIMEOUT = 600.0  # seconds that the loop waits for one batch, by default
 
-_AHEAD = 2  # steps in the making, for each worker
+_PREFETCH = 2  # steps that each worker makes ahead, as DataLoader's prefetch_factor
 _SLOTS = 0 if sys.platform == "win32" else 8  # for each worker; one takes memory only once used
 _MOST_DEATHS = 3
 _MOST_SENT = 64 * 2**20  # forked workers get larger data sooner by being forked again
@@ -41,7 +39,7 @@ class WorkerTraceback(Exception):
 @dataclass(eq=False)
 class _Task:
     reader: Reader
-    jobs: list[BatchSpec]
+    specs: list[BatchSpec]
     worker: "_Worker"
     slot: int | None
     deaths: int = 0
@@ -49,7 +47,7 @@ class _Task:
     error: BaseException | None = None
 
     def __str__(self) -> str:
-        return "; ".join(map(str, self.jobs))
+        return "; ".join(map(str, self.specs))
 
 
 class _Worker:
@@ -130,48 +128,45 @@ class Pool:
             worker.tasks.clear()
         self._names.clear()
 
-    def map(
-        self,
-        reader: Reader,
-        work: Iterator[tuple[T, list[BatchSpec]]],
-        allocate: Allocate | None = None,
-    ) -> Iterator[tuple[T, list[Any]]]:
-        """Replace each item's jobs with their batches. `allocate` serves those read in place."""
+    def read(
+        self, reader: Reader, slices: Iterator[Slice], allocate: Allocate | None = None
+    ) -> Iterator[tuple[Slice, list[Any]]]:
+        """Each slice with its microbatches, in order. `allocate` serves those read in place."""
         if not self.size or reader.on_device:
-            return ((tag, [reader.read(job, allocate) for job in jobs]) for tag, jobs in work)
-        return self._prefetch(reader, work)
+            return ((s, [reader.read(spec, allocate) for spec in s.microbatches]) for s in slices)
+        return self._prefetch(reader, slices)
 
     def _prefetch(
-        self, reader: Reader, work: Iterator[tuple[T, list[BatchSpec]]]
-    ) -> Iterator[tuple[T, list[Any]]]:
-        queue: deque[tuple[T, _Task]] = deque()
+        self, reader: Reader, slices: Iterator[Slice]
+    ) -> Iterator[tuple[Slice, list[Any]]]:
+        queue: deque[tuple[Slice, _Task]] = deque()
         failure: Exception | None = None
         while True:
             try:
-                while failure is None and len(queue) <= _AHEAD * self.size:
-                    tag, jobs = next(work)
-                    queue.append((tag, self._submit(reader, jobs)))
+                while failure is None and len(queue) <= _PREFETCH * self.size:
+                    own = next(slices)
+                    queue.append((own, self._submit(reader, own.microbatches)))
             except Exception as error:  # it belongs to a later step, so it waits for its turn
                 failure = error
             if queue:
-                tag, task = queue.popleft()
-                yield tag, self._result(task)
+                own, task = queue.popleft()
+                yield own, self._result(task)
             elif failure is None or isinstance(failure, StopIteration):
                 return
             else:
                 raise failure
 
-    def _submit(self, reader: Reader, jobs: list[BatchSpec]) -> _Task:
+    def _submit(self, reader: Reader, specs: list[BatchSpec]) -> _Task:
         if reader not in self._names:
             self._introduce(reader)
         worker = min(self._workers, key=lambda worker: len(worker.tasks))
-        task = _Task(reader, jobs, worker, worker.free.pop() if worker.free else None)
+        task = _Task(reader, specs, worker, worker.free.pop() if worker.free else None)
         self._send(task)
         worker.tasks.append(task)
         return task
 
     def _send(self, task: _Task) -> None:
-        task.worker.send("task", (self._names[task.reader], task.slot, dumps(task.jobs)))
+        task.worker.send("task", (self._names[task.reader], task.slot, dumps(task.specs)))
 
     def _introduce(self, reader: Reader) -> None:
         """Give the workers a plan's data, and let them forget the plans that are gone."""
@@ -216,7 +211,7 @@ class Pool:
                 )
             started = time.monotonic()
             ready = wait([w.connection for w in self._workers if w.tasks], timeout=0.5)
-            # A job that was suspended (Ctrl-Z) must not count that time against its workers.
+            # A process that was suspended (Ctrl-Z) must not count that time against its workers.
             waited += min(time.monotonic() - started, 1.0)
             for worker in self._workers:
                 if worker.connection in ready:
@@ -237,7 +232,7 @@ class Pool:
         if made:
             slot = None if task.slot is None else worker.slots[task.slot]
             # A user who keeps batches keeps their slots. Before those run out, hand out copies.
-            task.batches = unpack(answer, slot, release, copy=len(worker.free) < _AHEAD)
+            task.batches = unpack(answer, slot, release, copy=len(worker.free) < _PREFETCH)
         else:
             release()
             error = task.error = pickle.loads(answer[0])

@@ -34,14 +34,14 @@ def serve(connection: Connection, readers: dict[int, Reader | bytes], slots: lis
         signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
-    inbox: SimpleQueue[bytes] = SimpleQueue()
-    threading.Thread(target=_listen, args=(connection, inbox, os.getppid()), daemon=True).start()
+    messages: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, messages, os.getppid()), daemon=True).start()
     torch.set_num_threads(1)
     threadpool_limits(1)
     _keep_freed_memory()
 
     while True:
-        kind, message = pickle.loads(inbox.get())
+        kind, message = pickle.loads(messages.get())
         if kind == "readers":
             readers = {name: readers.get(name, given) for name, given in message.items()}
         else:
@@ -57,14 +57,14 @@ def _keep_freed_memory() -> None:
 
 
 def _answer(
-    readers: dict[int, Any], slots: list[Slot], name: int, slot: int | None, jobs: bytes
+    readers: dict[int, Any], slots: list[Slot], name: int, slot: int | None, specs: bytes
 ) -> tuple[bool, Any]:
     try:
         if isinstance(readers[name], bytes):
             readers[name] = pickle.loads(readers[name])
         packer = Packer(None if slot is None else slots[slot])
         return True, packer.pack(
-            [readers[name].read(j, packer.allocate) for j in pickle.loads(jobs)]
+            [readers[name].read(spec, packer.allocate) for spec in pickle.loads(specs)]
         )
     except Exception as error:
         return False, (_portable(error), traceback.format_exc())
@@ -80,7 +80,7 @@ def _portable(error: Exception) -> bytes:
     return pickled
 
 
-def _listen(connection: Connection, inbox: SimpleQueue[bytes], parent: int) -> None:
+def _listen(connection: Connection, messages: SimpleQueue[bytes], parent: int) -> None:
     """Keep the parent's pipe drained, so that both never wait to write, and end when it does."""
     process = multiprocessing.parent_process()
     assert process is not None
@@ -91,6 +91,6 @@ def _listen(connection: Connection, inbox: SimpleQueue[bytes], parent: int) -> N
             if process.sentinel in ready:
                 break
             if ready:
-                inbox.put(connection.recv_bytes())
+                messages.put(connection.recv_bytes())
     finally:
         os._exit(0)

@@ -4,8 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from paceline.data.plan import Plan
-from paceline.timeline.counts import UNKNOWN_LENGTH
+from paceline.data.plan import Plan, feed_of
 
 
 def count_exactly(trainer: Trainer, plan: Plan) -> None:
@@ -34,16 +33,18 @@ class _Exact(Trainer):
 
 def _updates(trainer: Trainer, plan: Plan) -> int:
     limit, together = trainer.limit_train_batches, trainer.accumulate_grad_batches
-    if plan._timeline.provisional:
+    timeline = feed_of(plan).timeline
+    if not timeline.exact:
         counts = [] if trainer.max_steps == -1 else [trainer.max_steps]
-        limits = plan._timeline.limits
-        if limits.steps and not limits.epochs and together == 1:
-            counts.append(limits.steps)
-        if not counts:
-            raise ValueError(f"estimated_stepping_batches cannot be told: {UNKNOWN_LENGTH}")
-        return min(counts)
+        if timeline.known_steps and together == 1:
+            counts.append(timeline.known_steps)
+        if counts:
+            return min(counts)
     total = 0
-    for epoch in plan._timeline.epochs[: trainer.max_epochs]:
+    for number in range(timeline.counted("estimated_stepping_batches").epochs)[
+        : trainer.max_epochs
+    ]:
+        epoch = timeline.epoch(number)
         steps = min(epoch.steps, limit) if isinstance(limit, int) else int(epoch.steps * limit)
         total += -(-steps // together)  # an epoch's last batch always makes an update
     return total if trainer.max_steps == -1 else min(total, trainer.max_steps)

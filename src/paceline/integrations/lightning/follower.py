@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from paceline.data.plan import Plan
-from paceline.integrations.lightning.batches import last_epoch
+from paceline.data.feed import Feed
 from paceline.integrations.lightning.position import (
     Position,
     align_loggers,
@@ -19,10 +18,10 @@ from paceline.integrations.lightning.position import (
 class Follower(Callback):
     """Keeps the position, weighs this rank's loss, and ends training with the plan."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, feed: Feed) -> None:
         self.position = Position()
         self.weights: dict[int, float] = {}  # by the step's index in its epoch, where it is not 1
-        self._plan = plan
+        self.feed = feed
         self._weight = 1.0
         self._trainer: Trainer | None = None
 
@@ -33,8 +32,7 @@ class Follower(Callback):
         # It comes first, so that the position is current in whichever hook saves a checkpoint.
         trainer.callbacks = [self, *_others(trainer)]  # type: ignore[attr-defined]
         trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
-        timeline = self._plan._timeline
-        _end_by(trainer, timeline.limits.epochs if timeline.provisional else self._plan.epochs)
+        _end_by(trainer, self.feed.timeline.known_epochs or self.feed.timeline.limits.epochs)
 
     def stop_at_the_end(self, trainer: Trainer) -> None:
         """Let no further epoch begin if the plan is finished."""
@@ -79,12 +77,12 @@ class Follower(Callback):
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if stopped and not trainer.is_last_batch:
             return  # Lightning calls this hook wherever it stops, but the epoch is not over
-        position, timeline = self.position, self._plan._timeline
+        position, timeline = self.position, self.feed.timeline
         following = position.epoch + 1
         # Only reading shows in which epoch a stream of unknown length reaches the plan's end.
         ends_plan = (
-            timeline.epochs[position.epoch].first_step + position.step == timeline.total_steps
-            or last_epoch(self._plan, following) < following
+            timeline.epoch(position.epoch).first_step + position.step == timeline.total_steps
+            or self.feed.last_epoch(following) < following
         )
         self.position = Position(
             following, ends_plan=ends_plan, batches=position.batches, updates=position.updates

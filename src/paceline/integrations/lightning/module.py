@@ -5,8 +5,7 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
 
-from paceline.data.plan import Plan
-from paceline.data.sources.stream import StreamFeed
+from paceline.data.plan import Plan, feed_of
 from paceline.data.workers.pool import TIMEOUT, Pool
 from paceline.integrations.lightning.batches import Batches, EvaluationBatches, TrainingBatches
 from paceline.integrations.lightning.estimate import count_exactly
@@ -20,8 +19,11 @@ from paceline.timeline.fingerprint import PlanChanged, difference
 class PlanDataModule(LightningDataModule):
     """Makes a `Trainer` follow a plan, end with it, and resume with no batch lost or repeated.
 
-    A `validation` or `test` plan of several epochs keeps step with the training epochs, and its
-    last epoch stays in force. `workers` is the number of reading processes for each rank.
+    Args:
+        plan: The plan to train on.
+        validation, test: Plans to evaluate on. One of several epochs follows the training epochs,
+            and its last epoch stays in force.
+        workers: The number of processes that prefetch batches, for each rank.
 
     >>> import lightning
     >>> class Model(lightning.LightningModule):
@@ -49,15 +51,11 @@ class PlanDataModule(LightningDataModule):
     ) -> None:
         self._trainer: Trainer | None = None
         super().__init__()
-        for name, given in (("plan", plan), ("validation", validation), ("test", test)):
-            if not isinstance(given, Plan) and (given is not None or name == "plan"):
-                raise TypeError(
-                    f"{name} is a {type(given).__name__}; make it with Plan(data, batch_size=32)"
-                )
-        self._plan, self._validation, self._test = plan, validation, test
+        self._plan, self._follower = plan, Follower(feed_of(plan))
+        self._validation = None if validation is None else feed_of(validation, "validation")
+        self._test = None if test is None else feed_of(test, "test")
         self._workers = integer("workers", workers, least=0)
         self._pool: Pool | None = None  # made at first use, for ddp_spawn pickles the module
-        self._follower = Follower(plan)
         # Lightning tells that there is such data by whether the method is overridden.
         if validation is not None:
             self.val_dataloader = self._validation_batches  # type: ignore[method-assign]
@@ -86,7 +84,7 @@ class PlanDataModule(LightningDataModule):
     def train_dataloader(self) -> Batches:
         """This rank's batches for the rest of the epoch."""
         position = self._follower.position
-        batches = TrainingBatches(self._plan, position, self._shared_pool, *self._place())
+        batches = TrainingBatches(self._follower.feed, position, self._shared_pool, *self._place())
         if self.trainer is not None:
             seek(self.trainer, position)
             self._follower.stop_at_the_end(self.trainer)
@@ -95,22 +93,23 @@ class PlanDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the plan, and the plan's fingerprint, as plain values."""
-        position, feed = self._follower.position, self._plan._feed
-        lengths = []  # with them, a resume need not read a stream's earlier epochs again
-        if isinstance(feed, StreamFeed) and not position.ends_plan:
-            lengths = feed.findings(feed.timeline.epochs[position.epoch].first_step + 1)
-        return {"plan": self._plan._fingerprint(), "position": asdict(position), "lengths": lengths}
+        position, feed = self._follower.position, self._follower.feed
+        begun = 0 if position.ends_plan else feed.timeline.epoch(position.epoch).first_step + 1
+        return {
+            "plan": feed.fingerprint(),
+            "position": asdict(position),
+            "lengths": feed.learned(begun),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint. It raises `PlanChanged` if that was made under another plan."""
         if self.trainer is None or self.trainer.state.fn == "fit":
-            if change := difference(state_dict["plan"], self._plan._fingerprint()):
+            if change := difference(state_dict["plan"], self._follower.feed.fingerprint()):
                 raise PlanChanged(
                     f"the plan is not the one that this checkpoint was made with: {change}; "
                     "restore the plan, or take only the weights with load_from_checkpoint"
                 )
-            if isinstance(self._plan._feed, StreamFeed):
-                self._plan._feed.recall(state_dict["lengths"])
+            self._follower.feed = self._follower.feed.knowing(state_dict["lengths"])
         self._follower.position = Position(**state_dict["position"])
 
     def teardown(self, stage: str) -> None:
@@ -138,13 +137,13 @@ class PlanDataModule(LightningDataModule):
     def _test_batches(self) -> Batches:
         return self._evaluation_batches(self._test)
 
-    def _evaluation_batches(self, plan: Any) -> Batches:
+    def _evaluation_batches(self, feed: Any) -> Batches:
         position = self._follower.position
         epoch = position.epoch
         fitting = self.trainer is not None and self.trainer.state.fn == "fit"
         if epoch and not position.step and not fitting:
             epoch -= 1  # the model is that of the epoch which has just ended
-        return EvaluationBatches(plan, epoch, self._shared_pool, *self._place())
+        return EvaluationBatches(feed, epoch, self._shared_pool, *self._place())
 
     def _place(self) -> tuple[int, int]:
         """The rank and the number of ranks among which the data is divided."""

@@ -1,10 +1,11 @@
-"""Saving in the background, from a copy, one checkpoint at a time."""
+"""Asynchronous checkpointing: a thread writes a copy of the state, one checkpoint at a time."""
 
 import shutil
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paceline.run.checkpoint import codec
-from paceline.run.checkpoint.state import SAVING_THREAD, STATE_FILE, capture, rank_file
+from paceline.run.checkpoint.state import STATE_FILE, capture, rank_file
 from paceline.run.distributed.ranks import Ranks
 from paceline.store import checkpoints
 from paceline.store.files import sync
@@ -22,15 +23,14 @@ from paceline.store.folder import Folder
 class Saver:
     """Every rank copies its state. Rank 0 writes it, and the others only their shards."""
 
-    def __init__(
-        self, folder: Folder | None, ranks: Ranks, keep: int | None, saved: int | None
-    ) -> None:
-        self._folder, self._ranks, self._keep = folder, ranks, keep
+    def __init__(self, folder: Folder | None, ranks: Ranks, keep: int | None) -> None:
+        self.folder, self._ranks, self._keep = folder, ranks, keep
         self._encoder = codec.Encoder()
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._group: Any = None
-        self.saved = saved  # the newest step that is safely on disk
+        self.saved: int | None = None  # the newest step that is safely on disk
+        _savers.add(self)
 
     def save(
         self,
@@ -40,7 +40,7 @@ class Saver:
         then: Callable[[], None],
     ) -> None:
         """Start to save under each name, None being the step's own. A collective."""
-        if self._folder is None:
+        if self.folder is None:
             return
         self.wait()
         ranks, entries = self._ranks, capture(state)
@@ -60,9 +60,9 @@ class Saver:
                 # with those of the loop.
                 self._group = dist.new_group(backend="gloo")
         if shards or ranks.rank == 0:
-            targets = [checkpoints.path_for(self._folder, index["step"], name) for name in names]
-            work = (self._folder, files, shards, index, targets, then)
-            self._thread = threading.Thread(target=self._write, args=work, name=SAVING_THREAD)
+            targets = [checkpoints.path_for(self.folder, index["step"], name) for name in names]
+            work = (self.folder, files, shards, index, targets, then)
+            self._thread = threading.Thread(target=self._write, args=work, name="paceline-saver")
             self._thread.start()
 
     def check(self) -> None:
@@ -72,14 +72,17 @@ class Saver:
             raise failure
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
+        self.join()
         self.check()
+
+    def join(self) -> None:
+        """Wait for the save that is under way, and leave its failure for the run to raise."""
+        if self._thread is not None and self._thread.is_alive():
+            self._thread.join()
 
     def close(self) -> None:
         """Free the copy, once no save is under way."""
-        if self._thread is not None:
-            self._thread.join()
+        self.join()
         self._encoder = codec.Encoder()
         if self._group is not None and dist.is_initialized():
             dist.destroy_process_group(self._group)
@@ -121,6 +124,16 @@ class Saver:
                 error.filename = str(target)
             error.add_note(f"while saving {target}; the earlier checkpoints are kept")
             self._failure = error
+
+
+_savers: WeakSet[Saver] = WeakSet()
+
+
+def wait_for_saves(folder: Folder) -> None:
+    """Wait for whatever this process is saving into a folder."""
+    for saver in list(_savers):
+        if saver.folder is not None and saver.folder.path.resolve() == folder.path.resolve():
+            saver.join()
 
 
 def _torch_save(tree: Any, path: Path) -> None:

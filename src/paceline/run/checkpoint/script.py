@@ -36,15 +36,15 @@ def _lengths(name: str, scheduler: dict[str, Any]) -> dict[str, Any]:
 def warn_of_edits(
     script: dict[str, float], first: dict[str, float], loaded: dict[str, float], path: object
 ) -> None:
-    """`first` is what the script said when the run began, and `loaded` what holds now."""
+    """`first` is what the script said when the run began, and `loaded` what is in force now."""
     for key, value in script.items():
         if key in first and key in loaded and value not in (first[key], loaded[key]):
-            cure = f"`paceline set {path} {key}={value:g}` sets another while the run is live"
+            remedy = f"`paceline set {path} {key}={value:g}` sets another while the run is live"
             if key.endswith(_LENGTHS):
-                cure = "reopen=True takes the script's length"
+                remedy = "reopen=True takes the script's length"
             warnings.warn(
                 f"the script gives {key}={value:g}, but the run began with {first[key]:g}, "
-                f"and its saved value holds; {cure}",
+                f"and the checkpoint's value is used; {remedy}",
                 stacklevel=1,
             )
 

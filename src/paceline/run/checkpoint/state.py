@@ -1,6 +1,5 @@
 """The user's state: from live objects to plain data, and from a checkpoint back into them."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,11 +11,8 @@ from torch.optim import Optimizer
 
 from paceline.run.checkpoint import codec, dicts
 from paceline.run.distributed.wrappers import imported, plain_name
-from paceline.store import checkpoints
-from paceline.store.folder import Folder, PathLike
 
 STATE_FILE = "state.pt"
-SAVING_THREAD = "paceline-saver"
 
 
 def rank_file(rank: int) -> str:
@@ -135,42 +131,3 @@ def restore(state: Mapping[str, Any], saved: dict[str, Any], kept: Iterable[str]
         except Exception as error:
             error.add_note(f"while loading state[{name!r}] from its checkpoint")
             raise
-
-
-def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) -> int:
-    """Load a run's newest checkpoint, or a step or a named snapshot, and return its step.
-
-    `state` may hold only some of the run's entries, such as its model. Nothing is written.
-
-    >>> with Run("runs/loaded", Plan(torch.arange(6), batch_size=2), {"seen": {}}) as run:
-    ...     for step in run:
-    ...         run.state["seen"]["last"] = step.index
-    >>> seen = {}
-    >>> load("runs/loaded", {"seen": seen}), seen
-    (3, {'last': 2})
-    """
-    check(state)
-    folder = Folder.at(path)
-    folder.read_manifest()
-    # A loop that goes back to its best snapshot must not get the one before, by being too quick.
-    for thread in threading.enumerate():
-        if thread.name == SAVING_THREAD and thread.is_alive():
-            thread.join()
-    for attempts_left in (2, 1, 0):
-        saved = checkpoints.listed(folder)
-        try:
-            found = checkpoints.newest_valid(
-                c for c in saved if at is None or at in (c.step, c.name)
-            )
-            entries = found and read(found[0].path, state)
-            break
-        except (FileNotFoundError, ValueError):
-            # A live run may have pruned or replaced it meanwhile.
-            if not attempts_left or saved == checkpoints.listed(folder):
-                raise
-    if found is None:
-        held = ", ".join(repr(c.name or c.step) for c in saved) or "none"
-        wanted = "checkpoint" if at is None else f"checkpoint or snapshot {at!r}"
-        raise FileNotFoundError(f"{folder.path} has no {wanted} (it has: {held})")
-    restore(state, entries or {}, found[1]["kept"])
-    return found[0].step

@@ -45,7 +45,7 @@ def plain_name(module: nn.Module, key: str) -> str:
 
 @contextmanager
 def no_gradient_sync(state: Mapping[str, Any]) -> Iterator[None]:
-    """Let gradients pile up on this rank."""
+    """Accumulate gradients on this rank, with no all-reduce."""
     with ExitStack() as stack:
         for module in modules_in(state, DistributedDataParallel):
             stack.enter_context(module.no_sync())
@@ -64,7 +64,7 @@ def share_buffers(state: Mapping[str, Any]) -> None:
 
 
 class _Probe(nn.Module):
-    """A stand-in whose gradients arrive last parameter first, as a real model's roughly do."""
+    """A dummy model whose gradients arrive last parameter first, as a real model's roughly do."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ def settle_buckets(state: Mapping[str, Any]) -> None:
         if wrapper.static_graph or any(getattr(m, "sparse", False) for m in model.modules()):
             warnings.warn(
                 "DistributedDataParallel with static_graph or sparse gradients rebuilds its "
-                "buckets after the first step, so a resumed run can round differently; to cure "
+                "buckets after the first step, so a resumed run can round differently; to avoid "
                 "that, use find_unused_parameters=True without static_graph",
                 stacklevel=1,
             )

@@ -50,7 +50,7 @@ class Log:
         self._names.update(values)
 
     def fetch(self) -> None:
-        """Bring the values that lie on a device home. This is the only wait for it."""
+        """Copy the values that are on a device to the CPU. This is the only device sync."""
         waiting = [(row, name, t) for row, name, t in self._on_device if row[name] is t]
         for (row, name, _), value in zip(waiting, fetched([t for *_, t in waiting]), strict=True):
             row[name] = value
@@ -63,7 +63,7 @@ class Log:
 
 
 def number(name: str, value: Any) -> Any:
-    """A Python number or, to spare a wait for its device, a 0-d copy of a tensor."""
+    """A Python number or, to avoid a device sync, a 0-d copy of a tensor."""
     if type(value) is torch.Tensor and value.is_cpu and not value.ndim:
         value = value.item()
         if type(value) is float:

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from paceline.run.steering.signals import is_interactive
 from paceline.store.text import printable
-from paceline.timeline.counts import Timeline
+from paceline.timeline.timeline import Timeline
 
 _LINE_SECONDS = 30.0  # between plain lines, within an epoch
 _EPOCH_SECONDS = 1.0  # between plain lines, where epochs are short
@@ -20,18 +20,16 @@ _MEMORY = 0.98  # of the estimate, per report
 class Forecast:
     """Time to go. A step costs a fixed time plus a time per sample, and both are measured."""
 
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
+    def __init__(self) -> None:
         self._last: np.ndarray | None = None
         self._by_size: dict[int, np.ndarray] = {}  # steps, samples and seconds, by batch size
 
-    def observe(self, step: int, seconds: float) -> float | None:
+    def observe(self, timeline: Timeline, step: int, seconds: float) -> float | None:
         """The seconds left, given that `step` was reached at this reading of the clock."""
-        timeline = self._timeline
-        if timeline.provisional and timeline.limits.epochs:
+        if (total := timeline.known_steps) is None:
             return None
-        samples = step if timeline.provisional else timeline.samples_before(step)
-        now = np.array([step, samples, seconds], dtype=float)
+        samples = timeline.samples_before if timeline.exact else int  # else one for each step
+        now = np.array([step, samples(step), seconds], dtype=float)
         if self._last is not None and (spent := now - self._last)[0] > 0:
             size = round(2 * np.log2(spent[1] / spent[0]))
             self._by_size[size] = self._by_size.get(size, 0) * _MEMORY + spent
@@ -47,21 +45,18 @@ class Forecast:
                 costs = fitted
             elif fitted[1] < 0:
                 costs = np.array([seen[:, 2].sum() / seen[:, 0].sum(), 0])
-        total = timeline.total_steps
-        end = (total, total if timeline.provisional else timeline.samples_before(total))
-        return float(costs @ (np.array(end, dtype=float) - now[:2]))
+        return float(costs @ (np.array([total, samples(total)], dtype=float) - now[:2]))
 
 
 class Progress:
     """A bar where someone is watching, and a plain line now and then elsewhere."""
 
-    def __init__(self, *, shown: bool, total: int | None) -> None:
+    def __init__(self, *, shown: bool) -> None:
         self._shown = shown
         self._bar: Any = None
         self._printed = (-1, -1, -_LINE_SECONDS)  # the step, epoch and time of the last line
         self._first: int | None = None  # the step of the first report
         self._watched = sys.stderr.isatty() or is_interactive()
-        self._total = total
 
     def say(self, text: str) -> None:
         """One line about the life of the run. These show even with progress=False."""
@@ -77,7 +72,7 @@ class Progress:
             if step == self._first:
                 return  # what the script prints before its loop would run into the bar
             if self._bar is None:
-                self._bar = _bar(step, self._total)
+                self._bar = _bar(step, report["total_steps"])
             self._bar.n = step
             self._bar.set_description_str(_line(report))
         elif step != self._printed[0]:

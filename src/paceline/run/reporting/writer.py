@@ -1,4 +1,4 @@
-"""Rank 0's paperwork: the lock, the manifest, the journal, the metrics and the status."""
+"""What rank 0 writes, besides checkpoints: the lock, the manifest, the journal, metrics and status."""
 
 import platform
 import time
@@ -13,13 +13,14 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from paceline.data.plan import Plan
-from paceline.store import checkpoints, columns, journal, metrics, spreadsheet
+from paceline.data.feed import Feed
+from paceline.store import checkpoints, journal, metrics
 from paceline.store.commands import CommandDir
 from paceline.store.files import read_json, write_json
 from paceline.store.folder import Folder
 from paceline.store.lock import Lock
 from paceline.store.metrics import Row
+from paceline.store.metrics_log import MetricsLog
 from paceline.store.version import __version__
 from paceline.timeline.describe import outline
 from paceline.timeline.fingerprint import Fingerprint, PlanChanged, difference, is_longer
@@ -52,14 +53,13 @@ class FolderWriter:
         self._longer: dict[str, Any] | None = None  # the manifest, if the plan has grown
         self._holder: dict[str, Any] = {}
         self._journal: journal.Journal | None = None
-        self._writer: metrics.Writer | None = None
-        self._csv_is_stale = False  # only rank 0 begins and writes, so only its CSV gets stale
+        self._metrics: MetricsLog | None = None
         self._failed_sinks: set[int] = set()
-        self.mailbox: CommandDir | None = None
+        self.commands: CommandDir | None = None
         self.latest: dict[str, float] = {}
 
     def open(
-        self, plan: Plan, fingerprint: Fingerprint, stack: ExitStack, *, reopen: bool
+        self, feed: Feed, fingerprint: Fingerprint, stack: ExitStack, *, reopen: bool
     ) -> Start:
         """Lock the folder and find the checkpoint to go on from. A refusal changes nothing."""
         folder, self._sinks = self._folder, self._given_sinks
@@ -73,7 +73,7 @@ class FolderWriter:
         lock = Lock(folder)
         stack.callback(lock.release)
         self._holder = {**lock.holder, "started": time.time()}
-        described = {"plan": fingerprint, "epochs": outline(plan._timeline)}
+        described = {"plan": fingerprint, "epochs": outline(feed.timeline)}
         if folder.is_vacant():
             folder.write_manifest(described | {"versions": _versions()})
         old = folder.read_manifest()
@@ -85,7 +85,7 @@ class FolderWriter:
                 f"{folder.path} was saved at step {report['checkpoint']}, but its checkpoints are "
                 "gone; put them back, or use a new folder to start from step 0"
             )
-        _check_plan(old["plan"], fingerprint, plan, index, reopen=reopen)
+        _check_plan(old["plan"], fingerprint, feed, index, reopen=reopen)
         if old | described != old:
             self._longer = old | described
         if index and index["step"] == report.get("next_step"):
@@ -93,32 +93,27 @@ class FolderWriter:
         return Start(found[0].path if found else None, index, journal.read(folder.journal))
 
     def begin(self, step: int) -> None:
-        """The state is loaded, so the run is sure to start: take back what lies ahead of it."""
+        """The state is loaded, so the run will start: truncate the metrics from `step` on."""
         if (folder := self._folder) is None:
             return
         if self._longer is not None:
             folder.write_manifest(self._longer)
         checkpoints.tidy(folder, self._resumed)
         self._journal = journal.Journal(folder.journal)
-        self._cache = columns.Cache(folder, step)
-        self._writer = metrics.Writer(folder.metrics, step)
-        spreadsheet.forget_from(folder.csv, step)
-        self._csv_is_stale = True
-        self.mailbox = CommandDir(folder.commands, self._holder["token"])
+        self._metrics = MetricsLog(folder, step)
+        self.commands = CommandDir(folder.commands, self._holder["token"])
 
     def note(self, step: int, event: str, **details: Any) -> None:
         if self._journal is not None:
             self._journal.add(step, event, **details)
 
     def write(self, rows: list[Row]) -> None:
-        if self._writer is not None:
-            rows = self._writer.append(rows)
-            self._cache.add(rows)
+        if self._metrics is not None:
+            rows = self._metrics.append(rows)
         elif self._folder is None:
             rows = metrics.extend(self._rows, rows)
         if not rows:
             return
-        self._csv_is_stale = True
         for row in rows:
             self.latest.update(row)
         del self.latest["step"], self.latest["epoch"]
@@ -136,32 +131,34 @@ class FolderWriter:
         return list(chain.from_iterable(metrics.read(self._folder.metrics)))
 
     def report(self, report: dict[str, Any]) -> None:
-        if self._folder is not None and self._writer is not None:
-            with suppress(OSError):  # it is only for onlookers, and the next one replaces it
+        if self._folder is not None and self._metrics is not None:
+            with suppress(OSError):  # it is only for display, and the next one replaces it
                 write_json(self._folder.status, {**report, **self._holder, "updated": time.time()})
 
     def export(self) -> None:
-        if self._folder is not None and self._csv_is_stale:
-            spreadsheet.refresh(self._folder.metrics, self._folder.csv)
-            self._csv_is_stale = False
+        if self._metrics is not None:
+            self._metrics.export()
 
 
 def _check_plan(
-    old: Fingerprint, new: Fingerprint, plan: Plan, index: dict[str, Any], *, reopen: bool
+    old: Fingerprint, new: Fingerprint, feed: Feed, index: dict[str, Any], *, reopen: bool
 ) -> None:
     if (change := difference(old, new)) is None:
         return
-    cure = "restore the plan, or use a new folder"
+    remedy = "restore the plan, or use a new folder"
     if is_longer(old, new):
-        timeline = plan._timeline
+        timeline = feed.timeline
         step, samples, epochs = (index.get(key, 0) for key in ("step", "samples", "epochs"))
         finished = difference(old, new, epochs)
-        if not (finished or timeline.provisional or timeline.samples_before(step) == samples):
+        if not finished and timeline.exact and timeline.samples_before(step) != samples:
             finished = f"step {step - 1} is finished, and would now hold other samples"
         if reopen and not finished:
             return
-        change, cure = finished or change, cure if finished else "pass reopen=True to go on longer"
-    raise PlanChanged(f"the plan is not the one that this run was started with: {change}; {cure}")
+        change, remedy = (
+            finished or change,
+            remedy if finished else "pass reopen=True to go on longer",
+        )
+    raise PlanChanged(f"the plan is not the one that this run was started with: {change}; {remedy}")
 
 
 def _versions() -> dict[str, str]:

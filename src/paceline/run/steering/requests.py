@@ -1,5 +1,6 @@
 """What this rank has been asked to do: by its loop, by a signal or from outside."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from paceline.run.steering.settings import Settings
@@ -14,31 +15,36 @@ class Request(NamedTuple):
     command: str
     arguments: dict[str, Any]
     by: str = "loop"
-    letter: str | None = None  # of a command from outside, which waits for an answer
+    id: str | None = None  # of a command from outside, whose sender waits for an answer
 
 
 class RequestQueue:
-    """Only rank 0 of a run with a folder has a mailbox."""
+    """Only rank 0 of a run with a folder gets `commands` from outside."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.requests: list[Request] = []
+        self._waiting: list[Request] = []
         self.signals = Signals()
-        self.mailbox: CommandDir | None = None
+        self.commands: CommandDir | None = None
 
-    def look(self) -> None:
-        """Take in the commands from outside that make sense, and refuse the others."""
-        for letter, command, given in self.mailbox.take() if self.mailbox else ():
+    def add(self, request: Request) -> None:
+        self._waiting.append(request)
+
+    def has_any(self) -> bool:
+        return bool(self._waiting or self.signals.received)
+
+    def poll(self) -> None:
+        """Take in the commands from outside that are valid, and refuse the others."""
+        for id, command, given in self.commands.take() if self.commands else ():
+            request = Request(command, given, "outside", id)
             try:
-                arguments = self._checked(command, given)
+                self.add(request._replace(arguments=self._checked(command, given)))
             except (ValueError, OverflowError) as error:
-                self.answer(letter, refused=str(error))
-            else:
-                self.requests.append(Request(command, arguments, "outside", letter))
+                self.answer([request], refused=str(error))
 
     def take(self) -> list[Request]:
         """All that waits. Another thread or a handler may add more meanwhile."""
-        requests = [self.requests.pop(0) for _ in range(len(self.requests))]
+        requests = [self._waiting.pop(0) for _ in range(len(self._waiting))]
         for number in self.signals.take():
             if number == SNAPSHOT:
                 requests.append(Request("snapshot", {"name": None}, "signal"))
@@ -46,10 +52,11 @@ class RequestQueue:
                 requests.append(Request("interrupt", {"signal": number}, "signal"))
         return requests
 
-    def answer(self, *letters: str | None, **answer: Any) -> None:
-        for letter in letters:
-            if letter and self.mailbox:
-                self.mailbox.answer(letter, **answer)
+    def answer(self, requests: Iterable[Request], **answer: Any) -> None:
+        """Answer those that came from outside."""
+        for request in requests:
+            if request.id and self.commands:
+                self.commands.answer(request.id, **answer)
 
     def _checked(self, command: str, arguments: dict[str, Any]) -> dict[str, Any]:
         if command == "set":

@@ -21,9 +21,9 @@ class Settings:
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
-        self.values: dict[str, Any] = {}  # None lifts what a wider key has set
+        self.values: dict[str, Any] = {}  # None removes what a wider key has set
         self.knobs: dict[str, Any] = {}  # their defaults
-        self.used: dict[str, float] = {}  # the overridden rates of the step in hand
+        self.used: dict[str, float] = {}  # the overridden rates of the current step
         self._hooks: list[Any] = []
         self._depth: dict[int, int] = {}
         self._undo: dict[int, list[tuple[dict[str, Any], str, Any]]] = {}
@@ -66,7 +66,7 @@ class Settings:
         self.undo()
 
     def undo(self) -> None:
-        """Lift overrides that an error inside `optimizer.step()` has left in place."""
+        """Remove overrides that an error inside `optimizer.step()` has left in place."""
         self._depth.clear()
         while self._undo:
             _put_back(self._undo.popitem()[1])
@@ -119,7 +119,7 @@ class Settings:
             return kind(value)
         if (kind, given) == (int, float) and value == int(value):
             return int(value)
-        words = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+        words = {bool: "true or false", int: "an integer", float: "a number", str: "text"}
         raise ValueError(
             f"{key} is {value!r}; like its default, {self.knobs[key]!r}, it must be {words[kind]}"
         )

@@ -1,0 +1,81 @@
+"""A run's status, and every way in which it can change.
+
+running <-> paused
+   |          |
+   +----------+--> finished, stopped or interrupted --> (saved)
+   |
+   +--> failed or interrupted, if the block is left with the ending unsaved
+"""
+
+import signal
+
+from paceline.store.control import LIVE
+
+
+class Lifecycle:
+    """The only owner of the status. Each method is a transition, and does nothing out of turn."""
+
+    def __init__(self) -> None:
+        self._status = "running"
+        self.reason: str | None = None  # why it ended
+        self.stopped_itself = False  # if so, it stays stopped when it is started again
+        self.saved = False  # whether it has ended, with all of it on disk
+        self.signal: int | None = None  # the first that asked it to end
+
+    @property
+    def status(self) -> str:
+        return self._status
+
+    @property
+    def live(self) -> bool:
+        return self._status in LIVE
+
+    @property
+    def needs_saving(self) -> bool:
+        """Whether it has ended, and that is not on disk yet."""
+        return not (self.live or self.saved)
+
+    def pause(self) -> bool:
+        """Say whether it was running."""
+        return self._move("running", "paused")
+
+    def resume(self) -> bool:
+        """Say whether it was paused."""
+        return self._move("paused", "running")
+
+    def finish(self) -> None:
+        """The plan has no step left."""
+        if self.live:
+            self._status = "finished"
+
+    def stop(self, reason: str | None, *, by_loop: bool) -> None:
+        """A stop wins over an interruption at the same step, and the loop's own over any other."""
+        if not (self._status == "finished" or self.stopped_itself or self.saved):
+            self._status, self.stopped_itself = "stopped", by_loop
+            self.reason = reason or ("by its own loop" if by_loop else "from outside")
+
+    def interrupt(self, reason: str) -> None:
+        """End it in such a way that starting it again resumes."""
+        if self.live:
+            self._status, self.reason = "interrupted", reason
+
+    def signalled(self, number: int) -> None:
+        """Preemption or Ctrl-C. The process must exit, even if the run has ended already."""
+        self.signal = self.signal or number
+        self.interrupt(signal.Signals(number).name)
+
+    def mark_saved(self) -> None:
+        """The ending is on disk, and so final."""
+        self.saved = not self.live
+
+    def abandon(self, error: BaseException | None) -> None:
+        """The block is left, and the ending could not be saved."""
+        self._status = "failed" if isinstance(error, Exception) else "interrupted"
+        self.reason = "the loop was left in mid-step, unsaved; to save, use run.stop() and no break"
+        if error is not None:
+            self.reason = f"{type(error).__name__}: {error}".removesuffix(": ")
+
+    def _move(self, before: str, after: str) -> bool:
+        if moves := self._status == before:
+            self._status = after
+        return moves
