@@ -1,72 +1,41 @@
-"""Small copies of the examples' data, and a way to run an example and crash it."""
+"""Made-up data for the examples, and a way to run an example and crash it."""
 
-import gzip
 import importlib
-import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
-from zipfile import ZipFile
 
 import pytest
 import torch
+from support import made_up
 
 import paceline
 
 ROOT = Path(__file__).parents[2]
-DATA = Path(os.environ.get("PACELINE_DATA", ROOT.parent / "shared" / "data")).absolute()
 
 sys.path.insert(0, str(ROOT / "examples"))  # as Python does for a script in that folder
 
 
-def present(folder):
-    if not folder.is_dir():
-        pytest.skip(f"{folder} is missing; docs/examples.md says where to get the data")
-    return folder
-
-
 @pytest.fixture(scope="session")
 def sst(tmp_path_factory):
-    """The first 1,500 sentences of each split."""
-    folder = tmp_path_factory.mktemp("sst")
-    for path in present(DATA / "sst").glob("stsa.binary.*"):
-        lines = path.read_bytes().splitlines(keepends=True)
-        (folder / path.name).write_bytes(b"".join(lines[:1500]))
-    return folder
+    return made_up.sst(tmp_path_factory.mktemp("sst"))
 
 
 @pytest.fixture(scope="session")
-def plays():
-    return present(DATA / "shakespeare")
+def plays(tmp_path_factory):
+    return made_up.shakespeare(tmp_path_factory.mktemp("plays"))
 
 
 @pytest.fixture(scope="session")
 def fashion(tmp_path_factory):
-    """The first 16,000 training images and 1,000 test images."""
-    source = DATA / "fashion-mnist"
-    if not source.is_dir():
-        source = present(Path("/usr/share/datasets/fashion-mnist"))  # Debian's package
-    folder = tmp_path_factory.mktemp("fashion")
-    for prefix, count in [("train", 16_000), ("t10k", 1000)]:
-        for kind, size in [("images-idx3", 16 + count * 28 * 28), ("labels-idx1", 8 + count)]:
-            name = f"{prefix}-{kind}-ubyte.gz"
-            with gzip.open(source / name) as whole:
-                (folder / name).write_bytes(gzip.compress(whole.read(size), compresslevel=0))
-    return folder
+    return made_up.fashion_mnist(tmp_path_factory.mktemp("fashion"))
 
 
 @pytest.fixture(scope="session")
 def omniglot(tmp_path_factory):
-    """The first six characters of each alphabet."""
-    folder = tmp_path_factory.mktemp("omniglot")
-    for path in present(DATA / "omniglot").glob("images_background_small?.zip"):
-        with ZipFile(path) as whole, ZipFile(folder / path.name, "w") as part:
-            for name in whole.namelist():
-                if name.endswith(".png") and name.split("/")[2] <= "character06":
-                    part.writestr(name, whole.read(name))
-    return folder
+    return made_up.omniglot(tmp_path_factory.mktemp("omniglot"))
 
 
 class Crash(Exception):

@@ -1,6 +1,6 @@
 import pytest
 
-SHORT = ("--steps", 75, "--orders", 1)
+SHORT = ("--steps", 30, "--orders", 1)
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +13,7 @@ def test_meta_training_beats_the_untrained_network(unbroken):
 
 
 def test_alphabets_that_are_in_both_parts_are_not_tested(unbroken):
-    assert f"on {3 * 6} unseen characters" in unbroken.output
+    assert f"on {2 * 6} unseen characters" in unbroken.output
 
 
 def test_a_resumed_run_equals_the_unbroken_one(example, omniglot, unbroken):
