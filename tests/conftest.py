@@ -30,4 +30,6 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def seeded():
     """What a test draws does not depend on which tests came before it in this process."""
-    torch.default_generator.manual_seed(0), np.random.seed(0), random.seed(0)
+    torch.default_generator.manual_seed(0)
+    np.random.seed(0)
+    random.seed(0)

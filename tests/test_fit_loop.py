@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from support import same
@@ -16,7 +18,7 @@ def fitted(plan, scheduler=None, path=None, state=None, loss=None, **options):
     with Run(path, plan, state, reopen=True) as run:
         fit(
             run,
-            (loss and (lambda x: loss(model, x))) or (lambda x: model(x[:, None]).mean()),
+            partial(loss, model) if loss else lambda x: model(x[:, None]).mean(),
             **options,
         )
     rows = run.history()
@@ -80,7 +82,12 @@ def test_rules_stop_it():
 
 
 def test_overflows_are_logged_the_schedule_ends_on_time_and_the_scaler_is_saved(tmp_path, recwarn):
-    def train(path, **options):
+    def train(path, stop=None):
+        def log_scale_and_stop(run, step, stats):
+            run.log(scale=run.state["scaler"].get_scale())
+            if step.index == stop:
+                run.stop()
+
         values = torch.tensor([6e4, 1, 1, 1, 6e4, 1, 1, 1, 1, 1])
         return fitted(
             Plan(values, batch_size=1, sampler=InOrder()),
@@ -88,10 +95,7 @@ def test_overflows_are_logged_the_schedule_ends_on_time_and_the_scaler_is_saved(
             path,
             {"scaler": torch.amp.GradScaler("cpu", init_scale=8)},
             precision="fp16",
-            callback=lambda run, step, stats: (
-                run.log(scale=run.state["scaler"].get_scale())
-                or (step.index == options.get("stop") and run.stop())
-            ),
+            callback=log_scale_and_stop,
         )
 
     _, log = expected = train(None)

@@ -65,11 +65,14 @@ def browser():
 def page(browser):
     """A page that fails its test if a script throws, or breaks the content security policy."""
     errors = []
+
+    def record_violation(message):
+        if "Content Security" in message.text:
+            errors.append(message.text)
+
     with browser.new_page(viewport={"width": 1400, "height": 900}) as page:
         page.set_default_timeout(PATIENCE)
         page.on("pageerror", lambda error: errors.append(error.stack))
-        page.on(
-            "console", lambda said: "Content Security" in said.text and errors.append(said.text)
-        )
+        page.on("console", record_violation)
         yield page
     assert not errors

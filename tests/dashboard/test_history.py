@@ -29,7 +29,12 @@ def test_curves_equal_the_rows_however_their_names_come_and_go(tmp_path, record)
 def test_only_new_rows_and_the_last_one_are_read_again(tmp_path, monkeypatch):
     control, asked = Control(tmp_path), []
     history, read = History(control), control.columns
-    monkeypatch.setattr(control, "columns", lambda since: asked.append(since) or read(since))
+
+    def recording_read(since):
+        asked.append(since)
+        return read(since)
+
+    monkeypatch.setattr(control, "columns", recording_read)
     with Run(tmp_path, PLAN, {}) as run:
         for step in run.take(3):
             run.log(loss=step.index)

@@ -51,10 +51,15 @@ def test_one_pool_of_single_threads_serves_all_epochs_and_every_validation():
     samplers = [InOrder(), TokenBudget([1] * 12, 5), InOrder(range(4))]
     plan = Plan(data, batch_size=[2, None, 3], epochs=3, sampler=samplers)
     seen = []
+
+    def record(batch):
+        seen.append(batch)
+        return {}
+
     with Run(None, plan, {}, workers=2) as run:
         for step in run:
             seen.append(step.batch)
-            run.evaluate(lambda batch: seen.append(batch) or {}, Plan(data, batch_size=6))
+            run.evaluate(record, Plan(data, batch_size=6))
         pool = children()
     pids, threads = (set(torch.cat(column).tolist()) for column in zip(*seen, strict=True))
     assert pids == pool and len(pool) == 2 and threads == {1}
@@ -63,7 +68,11 @@ def test_one_pool_of_single_threads_serves_all_epochs_and_every_validation():
 
 def test_the_next_epoch_is_read_while_this_one_ends(tmp_path):
     def data(epoch):
-        return Made(2, lambda index: (tmp_path / f"{epoch}").touch() or index)
+        def read(index):
+            (tmp_path / f"{epoch}").touch()
+            return index
+
+        return Made(2, read)
 
     with Run(None, Plan(data, batch_size=1, epochs=2), {}, workers=1) as run:
         for step in run.take(2):

@@ -61,14 +61,18 @@ def test_torch_and_numpy_do_not_draw_the_same_bits():
 def test_reading_and_evaluating_leave_the_callers_generators_alone(spare_normals, bits):
     def start():
         np.random.set_bit_generator(bits(1))
-        torch.manual_seed(1), random.seed(1), np.random.normal(size=spare_normals)
+        torch.manual_seed(1)
+        random.seed(1)
+        np.random.normal(size=spare_normals)
 
     original = np.random.get_bit_generator()
     start()
     expected = next_draws()
     start()
     plan = Plan(lambda epoch: Made(6, noisy), batch_size=4)
-    plan.batch(1), list(plan.loader()), list(plan.loader(workers=1))
+    plan.batch(1)
+    list(plan.loader())
+    list(plan.loader(workers=1))
     with Run(None, plan, {}) as run:
         run.evaluate(lambda batch: {"noise": sum(noisy(0))}, plan)
     drawn = next_draws()

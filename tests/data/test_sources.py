@@ -62,7 +62,8 @@ def test_getitems_reads_the_whole_batch_at_once():
 def test_a_batch_reads_no_other_sample():
     data = Made(1000, lambda index: index + torch.rand(()))
     plan = Plan(data, batch_size=5, epochs=3)
-    plan.batch(431), plan.batch(7)
+    plan.batch(431)
+    plan.batch(7)
     assert data.read == [*plan.indices(431), *plan.indices(7)]
 
 

@@ -34,9 +34,12 @@ def test_a_random_stream_depends_on_neither_the_batch_size_nor_the_loop():
 
 def test_ranks_keep_their_own_slices_and_transform_nothing_else():
     seen = []
-    plan = Plan(
-        Stream(lambda e: range(9), 9), batch_size=4, transform=lambda n: seen.append(n) or noisy(n)
-    )
+
+    def transform(n):
+        seen.append(n)
+        return noisy(n)
+
+    plan = Plan(Stream(lambda e: range(9), 9), batch_size=4, transform=transform)
     whole = plan.batch(1)
     assert seen == [4, 5, 6, 7]
     (_, share, _) = plan.loader(rank=1, world_size=2)
@@ -105,8 +108,12 @@ def test_what_a_stream_cannot_tell_is_refused_with_the_cure():
 def test_resuming_a_stream_of_unknown_length_rereads_only_that_epoch(tmp_path, cap):
     def stretch(steps):
         opened = []
-        stream = Stream(lambda epoch: opened.append(epoch) or range(10 * epoch, 10 * epoch + 5))
-        plan = Plan(stream, batch_size=2, epochs=3, max_steps_per_epoch=cap)
+
+        def open_epoch(epoch):
+            opened.append(epoch)
+            return range(10 * epoch, 10 * epoch + 5)
+
+        plan = Plan(Stream(open_epoch), batch_size=2, epochs=3, max_steps_per_epoch=cap)
         with Run(tmp_path, plan, {}) as run:
             return [step.batch.tolist() for step in run.take(steps)], opened
 

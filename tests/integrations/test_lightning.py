@@ -294,7 +294,11 @@ def test_a_validation_plan_keeps_step_with_training_and_its_last_epoch_stays(tmp
 @pytest.mark.parametrize("cap", [None, 2])
 def test_a_resume_reads_none_of_a_streams_earlier_epochs(cap, tmp_path):
     def data(opened):
-        source = Stream(lambda epoch: opened.append(epoch) or range(6))
+        def open_epoch(epoch):
+            opened.append(epoch)
+            return range(6)
+
+        source = Stream(open_epoch)
         return PlanDataModule(Plan(source, batch_size=2, epochs=3, max_steps_per_epoch=cap))
 
     saver = SaveEverywhere(tmp_path, "on_train_epoch_end")

@@ -117,7 +117,12 @@ def test_the_loop_goes_on_during_a_save_which_holds_the_state_of_its_own_step(
     tmp_path, monkeypatch
 ):
     loop_went_on, real_save = threading.Event(), torch.save
-    monkeypatch.setattr(torch, "save", lambda *a: loop_went_on.wait(60) and real_save(*a))
+
+    def delayed_save(*arguments):
+        assert loop_went_on.wait(60)
+        real_save(*arguments)
+
+    monkeypatch.setattr(torch, "save", delayed_save)
     train(tmp_path, on_step(8, lambda run: loop_went_on.set()), checkpoint="at steps 2")
     state = make_state(make_plan())
     paceline.load(tmp_path, state, at=3)
@@ -128,10 +133,16 @@ def test_loading_inside_the_loop_waits_for_the_snapshot_that_is_being_written(
     tmp_path, monkeypatch
 ):
     real_save, loaded = torch.save, []
-    monkeypatch.setattr(torch, "save", lambda *a: time.sleep(0.1) or real_save(*a))
+
+    def slow_save(*arguments):
+        time.sleep(0.1)
+        real_save(*arguments)
+
+    monkeypatch.setattr(torch, "save", slow_save)
     with Run(tmp_path, Plan(range(3), batch_size=1), {}) as run:
         for step in run:
-            loaded += [paceline.load(tmp_path, {}, at="best")] if step.index else []
+            if step.index > 0:
+                loaded.append(paceline.load(tmp_path, {}, at="best"))
             run.snapshot("best")
     assert loaded == [1, 2]
 
@@ -154,7 +165,12 @@ def test_opening_a_folder_runs_no_code_from_it(tmp_path):
 
 def held_at(index, gate):
     """Inside step `index`, make the file `gate` and wait until it is gone."""
-    return on_step(index, lambda run: (gate.touch(), until(lambda: not gate.exists())))
+
+    def hold(run):
+        gate.touch()
+        until(lambda: not gate.exists())
+
+    return on_step(index, hold)
 
 
 def test_a_second_process_is_told_who_holds_the_run_until_that_one_dies(tmp_path):
@@ -189,7 +205,9 @@ def test_a_signal_to_the_group_finishes_the_step_saves_and_exits(tmp_path, numbe
 
 def test_a_second_ctrl_c_exits_at_once(tmp_path):
     def twice(run):
-        signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGINT), time.sleep(600)
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(600)
 
     with started(lambda: train(tmp_path, on_step(1, twice))) as child:
         assert child.exit_code() == -signal.SIGINT

@@ -171,7 +171,8 @@ def test_sharded_state_loads_on_any_number_of_ranks_and_runs_no_code(tmp_path):
         with Run(path, Plan(COUNTED, batch_size=4, epochs=2), state) as run:
             for step in run.take(steps):
                 (mean_loss(model, step.batch, None) * step.weight).backward()
-                state["optimizer"].step(), model.zero_grad()
+                state["optimizer"].step()
+                model.zero_grad()
                 run.evaluate(
                     lambda b: {"loss": mean_loss(model, b, None)}, Plan(COUNTED, batch_size=7)
                 )
@@ -226,15 +227,22 @@ def test_each_rank_gets_its_own_plain_state_back(tmp_path):
 
 
 def test_a_signal_to_one_rank_stops_all_at_the_same_step_with_one_checkpoint(tmp_path):
-    alone = on_step(3, lambda run: dist.get_rank() and signal.raise_signal(signal.SIGTERM))
-    with started_ranks(2, on_wrapped(tmp_path, DDP, alone)) as ranks:
+    def terminate_rank_1(run):
+        if dist.get_rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    with started_ranks(2, on_wrapped(tmp_path, DDP, on_step(3, terminate_rank_1))) as ranks:
         assert [rank.exit_code() for rank in ranks] == [143, 143]
     assert [saved.step for saved in Control(tmp_path).checkpoints()] == [4]
 
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_when_one_rank_fails_the_others_end_and_the_checkpoint_stays_good(tmp_path, failing):
-    fail = on_step(5, lambda run: dist.get_rank() == failing and crash(run))
+    def crash_one_rank(run):
+        if dist.get_rank() == failing:
+            crash(run)
+
+    fail = on_step(5, crash_one_rank)
     with started_ranks(2, on_wrapped(tmp_path, DDP, fail, checkpoint="2 steps")) as ranks:
         assert all(rank.exit_code() for rank in ranks)
     assert paceline.load(tmp_path, {}) == 4 and Control(tmp_path).status().status == "failed"
@@ -269,7 +277,8 @@ def test_ranks_agree_on_commands_and_time_and_outlast_the_collective_time_out(tm
         until(lambda: (tmp_path / "status.json").exists() and control.status().knobs)
         paused = control.pause()
         time.sleep(3.5)
-        control.set(knob=1), control.resume()
+        control.set(knob=1)
+        control.resume()
         stopped = control.stop()
         first, second = (rank.result() for rank in ranks)
     assert first == second and any(due for _, due in first)

@@ -13,6 +13,7 @@ from support.training import (
     X,
     Y,
     crash,
+    crashing_at,
     files_in,
     make_plan,
     make_state,
@@ -57,12 +58,7 @@ def test_the_log_rewinds_so_that_each_step_appears_once(tmp_path, capsys):
 
     plan = make_plan(epochs=4)
     with pytest.raises(Crash):
-        train(
-            tmp_path,
-            lambda *a: (validate(*a), on_step(13, crash)(*a)),
-            plan=plan,
-            checkpoint="10 steps",
-        )
+        train(tmp_path, crashing_at(13, validate), plan=plan, checkpoint="10 steps")
     assert Control(tmp_path).metrics()[-1]["step"] == 13
     with open(tmp_path / "metrics.jsonl", "a") as file:
         file.write('{"step":14,"ep')
@@ -192,12 +188,15 @@ def test_the_scripts_own_names_for_what_is_in_a_plain_dict_outlast_every_resume(
         }
         with Run(path, make_plan(), {"mine": mine}) as run:
             for step in run.take(steps):
-                seen.append(step.index), recent.append(step.index), tags.add(step.epoch)
+                seen.append(step.index)
+                recent.append(step.index)
+                tags.add(step.epoch)
                 counts[step.epoch] += 1
                 table[step.epoch] += total.add_(step.index).item()
         return [seen, recent, tags, counts, total, table]
 
-    stretch(tmp_path, 2), stretch(tmp_path, 5)
+    stretch(tmp_path, 2)
+    stretch(tmp_path, 5)
     assert same(stretch(tmp_path, 99), stretch(None, 99))
 
 
@@ -220,7 +219,8 @@ def test_parameters_in_a_plain_dict_stay_those_of_the_optimizer(tmp_path):
         with Run(tmp_path, make_plan(), {"mine": mine, "optimizer": optimizer}) as run:
             for _ in run.take(3):
                 (mine["scale"] - mine["more"][0]).backward()
-                optimizer.step(), optimizer.zero_grad()
+                optimizer.step()
+                optimizer.zero_grad()
     assert (mine["scale"].item(), mine["more"][0].item()) == (-6, 6)
 
 
@@ -312,7 +312,8 @@ def format_1_run(path, steps):
             order.append(step.indices.tolist())
             state["mine"]["seen"][step.indices] += 1
             run.log(rate=run.rates()["lr"], knob=run.knob("knob", 1))
-            state["optimizer"].step(), state["scheduler"].step()
+            state["optimizer"].step()
+            state["scheduler"].step()
             run.check(paceline.KeepBest("knob"))
     return (
         order,

@@ -25,7 +25,8 @@ def follow(path, values, *rules, stretch=99, during=lambda: None):
             for step in run.take(stretch):
                 during()
                 run.log(loss=values[step.index])
-                run.check(*rules), run.check(*rules)
+                run.check(*rules)
+                run.check(*rules)
         if run.status != "interrupted":
             return run
 

@@ -203,7 +203,8 @@ def test_an_interval_in_time_follows_the_clock_across_a_restart(tmp_path, monkey
 def test_a_run_works_in_a_thread(tmp_path):
     results = []
     thread = threading.Thread(target=lambda: results.append(train(tmp_path, workers=1)))
-    thread.start(), thread.join()
+    thread.start()
+    thread.join()
     assert same(results, [train(None)])
 
 

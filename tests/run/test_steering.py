@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import same, until
 from support.processes import started
-from support.training import Crash, crash, make_plan, make_state, on_step, train
+from support.training import Crash, crashing_at, make_plan, make_state, train
 from torch.optim import SGD, lr_scheduler
 
 import paceline
@@ -76,7 +76,7 @@ def test_a_rate_from_outside_holds_under_any_scheduler_and_after_a_crash(tmp_pat
         8: lambda control: control.set(lr_scale=None),
     }
     with pytest.raises(Crash), outside(tmp_path, commands) as then:
-        rates_used(tmp_path, scheduler, lambda *a: (then(*a), on_step(10, crash)(*a)))
+        rates_used(tmp_path, scheduler, crashing_at(10, then))
     free, _ = rates_used(None, scheduler)
     overridden = {step: free[step] / 2 for step in (3, 4, 7, 8)} | {5: 0.007, 6: 0.007}
     used, logged = rates_used(tmp_path, scheduler)
@@ -87,9 +87,9 @@ def test_a_rate_from_outside_holds_under_any_scheduler_and_after_a_crash(tmp_pat
 def test_a_new_setting_supersedes_those_that_are_still_ahead(tmp_path):
     first = {6: lambda control: control.set(**{"optimizer.0.lr": 0.3})}
     with pytest.raises(Crash), outside(tmp_path, first) as then:
-        rates_used(tmp_path, "cosine", lambda *a: (then(*a), on_step(9, crash)(*a)))
+        rates_used(tmp_path, "cosine", crashing_at(9, then))
     with pytest.raises(Crash), outside(tmp_path, {3: lambda control: control.set(lr=0.2)}) as then:
-        rates_used(tmp_path, "cosine", lambda *a: (then(*a), on_step(9, crash)(*a)))
+        rates_used(tmp_path, "cosine", crashing_at(9, then))
     assert rates_used(tmp_path, "cosine")[1] == dict.fromkeys(range(4, 12), 0.2)
 
 
@@ -98,7 +98,8 @@ def two_optimizers():
     a, b, c = (torch.ones((), requires_grad=True) for _ in range(3))
     state = dict(opt_g=SGD([a], lr=0.1), opt_d=SGD([{"params": [b]}, {"params": [c]}], lr=0.2))
     with Run(None, make_plan(), state) as run:
-        run.knob("mix", 0.5), run.knob("count", 2)
+        run.knob("mix", 0.5)
+        run.knob("count", 2)
         yield run, (a, b, c)
 
 
@@ -107,7 +108,8 @@ def test_a_key_names_one_optimizer_or_one_group():
         run.set(**{"opt_d.lr": 0.5, "opt_d.1.lr": 0.25, "opt_g.weight_decay": 1})
         assert run.rates() == {"opt_g.lr": 0.1, "opt_d.lr": 0.5, "opt_d.1.lr": 0.25}
         sum(weights).backward()
-        run.state["opt_g"].step(), run.state["opt_d"].step()
+        run.state["opt_g"].step()
+        run.state["opt_d"].step()
         assert [weight.item() for weight in weights] == pytest.approx([0.8, 0.5, 0.75])
         assert run.state["opt_d"].param_groups[0]["lr"] == 0.2
         run.set(**{"opt_d.lr": None})

@@ -40,7 +40,9 @@ def update(run, step):
     for (x, y), weight in step.microbatches:
         loss = cross_entropy(state["model"](x), y)
         (loss * weight).backward()
-    state["optimizer"].step(), state["scheduler"].step(), state["optimizer"].zero_grad()
+    state["optimizer"].step()
+    state["scheduler"].step()
+    state["optimizer"].zero_grad()
     run.log(loss=loss)
 
 
@@ -60,7 +62,24 @@ class Crash(Exception):
 
 
 def on_step(index, action):
-    return lambda run, step: action(run) if step.index == index else None
+    """A `then` for `train` that calls `action(run)` at the end of one step."""
+
+    def then(run, step):
+        if step.index == index:
+            action(run)
+
+    return then
+
+
+def crashing_at(index, then):
+    """A `then` for `train` that calls the given one, and crashes at the end of one step."""
+
+    def then_crash(run, step):
+        then(run, step)
+        if step.index == index:
+            raise Crash
+
+    return then_crash
 
 
 def crash(run):
