@@ -34,7 +34,7 @@ def sampler_for(task: int, tasks: Tasks, labels: Tensor, replay: int) -> Shuffle
     earlier = [label for before in range(task) for label in tasks.classes(before)]
     memory = [np.flatnonzero(labels == label)[:replay] for label in earlier]
     indices = np.concatenate([own, *memory])
-    # Each class is drawn equally often, or the new ones would drown the few remembered samples.
+    # Each class is drawn equally often, or new samples would far outnumber the replayed ones.
     weights = 1 / labels[indices].bincount()[labels[indices]]
     return Weighted(weights, indices=indices)
 
@@ -123,7 +123,7 @@ def main(argv: list[str] | None = None) -> None:
         for step in run:
             task, epoch_in_task = divmod(step.epoch, args.epochs_per_task)
             if args.reset_optimizer and step.starts_epoch and epoch_in_task == 0:
-                optimizer.state.clear()  # Adam's moments go; the scheduler keeps its optimizer
+                optimizer.state.clear()  # resets Adam, and leaves the scheduler attached
             loss = score(step.batch)["loss"]
             run.log(loss=loss, task=task, **run.rates())
             optimizer.zero_grad()

@@ -30,7 +30,7 @@ def feature_network() -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs, stride in [(1, 32, 2), (32, 48, 2), (48, 48, 1), (48, 64, 2)]:
         layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(4, outputs), nn.ReLU()]
-    # Features of a steady size let one inner rate serve from the first step to the last.
+    # Normalised features let one inner-loop learning rate work for all of training.
     steady = nn.LayerNorm(FEATURES, elementwise_affine=False)
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, FEATURES), steady)
 
@@ -61,11 +61,11 @@ def only_episode(episodes: list[Episode]) -> Episode:
 
 
 def learn(network: nn.Module, head: Tensor, support: Samples, rate: float) -> Tensor:
-    """The head after one fast step on each class in turn. No class is ever seen again."""
+    """The head after one inner-loop step on each class in turn. No class is ever seen again."""
     images, labels = support
     for features, label in zip(network(images).split(SHOTS), labels.split(SHOTS), strict=True):
         loss = cross_entropy(linear(features, head), label)
-        # In meta-training the graph is kept, so that the slow step can see through the fast ones.
+        # In meta-training the graph is kept, so the outer loop can backpropagate through this.
         (gradient,) = torch.autograd.grad(loss, head, create_graph=network.training)
         head = head - rate * gradient
     return head

@@ -85,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
 
     training = {"epochs": args.epochs, "transform": augment_and_encode}
     if args.stream:
-        # A generator is spent after one epoch, so the stream is told how to make another.
+        # A generator is exhausted after one epoch, so Stream takes a function that makes one.
         lines = Stream(lambda epoch: readers.sst(args.data, "train"), "count", shuffle=1000)
         plan = Plan(lines, batch_size=64, collate=pad_collate(PAD), **training)
     else:
@@ -116,7 +116,7 @@ def main(argv: list[str] | None = None) -> None:
                 run.check(KeepBest("val_accuracy", mode="max"))
 
     if run.status == "finished":
-        # The validation split chooses the weights, and only those meet the test split.
+        # The validation split chooses the weights, and only those are tested.
         best = load(folder, {"model": model}, at="best")
         test = in_memory("test", transform=encode)
         print(f"best weights at step: {best}")

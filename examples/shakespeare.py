@@ -17,7 +17,7 @@ Pair = tuple[Tensor, Tensor]  # characters, and the character that follows each
 
 CONTEXT = 96
 NO_TARGET = -100  # pads the targets; cross_entropy skips it
-BATCH_SIZES = [8, 16, 24, 32]  # of all ranks together
+BATCH_SIZES = [8, 16, 24, 32]  # global: summed over all ranks
 
 
 class CharacterModel(nn.Module):
@@ -115,7 +115,7 @@ def main(argv: list[str] | None = None) -> None:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             scheduler.step()
-            # This rank's mean. The run joins the ranks' means by their weights.
+            # This rank's mean. The run logs the weighted mean over all ranks.
             run.log(loss=total / step.weight if step.weight else 0.0)
             if step.due("2 epochs") or step.ends_plan:
                 run.log(val_loss=run.evaluate(score, validation, weigh=count_targets)["loss"])

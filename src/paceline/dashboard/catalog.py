@@ -19,7 +19,7 @@ class Catalog:
         self._root = root.resolve()
 
     def open(self, name: str) -> Control:
-        """The run of this name. Links are looked at every time, as they can change."""
+        """The run of this name. Symlinks are checked every time, as they can change."""
         path = self._root / name
         if not (self._holds(path) and os.path.lexists(path / "run.json")):
             raise FileNotFoundError(f"there is no run named {name!r} in this folder")
@@ -32,7 +32,7 @@ class Catalog:
         return Control(path.resolve())
 
     def overview(self) -> dict[str, Any]:
-        """How each run stands, in brief."""
+        """A short status of each run."""
         names = [path.relative_to(self._root).as_posix() for path in _runs_in(self._root, _DEEPEST)]
         return {"folder": self._root.name, "runs": [self._brief(name) for name in names]}
 
@@ -73,12 +73,12 @@ class Catalog:
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
-    """Links are not followed. Hidden folders are passed over, and with them half-made forks."""
+    """Skips symlinks and hidden folders, which include forks that are still being written."""
     try:
         with os.scandir(folder) as entries:
             is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
     except OSError:
-        return  # gone meanwhile, or someone else's
+        return  # deleted meanwhile, or not readable
     if is_run := "run.json" in is_folder:
         yield folder
     for name in sorted(filter(is_folder.get, is_folder)):

@@ -78,7 +78,7 @@ class Curve:
     def _means(self, at: Indices, window: int) -> Values:
         """The mean over the `window` steps that end at each of these points.
 
-        Each is summed by itself: in a running sum, one value of 1e30 would drown all later ones.
+        Each window is summed separately: a cumulative sum loses all precision after one 1e30.
         """
         starts = self.steps.searchsorted(self.steps[at] - window + 1)
         bounds = np.column_stack([starts, at + 1]).ravel()

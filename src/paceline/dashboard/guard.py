@@ -49,7 +49,7 @@ class Address:
         name = (name if colon and port.isdigit() else header.lower()).strip("[]")
         if name in (*_LOOPBACK, self.host.lower()):
             return True
-        # A stranger's page can point its own name at us, but it cannot be served from our number.
+        # DNS rebinding needs a host name, so a Host that is an IP address is safe.
         return self._is_everywhere and (name == socket.gethostname().lower() or bool(_as_ip(name)))
 
 

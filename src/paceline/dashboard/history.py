@@ -7,7 +7,7 @@ from paceline.store.control import Control
 
 
 class History:
-    """It holds 16 bytes for each logged value."""
+    """An in-memory cache of one run's metrics, at 16 bytes for each logged value."""
 
     def __init__(self, control: Control) -> None:
         self._control = control
@@ -22,11 +22,11 @@ class History:
             started = self._control.status().started
             if started is None or started != self._started:
                 self._started, self._curves = started, {}
-            self._read_on()
+            self._read_new_rows()
             return self._curves
 
-    def _read_on(self) -> None:
-        """The last row is read again, for the run may have added to it."""
+    def _read_new_rows(self) -> None:
+        """The last row is read again, because the run may have added to it."""
         since = max((int(curve.steps[-1]) for curve in self._curves.values()), default=0)
         curves = dict(self._curves)  # another thread may still be drawing the old ones
         for name, column in self._control.columns(since).items():

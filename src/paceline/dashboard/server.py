@@ -17,7 +17,11 @@ PORT = 8642
 def serve(folder: str | os.PathLike[str], host: str = "127.0.0.1", port: int = PORT) -> None:
     """Print a link to the dashboard of a run or a folder of runs, and serve it until interrupted.
 
-    Port 0 picks a free one.
+    Args:
+        folder: A run folder, or a folder with runs up to five levels below it.
+        host: The address to listen on. Traffic is not encrypted, so prefer an SSH tunnel to a
+            public address.
+        port: The port to listen on. Pass 0 to pick a free one.
     """
     root = Path(folder).expanduser()
     if not root.is_dir():
