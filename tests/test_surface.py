@@ -10,8 +10,8 @@ import torch
 from support import TESTS
 
 import paceline
-from paceline.cli.config import schema
 from paceline.cli.main import commands
+from paceline.config import schema
 
 PUBLIC = {name: getattr(paceline, name) for name in paceline.__all__}
 

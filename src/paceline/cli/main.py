@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 from paceline.cli import steering, training
-from paceline.cli.errors import ConfigError, is_refusal
+from paceline.config.errors import ConfigError, is_refusal
 from paceline.store.text import printable
 from paceline.store.version import __version__
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR, SequentialLR
 
-from paceline.cli.config.calls import Call
-from paceline.cli.config.mistakes import Mistake, blamed_on
-from paceline.cli.config.schema import EPOCH, LENGTHS, STEP
+from paceline.config.calls import Call
+from paceline.config.mistakes import Mistake, blamed_on
+from paceline.config.schema import EPOCH, LENGTHS, STEP
 from paceline.data.plan import Plan
 from paceline.timeline.intervals import Interval
 

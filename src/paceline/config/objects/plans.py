@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.cli.config import datasets
-from paceline.cli.config.calls import Call, build
-from paceline.cli.config.mistakes import Mistakes
-from paceline.cli.config.schema import STEP, Config, Validation
-from paceline.cli.job import sampling
-from paceline.cli.job.sampling import Sides
+from paceline.config import datasets
+from paceline.config.calls import Call, build
+from paceline.config.mistakes import Mistakes
+from paceline.config.objects import sampling
+from paceline.config.objects.sampling import Sides
+from paceline.config.schema import STEP, Config, Validation
 from paceline.data.plan import Plan
 from paceline.timeline.intervals import Interval
 from paceline.timeline.samplers import InOrder, Shuffle

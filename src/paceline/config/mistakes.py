@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from paceline.cli.errors import ConfigError, raised_within
+from paceline.config.errors import ConfigError, raised_within
 
 
 class Mistake(Exception):

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import torch
 
-from paceline.cli.config import numbers
-from paceline.cli.config.calls import Call, read_function
-from paceline.cli.config.datasets import FACTS
-from paceline.cli.config.files import Source
-from paceline.cli.config.mistakes import Mistakes, Where
-from paceline.cli.config.numbers import Numbers
-from paceline.cli.config.values import (
+from paceline.config import numbers
+from paceline.config.calls import Call, read_function
+from paceline.config.datasets import FACTS
+from paceline.config.files import Source
+from paceline.config.mistakes import Mistakes, Where
+from paceline.config.numbers import Numbers
+from paceline.config.values import (
     call,
     choice,
     count,

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from paceline.cli.config import cells
-from paceline.cli.config.mistakes import Mistake, Where, suggestion
+from paceline.config import number_files
+from paceline.config.mistakes import Mistake, Where, suggestion
 
-KINDS = tuple(cells.HEADINGS)
+KINDS = tuple(number_files.HEADINGS)
 
 _RANGE: dict[str, Any] = {"start": 0, "stop": None, "step": 1}
 
@@ -112,7 +112,7 @@ def _from_file(path: Path, key: str, kind: str) -> Numbers:
         if array.ndim != 1 or array.dtype.kind not in "iuf":
             raise ValueError(f"{path} holds {array.dtype} in shape {array.shape}, not flat numbers")
         return Numbers(key, array, str(path), lambda at: f"entry {at} of {path}")
-    found = cells.read(path, kind)
+    found = number_files.read(path, kind)
     values = [_number(text, path, line, whole=kind != "weights") for line, text in found]
 
     def place(at: int) -> str:

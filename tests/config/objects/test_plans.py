@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from paceline.cli.errors import ConfigError
+from paceline.config.errors import ConfigError
 
 SPLIT = "data.validation=null"
 LABELS = np.repeat(range(4), [70, 10, 10, 10])

@@ -6,9 +6,10 @@ import torch
 from support import output_of, python
 
 import paceline
-from paceline.cli.config import load, schema
-from paceline.cli.job.parallel import Launch
-from paceline.cli.job.plans import seeded
+from paceline.config import schema
+from paceline.config.files import load
+from paceline.config.objects.parallel import Launch
+from paceline.config.objects.plans import seeded
 
 # The last batch of an epoch holds one sample, so a rank is left with none.
 JOB = "plan={epochs: 2, batch_size: 33}", "run.microbatch_size=8", "clip_norm=1"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from paceline.cli.config.files import Source, Tree, read
+from paceline.config.files import Source, Tree, read
 from paceline.store.files import replacing
 
 _IN_CHECKPOINT = ("optimizer", "scheduler")

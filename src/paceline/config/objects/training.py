@@ -1,6 +1,6 @@
-"""`paceline train` and `paceline plan`: a config, taken through `Plan`, `Run` and `fit`."""
+"""Training from a config, with `Plan`, `Run` and `fit`."""
 
-import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -8,32 +8,36 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.cli import report
-from paceline.cli.config import saved, schema
-from paceline.cli.config.calls import build
-from paceline.cli.config.files import Source
-from paceline.cli.config.mistakes import Mistakes
-from paceline.cli.config.schema import Config
-from paceline.cli.errors import is_refusal, raised_within
-from paceline.cli.job import objective, optimizers, plans, watched
-from paceline.cli.job.parallel import Launch
+from paceline.config import schema
+from paceline.config.calls import build
+from paceline.config.errors import is_refusal, raised_within
+from paceline.config.files import Source
+from paceline.config.mistakes import Mistakes
+from paceline.config.objects import monitored, objective, optimizers, plans
+from paceline.config.objects.parallel import Launch
+from paceline.config.schema import Config
 from paceline.data.plan import Plan
 from paceline.fit_loop import fit
 from paceline.run.run import Run
-from paceline.store.control import Control
-from paceline.store.folder import Folder
-from paceline.store.text import printable
 
 
-def preview(source: Source) -> str:
-    """The config's plan as a table. The data is loaded, but no model is made."""
+def preview(source: Source) -> plans.Plans:
+    """The config's plans. The data is loaded, but no model is built."""
     config = _checked(source)
     source.mistakes.report()
-    return _described(_plans(config, source.mistakes))
+    return _plans(config, source.mistakes)
 
 
-def train(source: Source, folder: Path | None, rendezvous: str | None = None) -> dict[str, Any]:
-    """Train to the end of the plan, or to a stop. Return the latest value of each metric."""
+def train(
+    source: Source,
+    folder: Path | None,
+    rendezvous: str | None,
+    on_start: Callable[[Run, plans.Plans], None],
+) -> Run | None:
+    """Train until the plan ends or the run is stopped. Return the run on rank 0, otherwise None.
+
+    `on_start` is called on rank 0, after any checkpoint is loaded and before the first step.
+    """
     config, mistakes, launch = _checked(source), source.mistakes, Launch.found(rendezvous)
     with mistakes.noted("run.device"):
         device = launch.device(config.run.device)
@@ -52,9 +56,7 @@ def train(source: Source, folder: Path | None, rendezvous: str | None = None) ->
 
         with _entered(run):
             if launch.rank == 0:
-                if run.status == "running":
-                    print(_described(made), flush=True)
-                _record(source, run)
+                on_start(run, made)
             fit(
                 run,
                 loss,
@@ -67,26 +69,22 @@ def train(source: Source, folder: Path | None, rendezvous: str | None = None) ->
                 precision=None if config.precision == "fp32" else config.precision,  # type: ignore[arg-type]
                 compile=config.compile,
                 rules=list(filter(None, config.rules)),
-                callback=watched.checker(config, mistakes),
+                callback=monitored.checker(config, mistakes),
             )
-    return {} if launch.rank else _summed_up(run, folder)
+    return None if launch.rank else run
 
 
 def _checked(source: Source) -> Config:
     config = schema.read(source)
-    watched.check_names(config, source.mistakes)
+    monitored.check_names(config, source.mistakes)
     return config
 
 
 def _plans(config: Config, mistakes: Mistakes, ranks: int = 1) -> plans.Plans:
     made = plans.make(config, mistakes, ranks)
-    watched.check_intervals(config, made, mistakes)
+    monitored.check_intervals(config, made, mistakes)
     mistakes.report()
     return made
-
-
-def _described(made: plans.Plans) -> str:
-    return "\n".join(map(printable, str(made).split("\n")))
 
 
 def _state(
@@ -124,28 +122,3 @@ def _entered(run: Run) -> ExitStack:
             "or precision has changed, restore it or use another --dir"
         ) from None
     return stack
-
-
-def _record(source: Source, run: Run) -> None:
-    """Save the config, unless the run is over and so owes nothing to it."""
-    if run.path is None:
-        return
-    path = Folder(run.path).config
-    if run.next_step and (changed := saved.changes(source, path)):
-        effect = f"from step {run.next_step} on"
-        if run.status != "running":
-            effect = f"but the run is {run.status}; use another --dir to train with it"
-        text = f"the config differs from the run's own in {', '.join(changed)}, {effect}"
-        print(f"paceline: {printable(text)}", file=sys.stderr)
-    if run.status == "running":
-        saved.save(source, path, run.next_step)
-
-
-def _summed_up(run: Run, folder: Path | None) -> dict[str, Any]:
-    if folder is None:
-        return {name: value for row in run.history() for name, value in row.items()}
-    latest = Control(folder).status().metrics
-    print(
-        f"{printable(str(folder))} is {run.status} at step {run.next_step}: {report.pairs(latest)}"
-    )
-    return latest

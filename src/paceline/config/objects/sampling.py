@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler
 
-from paceline.cli.config import datasets
-from paceline.cli.config.calls import BALANCED, Call, Supplies, build
-from paceline.cli.config.mistakes import Mistake, blamed_on
-from paceline.cli.config.numbers import Numbers
-from paceline.cli.config.schema import Data
+from paceline.config import datasets
+from paceline.config.calls import BALANCED, Call, Supplies, build
+from paceline.config.mistakes import Mistake, blamed_on
+from paceline.config.numbers import Numbers
+from paceline.config.schema import Data
 from paceline.timeline.checks import Indices, by_epoch, naturals
 from paceline.timeline.samplers import InOrder, Shuffle, TokenBudget, Weighted
 from paceline.timeline.splits import RotatingFolds, Tasks, holdout, kfold

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline.cli.config.calls import Call
+from paceline.config.calls import Call
 
 
 @dataclass(frozen=True)

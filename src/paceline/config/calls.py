@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.utils.data import Subset, SubsetRandomSampler, WeightedRandomSampler
 
-from paceline.cli.config import datasets, numbers
-from paceline.cli.config.mistakes import Where, blamed_on, closest, suggestion
-from paceline.cli.config.numbers import Numbers
+from paceline.config import datasets, numbers
+from paceline.config.mistakes import Where, blamed_on, closest, suggestion
+from paceline.config.numbers import Numbers
 from paceline.data.sources.episodes import Episodes
 from paceline.timeline.samplers import InOrder, Shuffle, TokenBudget, Weighted
 from paceline.timeline.splits import Tasks

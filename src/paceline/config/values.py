@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from paceline.cli.config.calls import read_call, read_function
-from paceline.cli.config.mistakes import Where, closest, suggestion
+from paceline.config.calls import read_call, read_function
+from paceline.config.mistakes import Where, closest, suggestion
 from paceline.timeline.intervals import Interval
 
 T = TypeVar("T")

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from paceline.cli.config.mistakes import Mistakes, suggestion
-from paceline.cli.config.schema import STEP, Config
-from paceline.cli.job import objective
-from paceline.cli.job.plans import Plans
+from paceline.config.mistakes import Mistakes, suggestion
+from paceline.config.objects import objective
+from paceline.config.objects.plans import Plans
+from paceline.config.schema import STEP, Config
 
 
 def check_names(config: Config, mistakes: Mistakes) -> None:

@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from paceline.cli.config import numbers
-from paceline.cli.config.mistakes import Mistake, Mistakes, Where
+from paceline.config import numbers
+from paceline.config.mistakes import Mistake, Mistakes, Where
 
 
 def read(kind, given):

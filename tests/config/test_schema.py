@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from paceline import Control
-from paceline.cli.config import schema
 from paceline.cli.main import commands
+from paceline.config import schema
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", (DOCS / "configs.md").read_text(), re.DOTALL)
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from paceline.cli.config.calls import build
-from paceline.cli.config.schema import Config
+from paceline.config.calls import build
+from paceline.config.schema import Config
 
 _CLASSIFIERS = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
 

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import MarkedYAMLError, YAMLError
 
-from paceline.cli.config.mistakes import Mistakes
+from paceline.config.mistakes import Mistakes
 
 Tree = dict[Any, Any]
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from paceline.cli.config import load
-from paceline.cli.errors import ConfigError
+from paceline.config.errors import ConfigError
+from paceline.config.files import load
 
 
 def tree_of(text, *overrides):
