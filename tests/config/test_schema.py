@@ -8,6 +8,7 @@ import pytest
 from paceline import Control
 from paceline.cli.main import commands
 from paceline.config import schema
+from paceline.config.files import load
 
 DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", (DOCS / "configs.md").read_text(), re.DOTALL)
@@ -30,12 +31,12 @@ seed: 3
         "model.hiden": "did you mean 'hidden'?",
         "data.train._target_": "did you mean 'load'?",
         "data.validation._target_": "did you mean 'my_code'?",
-        "plan.Epochs": "did you mean 'epochs'?",
         "plan.batch_size.1": "1 or more",
+        "plan.Epochs": "did you mean 'epochs'?",
         "optimiser": "did you mean 'optimizer'?",
         "scheduler.maxlr": "did you mean 'max_lr'?",
-        "run.checkpoint": "is not an interval",
         "run.workers": "0 or more",
+        "run.checkpoint": "is not an interval",
         "seed": "did you mean 'plan.seed'?",
     }
     mistakes = cli("train", "bad.yaml").mistakes
@@ -58,9 +59,13 @@ seed: 3
         ("objective=my_code.objective", "objective", "takes the place of loss"),
         ("data=null", "data.train", "is missing"),
         ("data=7", "data", "must be a mapping"),
-        ("plan.epochs=true", "plan.epochs", "whole number"),
-        ("plan.epochs=2.5", "plan.epochs", "whole number"),
-        ("plan.steps=10,000", "plan.steps", "whole number"),
+        ("plan.epochs=true", "plan.epochs", "an integer"),
+        ("plan.epochs=2.5", "plan.epochs", "an integer"),
+        ("plan.steps=10,000", "plan.steps", "an integer"),
+        ("plan.batch_size=[]", "plan.batch_size", "is an empty list"),
+        ("'plan={seed: 0,1}'", "plan.1", "a comma in a number"),
+        ("'validate={quick: {evry: epoch}}'", "validate.quick.evry", "did you mean 'every'?"),
+        ("'validate={batch_size: 0}'", "validate.batch_size", "1 or more"),
         ("plan.batch_size=null", "plan.batch_size", "is missing"),
         ("plan.batch_size=101 plan.drop_last=true", "plan", "epoch 0 would be empty"),
         ("optimizer.lr=0,1", "optimizer.lr", "is the text '0,1'"),
@@ -86,6 +91,19 @@ def test_a_mistake_is_told_once_with_its_key_and_cause(cli, overrides, key, why)
     mistakes = cli("train", "job.yaml", *shlex.split(overrides)).mistakes
     assert list(mistakes) == [key]
     assert why in mistakes[key]
+
+
+@pytest.mark.parametrize("key", ["model", "data", "loss", "plan"])
+def test_a_misspelt_key_is_not_also_reported_as_missing(cli, key):
+    Path("own.yaml").write_text(Path("job.yaml").read_text().replace(f"{key}:", f"{key}s:"))
+    assert list(cli("plan", "own.yaml").mistakes) == [f"{key}s"]
+
+
+def test_null_is_none_where_that_is_allowed_and_otherwise_the_default():
+    overrides = "run={keep: null, workers: null}", "plan.seed=null", "precision=null"
+    config = schema.read(load(Path("job.yaml"), overrides))
+    assert (config.run.keep, config.run.workers) == (None, 0)
+    assert (config.plan.seed, config.precision) == (0, "fp32")
 
 
 def test_a_users_key_cannot_steer_the_terminal(cli):

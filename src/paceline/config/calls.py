@@ -79,8 +79,9 @@ def build(value: Any, supplies: Supplies | None = None) -> Any:
     return value
 
 
-def read_call(given: Any, where: Where) -> Call:
-    """A mapping with a `_target_`."""
+def read_call(given: Any, where: Where, supplied: tuple[str, ...] = ()) -> Call:
+    """A mapping with a `_target_`. It and the targets inside it can omit `supplied` arguments."""
+    where = replace(where, supplied=supplied or where.supplied)
     if not isinstance(given, dict):
         name = given if isinstance(given, str) and "." in given else "my_code.name"
         off = ", or null for none" if str(given).lower() in ("none", "false") else ""

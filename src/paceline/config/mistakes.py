@@ -1,6 +1,6 @@
 """Gathering a config's mistakes, so that they are all told at once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -24,21 +24,21 @@ class Mistakes:
     def __init__(self, name: str) -> None:
         self._name = name
         self._found: dict[str, str] = {}
-        self._excused: list[str] = []
+        self._misspelt: list[str] = []
 
     def add(self, key: str, text: str) -> None:
         # A value that could not be resolved is a mistake once, and not again for being absent.
         self._found.setdefault(key, text)
 
-    def excuse(self, key: str) -> None:
+    def misspelt(self, key: str) -> None:
         """This key is absent only because it was misspelt, and that has been noted."""
-        self._excused.append(key)
+        self._misspelt.append(key)
 
-    def touch(self, *keys: str) -> bool:
+    def any_at(self, *keys: str) -> bool:
         """Whether any lies at, above or below these keys: then what follows from them is moot."""
         return any(
             f"{known}.".startswith(f"{key}.") or key.startswith(f"{known}.")
-            for known in [*self._found, *self._excused]
+            for known in [*self._found, *self._misspelt]
             for key in keys
         )
 
@@ -50,6 +50,12 @@ class Mistakes:
                 yield
         except Mistake as mistake:
             self.add(mistake.key, mistake.text)
+
+    def sort(self, keys: Sequence[str]) -> None:
+        """Report in the order of these top-level keys."""
+        order = {key: place for place, key in enumerate(keys)}
+        found = sorted(self._found.items(), key=lambda item: order.get(item[0].split(".")[0], -1))
+        self._found = dict(found)
 
     def report(self) -> None:
         """Raise ConfigError if there are any."""

@@ -2,55 +2,57 @@
 
 import sys
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Annotated, Any
 
 import torch
+from pydantic import BeforeValidator
 
 from paceline.config import numbers
-from paceline.config.calls import Call, read_function
+from paceline.config.calls import Call, read_call
 from paceline.config.datasets import FACTS
 from paceline.config.files import Source
 from paceline.config.mistakes import Mistakes, Where
 from paceline.config.numbers import Numbers
+from paceline.config.sections import Section, read_by, validate
 from paceline.config.values import (
-    call,
-    choice,
-    count,
-    count_by_epoch,
-    each,
-    flag,
-    integer,
-    interval,
-    named,
-    natural,
-    positive,
-    read_section,
-    text,
+    ByEpoch,
+    Count,
+    Every,
+    Flag,
+    Function,
+    Integer,
+    ListOf,
+    Named,
+    NonNegative,
+    Parallel,
+    Positive,
+    Precision,
+    Target,
+    Text,
+    target,
 )
 from paceline.data.workers.pool import TIMEOUT
 from paceline.run.rules import Rule
-from paceline.timeline.intervals import Interval, every
+from paceline.timeline.intervals import every
 
 LENGTHS = ("total_steps", "T_max", "total_iters", "num_training_steps")
 EPOCH, STEP = every(epochs=1), every(steps=1)
 
-Function = Annotated[Call | None, read_function]
-ByEpoch = Annotated[int | list[int | None] | Call | None, count_by_epoch]
-Samplers = Annotated[list[Call | None] | None, each(call(*FACTS))]
+Samplers = ListOf[Annotated[Call, target(*FACTS)]]
+_FoldsTarget = Annotated[
+    Call, read_by(partial(read_call, supplied=FACTS), when=lambda given: isinstance(given, dict))
+]
 
 
 def _holdout(given: Any, where: Where) -> float | Numbers | Call:
     if isinstance(given, dict) and "_target_" in given:
-        return call(*FACTS)(given, where)  # type: ignore[no-any-return]
+        return read_call(given, where, FACTS)
     if isinstance(given, list | dict | str) and not str(given).endswith("%"):
         return numbers.read("indices", given, where)
     if (type(given) is float and 0 < given < 1) or (type(given) is int and given > 0):
         return given
     raise ValueError(f"is {given!r}; it must be a share such as 0.2, a count, or indices")
-
-
-def _folds(given: Any, where: Where) -> Any:
-    return (call(*FACTS) if isinstance(given, dict) else count)(given, where)
 
 
 def _device(given: Any, where: Where) -> torch.device:
@@ -60,103 +62,100 @@ def _device(given: Any, where: Where) -> torch.device:
         raise ValueError(f"is {given!r}; it must be a device, such as cpu or cuda") from None
 
 
-def _parallel(given: Any, where: Where) -> Any:
-    is_function = isinstance(given, dict) or "." in str(given)
-    return (read_function if is_function else choice("ddp", "fsdp"))(given, where)
-
-
 def _rule(given: Any, where: Where) -> Any:
-    made = call()(given, where)
-    if where.mistakes.touch(where.key):
+    made = read_call(given, where)
+    if where.mistakes.any_at(where.key):
         return None
     if not isinstance(rule := made.build({}), Rule):
         raise ValueError(f"gives a {type(rule).__name__}, not a rule like paceline.EarlyStopping")
     return rule
 
 
-def _validations(given: Any, where: Where) -> Any:
-    if not isinstance(given, dict):
-        return {"val": Validation(interval(given, where))}
-    if given.keys() & {each.name for each in fields(Validation)}:
-        return {"val": _validation(given, where)}
-    return named(_validation)(given, where)
-
-
-def _validation(given: Any, where: Where) -> "Validation":
-    if isinstance(given, dict):
-        return read_section(Validation, given, where)
-    return Validation(interval(given, where))
+def _named_validations(given: Any) -> Any:
+    """Expand the short forms: an interval for a validation, and one validation with no name."""
+    if not isinstance(given, dict) or given.keys() & {key.name for key in fields(Validation)}:
+        given = {"val": given}
+    return {
+        name: keys if isinstance(keys, dict | None) else {"every": keys}
+        for name, keys in given.items()
+    }
 
 
 @dataclass(frozen=True)
-class Data:
-    train: Annotated[Call, call()]
-    validation: Annotated[Call | None, call()] = None
-    holdout: Annotated[float | Numbers | Call | None, _holdout] = None
-    folds: Annotated[int | Call | None, _folds] = None
-    fold: Annotated[int | None, natural] = None
-    epochs_per_fold: Annotated[int | None, count] = None
+class Data(Section):
+    train: Target
+    validation: Target | None = None
+    holdout: Annotated[float | Numbers | Call, read_by(_holdout)] | None = None
+    folds: Count | _FoldsTarget | None = None
+    fold: NonNegative | None = None
+    epochs_per_fold: Count | None = None
 
 
 @dataclass(frozen=True)
-class PlanKeys:
-    batch_size: ByEpoch = None
-    epochs: Annotated[int | None, count] = None
-    steps: Annotated[int | None, count] = None
-    seed: Annotated[int, integer] = 0
-    sampler: Samplers = None
-    drop_last: Annotated[bool, flag] = False
-    span_epochs: Annotated[bool, flag] = False
-    max_steps_per_epoch: ByEpoch = None
-    transform: Function = None
-    collate: Function = None
+class PlanKeys(Section):
+    """Each key is passed to `Plan` as the argument of the same name."""
+
+    batch_size: ByEpoch | None = None
+    epochs: Count | None = None
+    steps: Count | None = None
+    seed: Integer = 0
+    sampler: Samplers | None = None
+    drop_last: Flag = False
+    span_epochs: Flag = False
+    max_steps_per_epoch: ByEpoch | None = None
+    transform: Function | None = None
+    collate: Function | None = None
 
 
 @dataclass(frozen=True)
-class Validation:
-    every: Annotated[Interval, interval] = EPOCH
-    batch_size: Annotated[int | None, count] = None
-    max_steps_per_epoch: Annotated[int | None, count] = None
-    sampler: Samplers = None
-    transform: Function = None
-    collate: Function = None
+class Validation(Section):
+    every: Every = EPOCH
+    batch_size: Count | None = None
+    max_steps_per_epoch: Count | None = None
+    sampler: Samplers | None = None
+    transform: Function | None = None
+    collate: Function | None = None
 
 
 @dataclass(frozen=True)
-class RunKeys:
-    checkpoint: Annotated[Interval | None, interval] = every(seconds=600)  # noqa: RUF009
-    keep: Annotated[int | None, count] = 3
-    workers: Annotated[int, natural] = 0
-    worker_timeout: Annotated[float, positive] = TIMEOUT
-    device: Annotated[torch.device | None, _device] = None
-    microbatch_size: Annotated[int | None, count] = None
-    weigh: Function = None
-    reopen: Annotated[bool, flag] = False
-    sinks: Annotated[list[Call | None], each(call())] = field(default_factory=list)
-    progress: Annotated[bool | None, flag] = None
+class RunKeys(Section):
+    """Each key is passed to `Run` as the argument of the same name."""
+
+    checkpoint: Every | None = every(seconds=600)  # noqa: RUF009
+    keep: Count | None = 3
+    workers: NonNegative = 0
+    worker_timeout: Positive = TIMEOUT
+    device: Annotated[torch.device, read_by(_device)] | None = None
+    microbatch_size: Count | None = None
+    weigh: Function | None = None
+    reopen: Flag = False
+    sinks: ListOf[Target] | None = None
+    progress: Flag | None = None
 
 
 @dataclass(frozen=True)
-class Config:
-    model: Annotated[Call, call()]
+class Config(Section):
+    model: Target
     data: Data
-    optimizer: Annotated[Call, call("params", "model")]
-    plan: PlanKeys = field(default_factory=PlanKeys)
-    loss: Function = None
-    metrics: Annotated[dict[str, Call] | None, named(read_function)] = None
-    objective: Function = None
-    scheduler: Annotated[Call | None, call("optimizer", *LENGTHS)] = None
-    schedule: Annotated[Interval, interval] = STEP
-    monitor: Annotated[str, text] = "val_loss"
-    # Left out, it is every epoch if there is anything to validate on. Null is never.
-    validate: Annotated[dict[str, Validation] | None, _validations] = field(default_factory=dict)
-    rules: Annotated[list[Rule | None], each(_rule)] = field(default_factory=list)
-    clip_norm: Annotated[float | None, positive] = None
-    clip_value: Annotated[float | None, positive] = None
-    precision: Annotated[str, choice("fp32", "bf16", "fp16")] = "fp32"
-    compile: Annotated[bool, flag] = False
-    parallel: Annotated[str | Call, _parallel] = "ddp"
-    run: RunKeys = field(default_factory=RunKeys)
+    optimizer: Annotated[Call, target("params", "model")]
+    plan: PlanKeys
+    run: RunKeys
+    loss: Function | None = None
+    metrics: Named[Function] | None = None
+    objective: Function | None = None
+    scheduler: Annotated[Call, target("optimizer", *LENGTHS)] | None = None
+    schedule: Every = STEP
+    monitor: Text = "val_loss"
+    # If omitted, it is every epoch, provided there is validation data. Null turns it off.
+    validate: Annotated[Named[Validation], BeforeValidator(_named_validations)] | None = field(
+        default_factory=dict
+    )
+    rules: ListOf[Annotated[Rule, read_by(_rule)]] | None = None
+    clip_norm: Positive | None = None
+    clip_value: Positive | None = None
+    precision: Precision = "fp32"
+    compile: Flag = False
+    parallel: Parallel = "ddp"
 
     @property
     def validations(self) -> dict[str, Validation]:
@@ -172,7 +171,8 @@ def read(source: Source) -> Config:
     folders = [str(folder) for folder in source.folders]
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
     where = Where("", source.folders, source.mistakes)
-    config = read_section(Config, source.tree | {"data": source.tree.get("data")}, where)
+    config = validate(Config, source.tree, where)
+    source.mistakes.sort(list(source.tree))
     _check_together(config, source.mistakes)
     return config
 
@@ -180,16 +180,16 @@ def read(source: Source) -> Config:
 def _check_together(config: Config, mistakes: Mistakes) -> None:
     """What is wrong only in view of other keys."""
     data, plan = config.data, config.plan
-    if not mistakes.touch("loss", "objective"):
+    if not mistakes.any_at("loss", "objective"):
         if not (config.loss or config.objective):
             mistakes.add("loss", "is missing; give one, as {_target_: torch.nn.CrossEntropyLoss}")
         elif config.objective and (config.loss or config.metrics):
             mistakes.add("objective", "it takes the place of loss and metrics; set those to null")
-    if not (plan.batch_size or plan.sampler or mistakes.touch("plan.batch_size", "plan.sampler")):
+    if not (plan.batch_size or plan.sampler or mistakes.any_at("plan.batch_size", "plan.sampler")):
         mistakes.add("plan.batch_size", "is missing; give one, such as 32")
 
     splits = (f"data.{name}" for name in vars(data) if name != "train")
-    if data.train is None or mistakes.touch(*splits):
+    if data.train is None or mistakes.any_at(*splits):
         return
     given = [name for name in ("validation", "holdout", "folds") if getattr(data, name)]
     if len(given) > 1:

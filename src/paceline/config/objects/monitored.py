@@ -15,7 +15,7 @@ def check_names(config: Config, mistakes: Mistakes) -> None:
     """Before any data is loaded, if the config alone tells what will be logged."""
     measured = objective.names(config)
     sources = ("loss", "metrics", "objective", "validate", "clip_norm", "precision")
-    if measured is None or mistakes.touch(
+    if measured is None or mistakes.any_at(
         *sources, "data.validation", "data.holdout", "data.folds"
     ):
         return
@@ -58,7 +58,8 @@ def checker(config: Config, mistakes: Mistakes) -> Callable[..., None] | None:
 
 
 def _watched(config: Config) -> dict[str, str]:
-    watched = {f"rules.{n}.metric": getattr(r, "metric", None) for n, r in enumerate(config.rules)}
+    rules = enumerate(config.rules or ())
+    watched = {f"rules.{place}.metric": getattr(rule, "metric", None) for place, rule in rules}
     if config.scheduler and config.scheduler.target is ReduceLROnPlateau:
         watched["monitor"] = config.monitor
     return {key: str(name) for key, name in watched.items() if name is not None}

@@ -49,7 +49,7 @@ def train(
         with mistakes.noted("objective" if config.objective else "loss"):
             loss = objective.make(config, state.get("model"), device)
         with mistakes.noted("run"):
-            sinks = [] if launch.rank else list(filter(None, config.run.sinks))
+            sinks = [] if launch.rank else list(filter(None, config.run.sinks or ()))
             options = build(vars(config.run) | {"device": device, "sinks": sinks})
             run = Run(folder, made.train, state, **options)
         mistakes.report()
@@ -68,7 +68,7 @@ def train(
                 monitor=config.monitor,
                 precision=None if config.precision == "fp32" else config.precision,  # type: ignore[arg-type]
                 compile=config.compile,
-                rules=list(filter(None, config.rules)),
+                rules=list(filter(None, config.rules or ())),
                 callback=monitored.checker(config, mistakes),
             )
     return None if launch.rank else run
