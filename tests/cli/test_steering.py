@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -25,7 +26,9 @@ def live():
     def loop():
         with run:
             for _ in run:
-                run.knob("mode", "easy"), run.knob("depth", 1), run.knob("mix", False)
+                run.knob("mode", "easy")
+                run.knob("depth", 1)
+                run.knob("mix", False)
                 run.log(**{"loss": math.nan, "\x1b[31m[red]": math.inf})
                 if over.wait(0.002):
                     run.stop()
@@ -95,9 +98,9 @@ def test_status_tells_a_long_step_from_a_dead_run(cli, monkeypatch):
 
 
 def test_a_steered_and_killed_run_is_replayed_and_forked_bit_for_bit(cli, trained, monkeypatch):
-    job = "job.yaml", "run.device=cpu", "run.keep=null", "run.checkpoint=50 steps"
-    job += "plan={epochs: 4, batch_size: 2}", "plan.transform=my_code.slowly"
-    with python("-m", "paceline", "train", *job, "--dir", "a") as process:
+    arguments = "job.yaml", "run.device=cpu", "run.keep=null", "run.checkpoint=50 steps"
+    arguments += "plan={epochs: 4, batch_size: 2}", "plan.transform=my_code.slowly"
+    with python("-m", "paceline", "train", *arguments, "--dir", "a") as process:
         until(lambda: Path("a/config.yaml").exists() and Control("a").status().next_step)
         step = Control("a").pause()
         assert cli("set", "a", "lr=0.25").out == f"set lr=0.25 at step {step}\n"
@@ -146,10 +149,10 @@ def test_an_export_does_not_overwrite_the_log_that_it_reads(cli, train):
 
 
 def test_ui_serves_on_loopback_by_default(cli, monkeypatch):
-    server, calls = pytest.importorskip("paceline.dashboard.server"), []
-    monkeypatch.setattr(server, "serve", lambda folder, **where: calls.append((folder, where)))
+    serve = Mock()
+    monkeypatch.setattr(pytest.importorskip("paceline.dashboard.server"), "serve", serve)
     cli("ui", "runs", "--port", 0)
-    assert calls == [(Path("runs"), {"host": "127.0.0.1", "port": 0})]
+    serve.assert_called_once_with(Path("runs"), host="127.0.0.1", port=0)
 
 
 def test_ui_names_the_extra_that_it_needs(cli, monkeypatch):

@@ -62,14 +62,16 @@ def test_the_seed_alone_decides_a_run(train):
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
 def test_a_signal_gives_its_usual_status_and_the_run_resumes_exactly(cli, train, name):
-    def job(at):
+    def overrides(at):
         call = f"_target_: my_code.signalling, _partial_: true, at: {at}, name: {name}"
         return "loss=null", f"objective={{{call}}}", "model.dropout=0.2", "run.device=cpu"
 
-    assert cli("train", "job.yaml", "--dir", "run", *job(9)).status == 128 + signal.Signals[name]
+    assert (
+        cli("train", "job.yaml", "--dir", "run", *overrides(9)).status == 128 + signal.Signals[name]
+    )
     status = Control("run").status()
     assert (status.status, status.checkpoint) == ("interrupted", 9)
-    train(*job(99)).assert_equals(train(*job(99), folder="unbroken"))
+    train(*overrides(99)).assert_equals(train(*overrides(99), folder="unbroken"))
 
 
 def test_a_finished_run_is_left_as_it_is_and_says_that_the_config_differs(cli, train):

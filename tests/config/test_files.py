@@ -54,8 +54,8 @@ def test_a_config_saved_on_windows_reads_the_same(encoding):
 @pytest.mark.parametrize(
     ("text", "overrides", "why"),
     [
-        ("", [], "holds no keys"),
-        ("- 1", [], "holds no keys"),
+        ("", [], "has no keys"),
+        ("- 1", [], "has no keys"),
         ("a: 1\nb: [1", [], "from line 2"),
         ("a:\n\tb: 1", [], "line 2, column 1.*not tabs"),
         ("a: 1\na: 2", [], "duplicate key a"),

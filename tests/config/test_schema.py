@@ -14,7 +14,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", (DOCS / "configs.md").read_text(), re.DOTALL)
 
 
-def test_all_mistakes_are_told_together_each_once_and_nothing_is_started(cli):
+def test_all_mistakes_are_reported_together_each_once_and_nothing_is_started(cli):
     Path("bad.yaml").write_text("""
 model: {_target_: my_code.Net, hiden: 128}
 data:
@@ -51,7 +51,7 @@ seed: 3
         ("model=null", "model", "is missing"),
         ("model=my_code.Net", "model", "write it like {_target_: my_code.Net}"),
         ("'model={_target_: torch.nn.Linear}'", "model", "needs in_features, out_features"),
-        ("'model={_target_: my_code.load}'", "model", "must give a torch.nn.Module"),
+        ("'model={_target_: my_code.load}'", "model", "must return a torch.nn.Module"),
         ("'plan.collate={target: a.b}'", "plan.collate", "is 'target' meant to be it?"),
         ("'plan.transform={_target_: my_code.jitter}'", "plan.transform", "add `_partial_: true`"),
         ("loss=torch.nn", "loss", "is a module"),
@@ -68,16 +68,16 @@ seed: 3
         ("'validate={batch_size: 0}'", "validate.batch_size", "1 or more"),
         ("plan.batch_size=null", "plan.batch_size", "is missing"),
         ("plan.batch_size=101 plan.drop_last=true", "plan", "epoch 0 would be empty"),
-        ("optimizer.lr=0,1", "optimizer.lr", "is the text '0,1'"),
+        ("optimizer.lr=0,1", "optimizer.lr", "is the string '0,1'"),
         ("'optimizer={lr: 0,1}'", "optimizer.1", "a comma in a number"),
         ("'plan={epochs:4}'", "plan.epochs:4", "a space after the colon"),
-        ("optimizer.lr=fast", "optimizer.lr", "is the text 'fast'"),
+        ("optimizer.lr=fast", "optimizer.lr", "is the string 'fast'"),
         ("optimizer.lr=-1", "optimizer", "Invalid learning rate"),
         ("scheduler=None", "scheduler", "null for none"),
         ("validate=100", "validate", "give it a unit"),
         ("data.validation=null", "validate", "has no data"),
         ("data.holdout=0.2", "data", "both validation and holdout"),
-        ("data.validation=null data.holdout=20%", "data.holdout", "a share such as 0.2"),
+        ("data.validation=null data.holdout=20%", "data.holdout", "a fraction such as 0.2"),
         ("data.validation=null data.folds=3", "data.folds", "needs either data.fold"),
         ("data.validation=null data.folds=3 data.fold=3", "data.fold", "folds are 0 to 2"),
         ("data.fold=0", "data.fold", "needs data.folds"),
@@ -87,7 +87,7 @@ seed: 3
         ("'rules={_target_: paceline.TimeLimit, time: 3 steps}'", "rules", "must be a time"),
     ],
 )
-def test_a_mistake_is_told_once_with_its_key_and_cause(cli, overrides, key, why):
+def test_a_mistake_is_reported_once_with_its_key_and_cause(cli, overrides, key, why):
     mistakes = cli("train", "job.yaml", *shlex.split(overrides)).mistakes
     assert list(mistakes) == [key]
     assert why in mistakes[key]

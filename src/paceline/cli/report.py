@@ -29,7 +29,11 @@ def as_text(status: Status) -> str:
     silence = time.time() - (status.updated or math.inf)
     if status.status == "running" and silence > _SLOW:
         process += f", alive but silent for {_clock(silence)}"
-    gone = "its process vanished; start it again to resume" if status.status == "dead" else ""
+    gone = (
+        "its process was killed or crashed; start it again to resume"
+        if status.status == "dead"
+        else ""
+    )
     rows = {
         "reason": status.reason or gone,
         "time": spent,
@@ -57,7 +61,7 @@ def pairs(values: Mapping[str, Any]) -> str:
 
 
 def branched(folder: Path, start: int) -> str:
-    """How to go on with a fork or a replay."""
+    """How to train a fork or a replay."""
     config = Folder(folder).config
     command = shlex.join(["paceline", "train", str(config)])
     how = f"train it with: {command}" if config.exists() else "point your script at it"

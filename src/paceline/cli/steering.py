@@ -24,7 +24,7 @@ _timeout = click.option(
     default=60.0,
     show_default=True,
     metavar="SECONDS",
-    help="How long to wait for the step in hand to end.",
+    help="How long to wait for the current step to end.",
 )
 
 
@@ -32,7 +32,7 @@ _timeout = click.option(
 @_run
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def status(run: Path, as_json: bool) -> None:
-    """Say how a run stands: running, paused, ended or dead."""
+    """Show a run's status, step and latest metrics."""
     found = Control(run).status()
     print(report.as_json(found) if as_json else report.as_text(found))
 
@@ -41,7 +41,7 @@ def status(run: Path, as_json: bool) -> None:
 @_run
 @_timeout
 def pause(run: Path, timeout: float) -> None:
-    """Hold a live run when its step is finished."""
+    """Pause a live run after its current step."""
     print(f"paused at step {Control(run, timeout).pause()}")
 
 
@@ -49,7 +49,7 @@ def pause(run: Path, timeout: float) -> None:
 @_run
 @_timeout
 def resume(run: Path, timeout: float) -> None:
-    """Let a paused run go on."""
+    """Continue a paused run."""
     print(f"resumed at step {Control(run, timeout).resume()}")
 
 
@@ -57,7 +57,7 @@ def resume(run: Path, timeout: float) -> None:
 @_run
 @_timeout
 def stop(run: Path, timeout: float) -> None:
-    """Save and end a live run. Started again, it goes on."""
+    """Save a checkpoint and stop a live run. Start it again to resume."""
     print(f"stopped at step {Control(run, timeout).stop()}")
 
 
@@ -66,7 +66,7 @@ def stop(run: Path, timeout: float) -> None:
 @click.argument("name", required=False)
 @_timeout
 def snapshot(run: Path, name: str | None, timeout: float) -> None:
-    """Save a checkpoint of a live run that is never pruned.
+    """Save a checkpoint of a live run that is never deleted automatically.
 
     Using a NAME again replaces its snapshot.
     """
@@ -80,7 +80,7 @@ def snapshot(run: Path, name: str | None, timeout: float) -> None:
 def set_(run: Path, settings: Sequence[str], timeout: float) -> None:
     """Change lr, lr_scale, weight_decay or a knob of a live run.
 
-    lr=1e-3 pins the rate, and lr=none gives it back to the scheduler.
+    lr=1e-3 overrides the learning rate, and lr=none removes the override.
     """
     control = Control(run, timeout)
     knobs = control.status().knobs
@@ -96,7 +96,7 @@ def set_(run: Path, settings: Sequence[str], timeout: float) -> None:
 
 
 def _value(text: str, *, is_text: bool) -> Any:
-    """What was typed, as the run needs it. The run is the judge of whether it makes sense."""
+    """Parse a value from the command line. The run validates it."""
     if text.lower() in ("none", "null"):
         return None
     if is_text:
@@ -110,9 +110,14 @@ def _value(text: str, *, is_text: bool) -> Any:
 @click.command
 @_run
 @_new
-@click.option("--step", type=click.IntRange(min=0), required=True, help="Where the two may part.")
+@click.option(
+    "--step",
+    type=click.IntRange(min=0),
+    required=True,
+    help="Use the newest checkpoint at or before this step.",
+)
 def fork(run: Path, new: Path, step: int) -> None:
-    """Copy a run as it was at a step, to go on another way."""
+    """Copy a run as it was at a step, to continue it with other settings."""
     print(report.branched(new, branch.fork(run, new, step)))
 
 
@@ -120,7 +125,7 @@ def fork(run: Path, new: Path, step: int) -> None:
 @_run
 @_new
 def replay(run: Path, new: Path) -> None:
-    """Make a run that starts afresh and repeats another's settings."""
+    """Create a run that repeats another from step 0, with its settings."""
     branch.replay(run, new)
     print(report.branched(new, 0))
 
@@ -132,7 +137,7 @@ def export(run: Path, output: Path | None) -> None:
     """Write the metrics of any run, live or dead, as CSV."""
     control = Control(run)
     if output is not None:
-        control.status()  # a folder that holds no run must not cost the file its contents
+        control.status()  # a folder that holds no run must not truncate the file
         is_own = output.exists() and output.resolve().is_relative_to(control.path.resolve())
         if is_own and output.suffix.lower() != ".csv":
             raise FileExistsError(f"{output} is one of the run's own files; name a .csv file")

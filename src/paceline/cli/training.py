@@ -25,7 +25,7 @@ _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 
 @click.command
 @_overrides
-@click.option("--dir", "folder", type=_PATH, help="Keep the run here. By default, nowhere.")
+@click.option("--dir", "folder", type=_PATH, help="Save the run here. By default, it is not saved.")
 def demo(overrides: Sequence[str], folder: Path | None) -> None:
     """Train on handwritten digits, in seconds and with no download."""
     from paceline.cli.demo import CONFIG
@@ -41,13 +41,15 @@ def demo(overrides: Sequence[str], folder: Path | None) -> None:
 @_config
 @_overrides
 @click.option("--dir", "folder", type=_PATH, help="The run's folder. runs/NAME for NAME.yaml.")
-@click.option("--rendezvous", metavar="URL", help="Where ranks meet. By default, env://.")
+@click.option(
+    "--rendezvous", metavar="URL", help="The process group's init_method. By default, env://."
+)
 def train(
     config: Path, overrides: Sequence[str], folder: Path | None, rendezvous: str | None
 ) -> None:
     """Train from a YAML config. Run it again and it resumes.
 
-    KEY=VALUE changes the config, as in plan.epochs=6.
+    KEY=VALUE overrides a config key, as in plan.epochs=6.
     """
     from paceline.config.files import load
 

@@ -42,11 +42,11 @@ class Call:
     wanted: tuple[str, ...] = ()  # the arguments that were left for paceline to supply
 
     def arguments(self, supplies: Supplies) -> dict[str, Any]:
-        """The keyword arguments, made, and with any lists of numbers checked against the data."""
+        """The keyword arguments, built, and with any lists of numbers checked against the data."""
         kwargs: dict[str, Any] = build(self.kwargs, supplies)
         with blamed_on(self.key):
             if self.target in (Episodes, Subset):
-                supplies = datasets.facts(kwargs.get("data", kwargs.get("dataset")))
+                supplies = datasets.arguments(kwargs.get("data", kwargs.get("dataset")))
             listed = {name: v for name, v in self.kwargs.items() if isinstance(v, Numbers)}
             if listed and "n" in supplies and (size := supplies["n"]()) is not None:
                 indices = kwargs.get("indices")
@@ -139,7 +139,7 @@ def _read_any(value: Any, where: Where) -> Any:
 
 
 def _imported(name: Any) -> Any:
-    """What a dotted name stands for. An error inside a module that exists is the user's own."""
+    """Import a dotted name. An error inside a module that exists is the user's own."""
     parts = name.replace(":", ".").split(".") if isinstance(name, str) else []
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
         raise ValueError(f"is {name!r}; it must be a dotted name, such as my_code.Net")
@@ -160,8 +160,8 @@ def _imported(name: Any) -> Any:
             public = [each for each in dir(found) if not each.startswith("_")]
             raise ValueError(f"{parent} has no {part!r}; {suggestion(part, public)}")
         close = closest(part, (module.name for module in pkgutil.iter_modules()))
-        cure = f"did you mean {close!r}?" if close else "install it, or put it beside the config"
-        raise ValueError(f"there is no module {part!r}; {cure}")
+        hint = f"did you mean {close!r}?" if close else "install it, or put it beside the config"
+        raise ValueError(f"there is no module {part!r}; {hint}")
     if not callable(found):
         kind = "a module" if isinstance(found, ModuleType) else f"a {type(found).__name__}"
         raise ValueError(f"{name} is {kind}; it must be a class or a function")
@@ -175,7 +175,7 @@ def _parameters(target: Any) -> Mapping[str, Parameter] | None:
 
 
 def _check_arguments(call: Call, supplied: tuple[str, ...], where: Where) -> tuple[str, ...]:
-    """Hold the arguments against the target's signature. Return those that we are to supply."""
+    """Check the arguments against the signature. Return those that paceline must supply."""
     if (parameters := _parameters(call.target)) is None:
         return ()
     title = getattr(call.target, "__name__", "the target")
@@ -207,4 +207,4 @@ def _check_number(parameter: Parameter, value: Any, where: Where) -> None:
     plain = all(isinstance(kind, type) and kind not in (str, object) for kind in kinds)
     numeric = plain and (int in kinds or float in kinds) and not isinstance(parameter.default, str)
     if numeric and isinstance(value, str):
-        where.add(f"is the text {value!r}; write a number like 0.5 or 10000, without quotes")
+        where.add(f"is the string {value!r}; write a number like 0.5 or 10000, without quotes")

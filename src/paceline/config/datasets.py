@@ -1,4 +1,4 @@
-"""What a config need not say about its data, because the data can tell."""
+"""Arguments that paceline computes from the dataset, so that a config can omit them."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -10,11 +10,11 @@ from torch.utils.data import IterableDataset
 from paceline.data.sources.indexed import Columns, open_source
 from paceline.data.sources.stream import Stream
 
-FACTS = ("n", "labels", "data_source")
+DATA_ARGUMENTS = ("n", "labels", "data_source")
 
 
-def facts(data: Any) -> dict[str, Callable[[], Any]]:
-    """The `FACTS`, each worked out only if a target has an argument of that name."""
+def arguments(data: Any) -> dict[str, Callable[[], Any]]:
+    """The `DATA_ARGUMENTS`, each computed only if a target has an argument of that name."""
     return {
         "n": partial(size_of, data),
         "labels": cache(partial(_labels_of, data)),

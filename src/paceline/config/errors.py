@@ -1,11 +1,11 @@
-"""Which errors are told in a line, and which keep their traceback."""
+"""Which errors are printed as one line, and which keep their traceback."""
 
 from collections.abc import Collection, Sequence
 from traceback import walk_tb
 
 from paceline.store.text import printable
 
-_PLUMBING = {"paceline", "click", "contextlib", "pathlib", "shutil", "os"}
+_OWN_PACKAGES = {"paceline", "click", "contextlib", "pathlib", "shutil", "os"}
 
 
 class ConfigError(Exception):
@@ -18,13 +18,13 @@ class ConfigError(Exception):
 
 
 def raised_within(error: BaseException, packages: Collection[str] = ()) -> bool:
-    """Whether it passed through none but our own code and these packages."""
+    """Whether its traceback has only frames of paceline and of these packages."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-    return {module.partition(".")[0] for module in modules} <= {*_PLUMBING, *packages}
+    return {module.partition(".")[0] for module in modules} <= {*_OWN_PACKAGES, *packages}
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether paceline itself said no, so that a traceback would add nothing."""
+    """Whether paceline raised it on purpose, so that a traceback would add nothing."""
     # An error from a worker has only our frames, and carries the user's as a cause or a note.
     relayed = error.__cause__ is not None or hasattr(error, "__notes__")
     expected = isinstance(error, ValueError | RuntimeError | OSError | FloatingPointError)

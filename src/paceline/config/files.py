@@ -13,8 +13,8 @@ from paceline.config.mistakes import Mistakes
 
 Tree = dict[Any, Any]
 
-_MOST_BYTES = 2**20
-_STRAY = "; indent with spaces, not tabs, and start no line or value with a bare `, @ or %"
+_MAX_BYTES = 2**20
+_BAD_START_HINT = "; indent with spaces, not tabs, and start no line or value with a bare `, @ or %"
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,15 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Source:
 
 
 def read(path: Path) -> Tree:
-    """One file, as it stands."""
+    """One file, with `extends` and interpolations left unresolved."""
     if path.is_dir():
         raise ValueError(f"it is a folder; name a YAML file, such as {path / 'config.yaml'}")
-    if path.stat().st_size > _MOST_BYTES:
+    if path.stat().st_size > _MAX_BYTES:
         raise ValueError("it is larger than 1 MiB; put long lists in files of their own")
     with open(path, "rb") as file:
         tree = OmegaConf.to_container(OmegaConf.load(file))
     if not isinstance(tree, dict) or not any(value is not None for value in tree.values()):
-        raise ValueError("it holds no keys; a config has lines such as `plan: {epochs: 4}`")
+        raise ValueError("it has no keys; a config has lines such as `plan: {epochs: 4}`")
     return tree
 
 
@@ -101,7 +101,7 @@ def _override(config: DictConfig, override: str) -> None:
         raise ValueError("it is not KEY=VALUE; write it like plan.epochs=6, with no spaces")
     parent = key.rpartition(".")[0]
     if parent and isinstance(held := OmegaConf.select(config, parent), str | int | float):
-        raise ValueError(f"{parent} is {held!r}, and has no keys; replace it whole")
+        raise ValueError(f"{parent} is {held!r}, and has no keys; replace its value instead")
     value = _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
     if isinstance(value, dict):
         value = _merged(_plain(OmegaConf.select(config, key)), value)
@@ -132,8 +132,8 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, MarkedYAMLError) and (mark := error.problem_mark):
         start = error.context_mark
         context = f", {error.context} from line {start.line + 1}" if start else ""
-        cure = _STRAY if "cannot start" in str(error.problem) else ""
-        return f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}{context}{cure}"
+        hint = _BAD_START_HINT if "cannot start" in str(error.problem) else ""
+        return f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}{context}{hint}"
     if isinstance(error, YAMLError):
         return f"{str(error).splitlines()[0]}; save it as UTF-8 text"
     if isinstance(error, MissingMandatoryValue):

@@ -1,4 +1,4 @@
-"""Gathering a config's mistakes, so that they are all told at once."""
+"""Collecting a config's mistakes, so that they are all reported together."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from paceline.config.errors import ConfigError, raised_within
 
 
 class Mistake(Exception):
-    """What is wrong under a key. Raise it where the work cannot go on."""
+    """What is wrong under a key. Raise it where validation cannot continue."""
 
     def __init__(self, key: str, text: str) -> None:
         super().__init__(f"{key}: {text}")
@@ -31,11 +31,11 @@ class Mistakes:
         self._found.setdefault(key, text)
 
     def misspelt(self, key: str) -> None:
-        """This key is absent only because it was misspelt, and that has been noted."""
+        """Mark a key as absent only because of a typo that is already recorded."""
         self._misspelt.append(key)
 
     def any_at(self, *keys: str) -> bool:
-        """Whether any lies at, above or below these keys: then what follows from them is moot."""
+        """Whether a mistake is at, above or below these keys. Checks that need them are skipped."""
         return any(
             f"{known}.".startswith(f"{key}.") or key.startswith(f"{known}.")
             for known in [*self._found, *self._misspelt]
@@ -44,7 +44,7 @@ class Mistakes:
 
     @contextmanager
     def noted(self, key: str) -> Iterator[None]:
-        """Note a mistake in the block, and go on after the block."""
+        """Record a mistake that the block raises, and continue after the block."""
         try:
             with blamed_on(key):
                 yield
@@ -86,7 +86,7 @@ class Where:
     key: str
     folders: tuple[Path, ...]
     mistakes: Mistakes
-    supplied: tuple[str, ...] = ()  # the arguments that targets here get without asking
+    supplied: tuple[str, ...] = ()  # the arguments that paceline passes to targets here
 
     def __truediv__(self, name: object) -> "Where":
         return replace(self, key=f"{self.key}.{name}".removeprefix("."))

@@ -7,14 +7,14 @@ from pathlib import Path
 
 Line = tuple[int, str]  # its number, from 1, and its text
 
-HEADINGS = {
+HEADERS = {
     "indices": ("index", "indices", "idx"),
     "weights": ("weight", "weights"),
     "lengths": ("length", "lengths"),
     "labels": ("label", "labels"),
 }
 
-_MOST_BYTES = 100 * 2**20
+_MAX_BYTES = 100 * 2**20
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's #N/A or #DIV/0!
 _EMPTY = re.compile(r"""[\s,;"']*""")
 # A line that starts with a word, unless that word is a value or a mistyped one, like NaN or O.5.
@@ -26,7 +26,7 @@ _TITLE = re.compile(
 
 def read(path: Path, kind: str) -> list[Line]:
     """Each cell that should hold a number, with its line."""
-    if path.stat().st_size > _MOST_BYTES:
+    if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"{path} is larger than 100 MiB; save it with numpy.save, as .npy")
     try:
         texts = _COMMENT.sub("", path.read_text(encoding="utf-8-sig")).splitlines()
@@ -35,9 +35,9 @@ def read(path: Path, kind: str) -> list[Line]:
     lines = [line for line in enumerate(texts, 1) if not _EMPTY.fullmatch(line[1])]
     start = next((n for n, (_, text) in enumerate(lines) if not _TITLE.match(text)), len(lines))
     for at in reversed(range(start)):
-        heading, rows = lines[at][1], lines[at + 1 :]
-        separator = _separator(heading) or ","
-        names = [name.lower() for name in _split(heading, separator)]
+        header, rows = lines[at][1], lines[at + 1 :]
+        separator = _separator(header) or ","
+        names = [name.lower() for name in _split(header, separator)]
         if _column(names, kind) is not None and rows:
             if len(names) > 1 and separator in rows[0][1]:
                 return list(_of_table(path, kind, names, separator, rows))
@@ -54,7 +54,7 @@ def _of_list(path: Path, lines: list[Line]) -> Iterator[Line]:
             raise ValueError(
                 f"line {number} of {path} is {text[:40]!r}, which could be a table's row or a "
                 "number with a comma or space in it; keep one number on each line, written like "
-                "0.5 or 10000, or head a table's column with index, weight, length or label"
+                "0.5 or 10000, or name a table's column index, weight, length or label"
             )
         yield from ((number, cell) for cell in cells)
 
@@ -67,7 +67,7 @@ def _of_table(
     for place, (number, text) in enumerate(rows):
         if len(cells := _split(text, separator)) != len(names):
             raise ValueError(
-                f"line {number} of {path} has {len(cells)} cells under {len(names)} headings; "
+                f"line {number} of {path} has {len(cells)} cells under {len(names)} headers; "
                 "write each number like 0.5 or 10000"
             )
         if order is not None and cells[order] != str(place):
@@ -79,7 +79,7 @@ def _of_table(
 
 
 def _column(names: list[str], kind: str) -> int | None:
-    return next((place for place, name in enumerate(names) if name in HEADINGS[kind]), None)
+    return next((place for place, name in enumerate(names) if name in HEADERS[kind]), None)
 
 
 def _separator(text: str) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 from paceline.config import number_files
 from paceline.config.mistakes import Mistake, Where, suggestion
 
-KINDS = tuple(number_files.HEADINGS)
+KINDS = tuple(number_files.HEADERS)
 
 _RANGE: dict[str, Any] = {"start": 0, "stop": None, "step": 1}
 
@@ -64,14 +64,14 @@ def read(kind: str, given: Any, where: Where) -> Numbers:
         raise ValueError(f"is {given!r}; it must be {forms} or the name of a file")
     values = numbers.values
     if not len(values):
-        raise ValueError(f"{numbers.origin} holds no numbers")
+        raise ValueError(f"{numbers.origin} contains no numbers")
     numbers.refuse(~np.isfinite(values), f"{kind} must be finite")
     numbers.refuse(values < 0, f"{kind} must not be negative")
     if kind == "weights":
         if not values.any():
             raise ValueError(f"every weight in {numbers.origin} is 0; some must be above 0")
         return numbers
-    numbers.refuse((values % 1 != 0) | (values > 2**53), f"{kind} must be whole numbers below 2^53")
+    numbers.refuse((values % 1 != 0) | (values > 2**53), f"{kind} must be integers below 2^53")
     return Numbers(where.key, values.astype(np.int64), numbers.origin, numbers.place)
 
 
@@ -81,7 +81,7 @@ def _range(given: dict[Any, Any]) -> range:
             raise ValueError(f"{name!r} is not part of a range; {suggestion(name, _RANGE)}")
     start, stop, step = (_RANGE | given).values()
     if {type(start), type(stop), type(step)} != {int} or not (0 <= start < stop and step > 0):
-        raise ValueError(f"is {given}; a range needs whole numbers, 0 <= start < stop and step > 0")
+        raise ValueError(f"is {given}; a range needs integers, 0 <= start < stop and step > 0")
     return range(start, stop, step)
 
 
@@ -110,10 +110,12 @@ def _from_file(path: Path, key: str, kind: str) -> Numbers:
         except (OSError, ValueError, EOFError):
             raise ValueError(f"{path} cannot be read as an array of numbers") from None
         if array.ndim != 1 or array.dtype.kind not in "iuf":
-            raise ValueError(f"{path} holds {array.dtype} in shape {array.shape}, not flat numbers")
+            raise ValueError(
+                f"{path} contains {array.dtype} in shape {array.shape}, not flat numbers"
+            )
         return Numbers(key, array, str(path), lambda at: f"entry {at} of {path}")
     found = number_files.read(path, kind)
-    values = [_number(text, path, line, whole=kind != "weights") for line, text in found]
+    values = [_number(text, path, line, integer=kind != "weights") for line, text in found]
 
     def place(at: int) -> str:
         line = found[at][0]
@@ -123,13 +125,13 @@ def _from_file(path: Path, key: str, kind: str) -> Numbers:
     return Numbers(key, np.array(values, dtype=np.float64), str(path), place)
 
 
-def _number(cell: str, path: Path, line: int, *, whole: bool) -> float:
+def _number(cell: str, path: Path, line: int, *, integer: bool) -> float:
     try:
-        if whole and cell[-4:] == ".000" and cell[0] != "0":
+        if integer and cell[-4:] == ".000" and cell[0] != "0":
             raise ValueError  # in much of the world that is thousands
         return float(cell)
     except ValueError:
         raise ValueError(
             f"line {line} of {path} has {cell[:40]!r}; "
-            f"write each number like {'10000' if whole else '0.5 or 10000'}"
+            f"write each number like {'10000' if integer else '0.5 or 10000'}"
         ) from None

@@ -11,12 +11,12 @@ _IN_CHECKPOINT = ("optimizer", "scheduler")
 
 
 def save(source: Source, path: Path, step: int) -> None:
-    """Record the config of a run that goes on from `step`, keeping an earlier one that differs."""
+    """Record the config of a run that continues from `step`, keeping an earlier one that differs."""
     tree = _tree(source)
     if step and changes(source, path):
         before = read(path)
         _write(before, path.with_stem(f"{path.stem}-before-step-{step}"))
-        # The checkpoint's rates hold over edited ones, and a replay must start from the same.
+        # The checkpoint's values are used, not edited ones, and a replay needs the same.
         tree |= {key: before[key] for key in _IN_CHECKPOINT if key in before}
     _write(tree, path)
 
@@ -32,7 +32,7 @@ def changes(source: Source, path: Path) -> list[str]:
 def _tree(source: Source) -> Tree:
     tree = {**source.tree, "folders": [str(folder) for folder in source.folders]}
     if run := source.tree.get("run"):
-        # A job that is requeued from this file must not reopen a run that has stopped itself.
+        # A SLURM job that is requeued from this file must not reopen a run that has stopped itself.
         tree["run"] = {key: value for key, value in run.items() if key != "reopen"}
     return tree
 

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 
 from paceline.config import numbers
 from paceline.config.calls import Call, read_call
-from paceline.config.datasets import FACTS
+from paceline.config.datasets import DATA_ARGUMENTS
 from paceline.config.files import Source
 from paceline.config.mistakes import Mistakes, Where
 from paceline.config.numbers import Numbers
@@ -39,20 +39,23 @@ from paceline.timeline.intervals import every
 LENGTHS = ("total_steps", "T_max", "total_iters", "num_training_steps")
 EPOCH, STEP = every(epochs=1), every(steps=1)
 
-Samplers = ListOf[Annotated[Call, target(*FACTS)]]
+Samplers = ListOf[Annotated[Call, target(*DATA_ARGUMENTS)]]
 _FoldsTarget = Annotated[
-    Call, read_by(partial(read_call, supplied=FACTS), when=lambda given: isinstance(given, dict))
+    Call,
+    read_by(
+        partial(read_call, supplied=DATA_ARGUMENTS), when=lambda given: isinstance(given, dict)
+    ),
 ]
 
 
 def _holdout(given: Any, where: Where) -> float | Numbers | Call:
     if isinstance(given, dict) and "_target_" in given:
-        return read_call(given, where, FACTS)
+        return read_call(given, where, DATA_ARGUMENTS)
     if isinstance(given, list | dict | str) and not str(given).endswith("%"):
         return numbers.read("indices", given, where)
     if (type(given) is float and 0 < given < 1) or (type(given) is int and given > 0):
         return given
-    raise ValueError(f"is {given!r}; it must be a share such as 0.2, a count, or indices")
+    raise ValueError(f"is {given!r}; it must be a fraction such as 0.2, a count, or indices")
 
 
 def _device(given: Any, where: Where) -> torch.device:
@@ -67,7 +70,7 @@ def _rule(given: Any, where: Where) -> Any:
     if where.mistakes.any_at(where.key):
         return None
     if not isinstance(rule := made.build({}), Rule):
-        raise ValueError(f"gives a {type(rule).__name__}, not a rule like paceline.EarlyStopping")
+        raise ValueError(f"returns a {type(rule).__name__}, not a rule like paceline.EarlyStopping")
     return rule
 
 
@@ -167,7 +170,7 @@ class Config(Section):
 
 
 def read(source: Source) -> Config:
-    """The config, as far as it is sound. What is not is added to `source.mistakes`."""
+    """The valid part of the config. Each mistake is added to `source.mistakes`."""
     folders = [str(folder) for folder in source.folders]
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
     where = Where("", source.folders, source.mistakes)
@@ -178,7 +181,7 @@ def read(source: Source) -> Config:
 
 
 def _check_together(config: Config, mistakes: Mistakes) -> None:
-    """What is wrong only in view of other keys."""
+    """Check the rules that involve more than one key."""
     data, plan = config.data, config.plan
     if not mistakes.any_at("loss", "objective"):
         if not (config.loss or config.objective):

@@ -15,7 +15,10 @@ __all__ = ["TensorBoardSink"]
 
 
 class TensorBoardSink:
-    """Copies a run's metrics to `log_dir`, and takes back the steps that a resume does again.
+    """Writes a run's metrics as TensorBoard scalars. Steps that a resume repeats are replaced.
+
+    Args:
+        log_dir: The directory for the event files. It is created if needed.
 
     >>> plan = Plan(torch.arange(10.0), batch_size=2)
     >>> with Run("runs/board", plan, {}, sinks=[TensorBoardSink("runs/board/events")]) as run:
@@ -40,7 +43,7 @@ class TensorBoardSink:
         for row in rows:
             step = row["step"]
             if self._last_step is None or step <= self._last_step:
-                # At this mark, TensorBoard forgets what it has read from this step on.
+                # At this mark, TensorBoard purges what it has read from this step on.
                 self._add(step=step, session_log={"status": "START"})
             scalars = [{"tag": k, "simple_value": v} for k, v in row.items() if k != "step"]
             self._add(step=step, summary={"value": scalars})

@@ -47,9 +47,12 @@ def test_half_precision_saves_its_scaler(train):
 
 def test_compile_hands_the_loss_to_torch(train, monkeypatch):
     compiled = []
-    monkeypatch.setattr(
-        torch, "compile", lambda function, **_: compiled.append(function) or function
-    )
+
+    def record(function, **_):
+        compiled.append(function)
+        return function
+
+    monkeypatch.setattr(torch, "compile", record)
     train("compile=true")
     assert compiled
 

@@ -12,13 +12,13 @@ from paceline.config.objects.parallel import Launch
 from paceline.config.objects.plans import seeded
 
 # The last batch of an epoch holds one sample, so a rank is left with none.
-JOB = "plan={epochs: 2, batch_size: 33}", "run.microbatch_size=8", "clip_norm=1"
-TRAIN = "-m", "paceline", "train", "job.yaml", "--dir", "ranks", *JOB
+OVERRIDES = "plan={epochs: 2, batch_size: 33}", "run.microbatch_size=8", "clip_norm=1"
+TRAIN = "-m", "paceline", "train", "job.yaml", "--dir", "ranks", *OVERRIDES
 ONLY_LOOPBACK = "unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
 
 
 def assert_matches_one_process(train, project, **tolerance):
-    alone = train(*JOB)
+    alone = train(*OVERRIDES)
     model = seeded(schema.read(load(project / "job.yaml")).model, 1)
     paceline.load("ranks", {"model": model})
     torch.testing.assert_close(dict(model.state_dict()), dict(alone.state["model"]), **tolerance)
@@ -71,4 +71,4 @@ def test_a_rank_on_cuda_gives_the_result_of_one_process(train, project, parallel
 )
 def test_a_process_finds_its_rank_in_the_environment(monkeypatch, environment, launch):
     monkeypatch.setattr("os.environ", environment)
-    assert Launch.found(None) == launch
+    assert Launch.from_environment(None) == launch

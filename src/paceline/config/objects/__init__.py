@@ -1,1 +1,1 @@
-"""From a checked `Config` to live objects, and training with them."""
+"""From a validated `Config` to a model, an optimizer and plans, and training with them."""

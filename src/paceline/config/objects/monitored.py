@@ -1,4 +1,4 @@
-"""A rule or a scheduler that watches a name which is never logged would silently do nothing."""
+"""Checks that each metric which a rule or a scheduler monitors will be logged."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -12,7 +12,7 @@ from paceline.config.schema import STEP, Config
 
 
 def check_names(config: Config, mistakes: Mistakes) -> None:
-    """Before any data is loaded, if the config alone tells what will be logged."""
+    """Before any data is loaded, if the config alone shows what will be logged."""
     measured = objective.names(config)
     sources = ("loss", "metrics", "objective", "validate", "clip_norm", "precision")
     if measured is None or mistakes.any_at(
@@ -28,14 +28,14 @@ def check_intervals(config: Config, plans: Plans, mistakes: Mistakes) -> None:
     """Once the plan is known: a validation that is never due, or a schedule with no effect."""
     timeline = plans.train._timeline
     own = [i for p, (_, i) in plans.validations.items() if config.monitor.startswith(f"{p}_")]
-    if "monitor" in _watched(config) and config.schedule not in (STEP, *own):
+    if "monitor" in _monitored(config) and config.schedule not in (STEP, *own):
         mistakes.add(
-            "schedule", f"leave it out: a plateau is judged whenever {config.monitor} is logged"
+            "schedule", f"leave it out: ReduceLROnPlateau steps whenever {config.monitor} is logged"
         )
     for prefix, (_, interval) in plans.validations.items():
         counted = interval._unit != "seconds" and not timeline.provisional
         if counted and next(interval._firings(timeline), None) is None:
-            for key, name in _watched(config).items():
+            for key, name in _monitored(config).items():
                 if name.startswith(f"{prefix}_"):
                     never = f'"{interval}" is never due in {timeline.total_steps:,} steps'
                     mistakes.add(key, f"{name!r} will never be logged: {never}")
@@ -43,7 +43,7 @@ def check_intervals(config: Config, plans: Plans, mistakes: Mistakes) -> None:
 
 def checker(config: Config, mistakes: Mistakes) -> Callable[..., None] | None:
     """For an objective: a callback for `fit`, which checks once every validation has been seen."""
-    if objective.names(config) is not None or not _watched(config):
+    if objective.names(config) is not None or not _monitored(config):
         return None
     logged: dict[str, Any] = {}
     waiting = {f"{prefix}_loss" for prefix in config.validations}
@@ -57,17 +57,17 @@ def checker(config: Config, mistakes: Mistakes) -> Callable[..., None] | None:
     return check
 
 
-def _watched(config: Config) -> dict[str, str]:
+def _monitored(config: Config) -> dict[str, str]:
     rules = enumerate(config.rules or ())
-    watched = {f"rules.{place}.metric": getattr(rule, "metric", None) for place, rule in rules}
+    monitored = {f"rules.{place}.metric": getattr(rule, "metric", None) for place, rule in rules}
     if config.scheduler and config.scheduler.target is ReduceLROnPlateau:
-        watched["monitor"] = config.monitor
-    return {key: str(name) for key, name in watched.items() if name is not None}
+        monitored["monitor"] = config.monitor
+    return {key: str(name) for key, name in monitored.items() if name is not None}
 
 
 def _check(config: Config, logged: Collection[str], mistakes: Mistakes) -> None:
-    for key, name in _watched(config).items():
+    for key, name in _monitored(config).items():
         if name not in logged:
             unvalidated = name.startswith("val") and not config.validations
-            cure = "nothing is validated" if unvalidated else suggestion(name, logged)
-            mistakes.add(key, f"{name!r} will never be logged; {cure}")
+            hint = "nothing is validated" if unvalidated else suggestion(name, logged)
+            mistakes.add(key, f"{name!r} will never be logged; {hint}")

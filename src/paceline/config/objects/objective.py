@@ -1,4 +1,4 @@
-"""From a batch to its loss and metrics, and the names under which a job logs them."""
+"""From a batch to its loss and metrics, and the names under which they are logged."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -17,9 +17,9 @@ _CLASSIFIERS = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, funct
 def make(config: Config, model: Any, device: torch.device) -> Callable[[Any], Any]:
     """The `loss` for `fit`."""
     if config.objective:
-        return partial(_placed(build(config.objective), device), model)
-    criterion = _placed(build(config.loss), device)
-    metrics = {name: _placed(f, device) for name, f in build(config.metrics or {}).items()}
+        return partial(_on_device(build(config.objective), device), model)
+    criterion = _on_device(build(config.loss), device)
+    metrics = {name: _on_device(f, device) for name, f in build(config.metrics or {}).items()}
     if config.loss and _logs_accuracy(config):
         metrics["accuracy"] = partial(_accuracy, config.loss.kwargs.get("ignore_index", -100))
 
@@ -39,7 +39,7 @@ def make(config: Config, model: Any, device: torch.device) -> Callable[[Any], An
 
 
 def names(config: Config) -> Collection[str] | None:
-    """What is measured on each batch, or None where only calling the objective can tell."""
+    """What is measured on each batch, or None where that is unknown until the objective runs."""
     if config.objective:
         return None
     return ["loss", *(["accuracy"] if _logs_accuracy(config) else config.metrics or ())]
@@ -54,7 +54,7 @@ def _accuracy(ignored: int, output: torch.Tensor, target: torch.Tensor) -> torch
     return (output.argmax(1) == labels).sum() / (labels != ignored).sum().clamp(min=1)
 
 
-def _placed(function: Any, device: torch.device) -> Any:
+def _on_device(function: Any, device: torch.device) -> Any:
     if not callable(function):
-        raise TypeError(f"it gives a {type(function).__name__}; it must give a function")
+        raise TypeError(f"it returns a {type(function).__name__}; it must return a function")
     return function.to(device) if isinstance(function, nn.Module) else function

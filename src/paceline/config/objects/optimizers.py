@@ -22,14 +22,14 @@ def optimizer(call: Call, model: nn.Module) -> Optimizer:
         call = replace(call, args=[model.parameters()])  # a subclass that takes *args
     made = call.build({"params": model.parameters, "model": lambda: model})
     if not isinstance(made, Optimizer):
-        raise TypeError(f"it gives a {type(made).__name__}; it must give a torch optimizer")
+        raise TypeError(f"it returns a {type(made).__name__}; it must return a torch optimizer")
     return made
 
 
 def scheduler(call: Call, optimizer: Optimizer, plan: Plan, schedule: Interval) -> Any:
     made = _scheduler(call, optimizer, cache(partial(_length, plan, schedule)))
     if not (hasattr(made, "step") and hasattr(made, "state_dict")):
-        raise TypeError(f"it gives a {type(made).__name__}; it must give a scheduler")
+        raise TypeError(f"it returns a {type(made).__name__}; it must return a scheduler")
     return made
 
 

@@ -1,4 +1,4 @@
-"""Joining the ranks that torchrun or srun has started, and spreading a model over them."""
+"""Distributed training under torchrun or srun: the process group, and DDP or FSDP."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from paceline.config.calls import Call
 
 @dataclass(frozen=True)
 class Launch:
-    """This process's place among the ranks. Without a launcher, `rendezvous` is None."""
+    """This process's rank and world size. Without a launcher, `rendezvous` is None."""
 
     rank: int = 0
     size: int = 1
@@ -24,8 +24,8 @@ class Launch:
     rendezvous: str | None = None
 
     @staticmethod
-    def found(rendezvous: str | None) -> "Launch":
-        """What the environment says."""
+    def from_environment(rendezvous: str | None) -> "Launch":
+        """Read torchrun's or srun's environment variables."""
         env = os.environ
         if "RANK" in env and "WORLD_SIZE" in env:
             place = env["RANK"], env["WORLD_SIZE"], env.get("LOCAL_RANK", "0")
@@ -53,8 +53,8 @@ class Launch:
         return torch.device(device.type, index)
 
     @contextmanager
-    def joined(self, device: torch.device) -> Iterator[None]:
-        """Be a member of the default process group."""
+    def process_group(self, device: torch.device) -> Iterator[None]:
+        """Initialize the default process group, and destroy it after the block."""
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if self.rendezvous is None:
@@ -70,7 +70,7 @@ class Launch:
         # After an error the other ranks may be stuck in a collective, and leaving could hang.
         dist.destroy_process_group()
 
-    def spread(self, model: nn.Module, how: str | Call, device: torch.device) -> Any:
+    def parallelize(self, model: nn.Module, how: str | Call, device: torch.device) -> Any:
         """The model on its device, wrapped or sharded if a launcher has started this process."""
         if self.rendezvous is None:
             return model.to(device)
@@ -81,7 +81,7 @@ class Launch:
 
 
 def _sharded(model: nn.Module, device: torch.device, ranks: int) -> Any:
-    """Each block of a ModuleList is gathered by itself, and the rest with the whole."""
+    """Each member of a ModuleList is its own FSDP unit, and the root has the rest."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

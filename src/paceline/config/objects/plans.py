@@ -11,7 +11,7 @@ from paceline.config import datasets
 from paceline.config.calls import Call, build
 from paceline.config.mistakes import Mistakes
 from paceline.config.objects import sampling
-from paceline.config.objects.sampling import Sides
+from paceline.config.objects.sampling import SplitIndices
 from paceline.config.schema import STEP, Config, Validation
 from paceline.data.plan import Plan
 from paceline.timeline.intervals import Interval
@@ -44,7 +44,7 @@ def seeded(call: Call, seed: int) -> Any:
 
 
 def make(config: Config, mistakes: Mistakes, ranks: int = 1) -> Plans:
-    """Load the data and lay out the plans. Raises ConfigError if any cannot be made."""
+    """Load the data and build the plans. Raises ConfigError if any cannot be made."""
     # Both get the same seed, so that a function which splits at random splits alike for both.
     with mistakes.noted("data.train"):
         data = held = seeded(config.data.train, config.plan.seed)
@@ -78,7 +78,7 @@ def make(config: Config, mistakes: Mistakes, ranks: int = 1) -> Plans:
     return Plans(plan, validations, intervals)
 
 
-def _training(config: Config, data: Any, sides: Sides) -> Plan:
+def _training(config: Config, data: Any, sides: SplitIndices) -> Plan:
     keys = dict(vars(config.plan))
     keys["sampler"], epochs = sampling.sampler(config.plan.sampler, data, sides, Shuffle)
     keys["epochs"] = keys["epochs"] or (None if keys["steps"] else epochs)
@@ -86,13 +86,18 @@ def _training(config: Config, data: Any, sides: Sides) -> Plan:
 
 
 def _validation(
-    config: Config, keys: Validation, training: Plan, data: Any, sides: Sides, batch_size: int
+    config: Config,
+    keys: Validation,
+    training: Plan,
+    data: Any,
+    sides: SplitIndices,
+    batch_size: int,
 ) -> Plan:
-    # The first few batches of sorted data would be no fair sample of it.
+    # The first few batches of sorted data would be a biased sample.
     default = Shuffle if keys.max_steps_per_epoch else InOrder
     sampler, epochs = sampling.sampler(keys.sampler, data, sides, default)
     varies = epochs or datasets.varies_by_epoch(data) or len(keys.sampler or ()) > 1
-    own_batches = any(map(sampling.fixes_batches, keys.sampler or ()))
+    own_batches = any(map(sampling.makes_batches, keys.sampler or ()))
     return Plan(
         data,
         batch_size=keys.batch_size if own_batches else batch_size,

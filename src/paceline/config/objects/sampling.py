@@ -1,4 +1,4 @@
-"""A config's samplers, kept to one side of its split."""
+"""A config's samplers, restricted to the training or the validation split."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,31 +20,31 @@ _SCORES = {Shuffle: None, InOrder: None, Weighted: "weights", TokenBudget: "leng
 
 
 @dataclass(frozen=True)
-class Sides:
+class SplitIndices:
     """The indices that a plan may use: all (None), one set, or a set for each rotating fold."""
 
     indices: Sequence[Indices | None] = (None,)
     rotation: RotatingFolds | None = None
 
 
-def split(data: Data, samples: Any) -> tuple[Sides, Sides]:
+def split(data: Data, samples: Any) -> tuple[SplitIndices, SplitIndices]:
     """The training and the validation side. They never depend on the plan's seed."""
     if not (data.holdout or data.folds):
-        return Sides(), Sides()
-    facts = datasets.facts(samples)
+        return SplitIndices(), SplitIndices()
+    supplies = datasets.arguments(samples)
     with blamed_on("data.holdout" if data.holdout else "data.folds"):
-        if (size := facts["n"]()) is None:
+        if (size := supplies["n"]()) is None:
             raise ValueError("only data of one fixed size can be split; give data.validation")
         if isinstance(data.holdout, Numbers):
             data.holdout.check_bounds(size)
         if data.holdout:
-            held = build(data.holdout, facts)
+            held = build(data.holdout, supplies)
             is_pair = isinstance(held, tuple) and np.ndim(held[0])  # as paceline.holdout gives
             pairs = [held if is_pair else holdout(size, held)]
         elif isinstance(data.folds, int):
             pairs = kfold(size, data.folds)
         else:
-            pairs = list(build(data.folds, facts))
+            pairs = list(build(data.folds, supplies))
         rotation = RotatingFolds(pairs, data.epochs_per_fold or 1)  # it also refuses any overlap
     if data.fold is not None:
         if data.fold >= len(pairs):
@@ -52,18 +52,21 @@ def split(data: Data, samples: Any) -> tuple[Sides, Sides]:
         pairs = [pairs[data.fold]]
     train, validation = zip(*pairs, strict=True)
     turns = rotation if data.epochs_per_fold else None
-    return Sides(train, turns), Sides(validation, turns)
+    return SplitIndices(train, turns), SplitIndices(validation, turns)
 
 
 def sampler(
-    calls: list[Call | None] | None, data: Any, sides: Sides, default: type[Shuffle | InOrder]
+    calls: list[Call | None] | None,
+    data: Any,
+    sides: SplitIndices,
+    default: type[Shuffle | InOrder],
 ) -> tuple[Any, int | None]:
     """Plan's `sampler`, and the number of epochs that tasks or rotating folds call for."""
     if datasets.is_stream(data) and not calls:
         return None, None
-    facts, by_fold = datasets.facts(data), []
+    supplies, by_fold = datasets.arguments(data), []
     for side in sides.indices:
-        listed = [_one(call, facts, side) if call else default(side) for call in calls or [None]]
+        listed = [_one(call, supplies, side) if call else default(side) for call in calls or [None]]
         by_fold.append(_by_epoch(listed, side))
     epochs = next((each.epochs for each in listed if isinstance(each, Tasks)), None)
     if (rotation := sides.rotation) is None:
@@ -84,9 +87,9 @@ def _by_epoch(listed: list[Any], side: Indices | None) -> Callable[[int], Any]:
     return sampler_of
 
 
-def _one(call: Call, facts: Supplies, side: Indices | None) -> Any:
+def _one(call: Call, supplies: Supplies, side: Indices | None) -> Any:
     if call.partial or call.target not in _SCORES:
-        made = call.build(facts)
+        made = call.build(supplies)
         if isinstance(made, RotatingFolds):
             raise Mistake(call.key, "to rotate folds, give data.folds and data.epochs_per_fold")
         if side is not None and not isinstance(made, Tasks):
@@ -96,23 +99,23 @@ def _one(call: Call, facts: Supplies, side: Indices | None) -> Any:
                 "paceline's Shuffle, InOrder, Weighted, TokenBudget or Tasks",
             )
         return made
-    kwargs = call.arguments(facts)
+    kwargs = call.arguments(supplies)
     with blamed_on(call.key):
         if side is not None:
-            _keep_to(side, kwargs, _SCORES[call.target])
+            _restrict_to(side, kwargs, _SCORES[call.target])
         if isinstance(call.kwargs.get("weights"), str) and kwargs["weights"] == BALANCED:
-            kwargs["weights"] = _balanced(facts["labels"](), kwargs.get("indices"))
+            kwargs["weights"] = _balanced(supplies["labels"](), kwargs.get("indices"))
         return call.target(**kwargs)
 
 
-def _keep_to(side: Indices, kwargs: dict[str, Any], scores: str | None) -> None:
+def _restrict_to(side: Indices, kwargs: dict[str, Any], scores: str | None) -> None:
     """Leave the other side's samples out of a sampler's indices, and their scores with them."""
     if kwargs.get("indices") is None:
         kwargs["indices"] = side
         return
     indices = naturals("indices", kwargs["indices"])
     if not (kept := np.isin(indices, side)).any():
-        raise ValueError("all of its indices lie on the other side of the split")
+        raise ValueError("none of its indices is in this part of the train/validation split")
     kwargs["indices"] = indices[kept]
     if scores and not isinstance(kwargs[scores], str) and len(kwargs[scores]) == len(indices):
         kwargs[scores] = np.asarray(kwargs[scores])[kept]
@@ -125,6 +128,6 @@ def _balanced(labels: Any, indices: Any) -> Any:
     return 1 / counts[classes]
 
 
-def fixes_batches(call: Call | None) -> bool:
+def makes_batches(call: Call | None) -> bool:
     """Whether a plan with this sampler takes no batch size."""
     return call is not None and call.target in (TokenBudget, BatchSampler)

@@ -38,12 +38,16 @@ def train(
 
     `on_start` is called on rank 0, after any checkpoint is loaded and before the first step.
     """
-    config, mistakes, launch = _checked(source), source.mistakes, Launch.found(rendezvous)
+    config, mistakes, launch = (
+        _checked(source),
+        source.mistakes,
+        Launch.from_environment(rendezvous),
+    )
     with mistakes.noted("run.device"):
         device = launch.device(config.run.device)
     mistakes.report()
 
-    with launch.joined(device):
+    with launch.process_group(device):
         made = _plans(config, mistakes, launch.size)
         state = _state(config, made.train, launch, device, mistakes)
         with mistakes.noted("objective" if config.objective else "loss"):
@@ -94,8 +98,10 @@ def _state(
     state: dict[str, Any] = {}
     with mistakes.noted("model"):
         if not isinstance(model := plans.seeded(config.model, plan.seed), nn.Module):
-            raise TypeError(f"it gives a {type(model).__name__}; it must give a torch.nn.Module")
-        state["model"] = launch.spread(model, config.parallel, device)
+            raise TypeError(
+                f"it returns a {type(model).__name__}; it must return a torch.nn.Module"
+            )
+        state["model"] = launch.parallelize(model, config.parallel, device)
     if "model" in state:
         with mistakes.noted("optimizer"):
             state["optimizer"] = optimizers.optimizer(config.optimizer, model)
@@ -118,7 +124,7 @@ def _entered(run: Run) -> ExitStack:
             raise
         cause = " ".join(str(error).split())[:300]
         raise ValueError(
-            f"cannot go on with the run in {run.path}: {cause}; if the model, optimizer, scheduler "
+            f"cannot resume the run in {run.path}: {cause}; if the model, optimizer, scheduler "
             "or precision has changed, restore it or use another --dir"
         ) from None
     return stack
