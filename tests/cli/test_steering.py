@@ -157,4 +157,4 @@ def test_ui_serves_on_loopback_by_default(cli, monkeypatch):
 
 def test_ui_names_the_extra_that_it_needs(cli, monkeypatch):
     monkeypatch.setattr(steering, "find_spec", lambda name: None)
-    assert "pip install 'paceline[ui]'" in cli("ui", ".").err
+    assert "pip install 'starlette>=" in cli("ui", ".").err

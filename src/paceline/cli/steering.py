@@ -13,6 +13,7 @@ import click
 from paceline.cli import report
 from paceline.store import branch
 from paceline.store.control import Control
+from paceline.store.extras import missing_extra
 from paceline.store.text import printable
 
 _PATH = click.Path(path_type=Path)
@@ -159,7 +160,7 @@ def export(run: Path, output: Path | None) -> None:
 def ui(folder: Path, host: str, port: int | None) -> None:
     """Watch and steer a run, or a folder of runs, in a browser."""
     if not (find_spec("starlette") and find_spec("uvicorn")):
-        raise RuntimeError("the dashboard needs an extra: pip install 'paceline[ui]'")
+        raise RuntimeError(missing_extra("the dashboard", "ui"))
     from paceline.dashboard.server import PORT, serve
 
     serve(folder, host=host, port=PORT if port is None else port)

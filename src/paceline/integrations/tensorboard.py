@@ -5,11 +5,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from paceline.store.extras import missing_extra
+
 try:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 except ModuleNotFoundError as error:
-    raise ImportError('TensorBoardSink needs: pip install "paceline[tensorboard]"') from error
+    raise ImportError(missing_extra("TensorBoardSink", "tensorboard")) from error
 
 __all__ = ["TensorBoardSink"]
 
