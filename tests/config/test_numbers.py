@@ -50,6 +50,28 @@ def test_a_file_as_people_save_it_gives_the_same_indices(text):
     assert from_text("indices", text) == [3, 10, 7]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name;weight\na;0,5\nb;2\nc;1,125",
+        "index;weight\r\n0;5,0E-01\r\n1;2,0\r\n2;1,125\r\n",
+        "name\tweight\na\t0,5\nb\t2\nc\t1,125",
+        'name,weight\na,"0,5"\nb,2\nc,"1,125"',
+        'note,weight\n"two\nlines",0.5\n"#2, ""b""\n\n3",2\nc,1.125',
+        '"sample\r\nname";weight\r\n"a\r\nb";0,5\r\nb;2\r\nc;1,125',
+        'weight,note\n0.5,5" disk\n2,3" disk\n1.125,"a\nb"',
+        '"name, first; last",weight\na,0.5\nb,2\nc,1.125',
+    ],
+)
+def test_a_table_from_a_spreadsheet_gives_the_same_weights(text):
+    assert from_text("weights", text) == [0.5, 2, 1.125]
+
+
+@pytest.mark.parametrize("cell", ["1,250.5", "1.250,5", "1\xa0250,5"])
+def test_a_number_with_both_a_thousands_and_a_decimal_separator_is_read(cell):
+    assert from_text("weights", f"index;weight\n0.0;{cell}\n1.0;2") == [1250.5, 2]
+
+
 def test_a_numpy_file_is_read():
     np.save("weights.npy", np.array([0.5, 2], dtype=np.float32))
     assert read("weights", "weights.npy") == [0.5, 2]
@@ -67,6 +89,10 @@ def test_a_numpy_file_is_read():
         ("weights", "NaN\n1", "line 1 of .* is nan"),
         ("weights", "#DIV/0!\n1", "line 1 of .* has '#DIV/0!'"),
         ("weights", "1\n#N/A\n1", "line 2 of .* has '#N/A'"),
+        ("weights", "name;weight\na;1,234\nb;2", "line 2 of .* has '1,234', which could have"),
+        ("weights", "name;weight\na;0,5\nb;1.234", "line 3 of .* has '1.234', which could have"),
+        ("weights", 'note,weight\n"a\nb",1\nc,-1', "line 4 of .* is -1"),
+        ("weights", "index,weight\n0,1\nTotal,1", "line 3 of .* remove rows of totals"),
         ("weights", "0\n0", "every weight in .* is 0"),
         ("weights", "0,5\n1,5", "line 1 of .* is '0,5', which could be"),
         ("weights", "0,5;1,5", "has '0,5'; write each number like 0.5"),

@@ -15,7 +15,12 @@ HEADERS = {
 }
 
 _MAX_BYTES = 100 * 2**20
-_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's #N/A or #DIV/0!
+_QUOTED_CELL = r'(?<![^\n,;\t])"(?:[^"]|"")*+"(?= *(?:[\n,;\t]|\Z))'
+_COMMENT = r"#(?!N/A|[A-Z/0]+[!?]).*"  # but not a spreadsheet's #N/A or #DIV/0!
+_QUOTED_OR_COMMENT = re.compile(f"({_QUOTED_CELL})|{_COMMENT}")
+_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+")  # 1,250.5 or 1.250,5
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 _EMPTY = re.compile(r"""[\s,;"']*""")
 # A line that starts with a word, unless that word is a value or a mistyped one, like NaN or O.5.
 _TITLE = re.compile(
@@ -29,10 +34,10 @@ def read(path: Path, kind: str) -> list[Line]:
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"{path} is larger than 100 MiB; save it with numpy.save, as .npy")
     try:
-        texts = _COMMENT.sub("", path.read_text(encoding="utf-8-sig")).splitlines()
+        content = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ValueError(f"{path} cannot be read as UTF-8 text: {error}") from None
-    lines = [line for line in enumerate(texts, 1) if not _EMPTY.fullmatch(line[1])]
+    lines = [line for line in _rows(content) if not _EMPTY.fullmatch(line[1])]
     start = next((n for n, (_, text) in enumerate(lines) if not _TITLE.match(text)), len(lines))
     for at in reversed(range(start)):
         header, rows = lines[at][1], lines[at + 1 :]
@@ -40,9 +45,36 @@ def read(path: Path, kind: str) -> list[Line]:
         names = [name.lower() for name in _split(header, separator)]
         if _column(names, kind) is not None and rows:
             if len(names) > 1 and separator in rows[0][1]:
-                return list(_of_table(path, kind, names, separator, rows))
+                return _decimal_points(path, list(_of_table(path, kind, names, separator, rows)))
             return list(_of_list(path, lines[start:] if len(names) > 1 else rows))
     return list(_of_list(path, lines[start:]))
+
+
+def _rows(content: str) -> Iterator[Line]:
+    """The lines without comments. A line break in a quoted cell becomes a space."""
+    # Reading as text has turned every \r into \n, so \r is free to mark these breaks.
+    content = _QUOTED_OR_COMMENT.sub(lambda found: (found[1] or "").replace("\n", "\r"), content)
+    number = 1
+    for row in content.split("\n"):
+        yield number, row.replace("\r", " ")
+        number += 1 + row.count("\r")
+
+
+def _decimal_points(path: Path, cells: list[Line]) -> list[Line]:
+    """Turn a column's decimal commas into points, unless a number could be read two ways."""
+    cells = [(n, t.replace(m[1], "") if (m := _GROUPED.fullmatch(t)) else t) for n, t in cells]
+    commas = [text for _, text in cells if _DECIMAL_COMMA.fullmatch(text)]
+    if not commas:
+        return cells
+    is_decimal = not all(map(_THOUSANDS.fullmatch, commas))
+    has_points = any("." in text for _, text in cells)
+    for number, text in cells:
+        if _THOUSANDS.fullmatch(text) and (has_points or not is_decimal):
+            raise ValueError(
+                f"line {number} of {path} has {text!r}, which could have a decimal or a thousands "
+                "separator; write each number like 0.5 or 10000"
+            )
+    return [(n, t.replace(",", ".") if _DECIMAL_COMMA.fullmatch(t) else t) for n, t in cells]
 
 
 def _of_list(path: Path, lines: list[Line]) -> Iterator[Line]:
@@ -70,7 +102,12 @@ def _of_table(
                 f"line {number} of {path} has {len(cells)} cells under {len(names)} headers; "
                 "write each number like 0.5 or 10000"
             )
-        if order is not None and cells[order] != str(place):
+        if order is not None and re.sub(r"[.,]0+$", "", cells[order]) != str(place):
+            if not cells[order][:1].isdigit():
+                raise ValueError(
+                    f"line {number} of {path} has {cells[order][:40]!r} for an index; "
+                    "remove rows of totals or units"
+                )
             raise ValueError(
                 f"line {number} of {path} has index {cells[order]}, but {kind} go by row, and "
                 f"this is row {place}; sort the table by index, or remove that column"
@@ -83,7 +120,8 @@ def _column(names: list[str], kind: str) -> int | None:
 
 
 def _separator(text: str) -> str | None:
-    return next((each for each in ";\t," if each in text), None)
+    unquoted = re.sub(_QUOTED_CELL, "", text) if '"' in text else text
+    return next((each for each in ";\t," if each in unquoted), None)
 
 
 def _split(text: str, separator: str | None) -> list[str]:
