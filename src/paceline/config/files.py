@@ -9,11 +9,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import MarkedYAMLError, YAMLError
 
-from paceline.config.mistakes import Mistakes
+from paceline.config.errors import ConfigError
+from paceline.config.interpolation import Resolver
+from paceline.config.mistakes import Mistake, Mistakes
 
 Tree = dict[Any, Any]
 
 _MAX_BYTES = 2**20
+_MAX_FILES = 100
 _BAD_START_HINT = "; indent with spaces, not tabs, and start no line or value with a bare `, @ or %"
 
 
@@ -24,23 +27,31 @@ class Source:
     tree: Tree
     folders: tuple[Path, ...]  # where its code and its files are looked for
     mistakes: Mistakes
+    to_save: Tree  # unlike `tree`, it has no value that came from an environment variable
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Source:
     """Read a config, and apply overrides such as "plan.epochs=6"."""
     mistakes = Mistakes(str(path))
-    config = OmegaConf.create(_extended(path, mistakes))
+    config = OmegaConf.create(_extended(path, mistakes, []))
     mistakes.report()
-    for override in overrides:
-        try:
-            _override(config, override)
-        except YAMLError:
-            mistakes.add(override, "its value is not YAML; quote an override that has spaces in it")
-        except (ValueError, LookupError, TypeError, OmegaConfBaseException) as error:
-            mistakes.add(override, _cause(error))
-    tree = _resolved(config, "", mistakes)
+    try:
+        for override in overrides:
+            try:
+                _override(config, override)
+            except (ValueError, LookupError, TypeError, OmegaConfBaseException) as error:
+                mistakes.add(override, _cause(error))
+            except YAMLError as error:
+                invalid = "its value is not YAML; quote an override that has spaces in it"
+                mistakes.add(override, _cause(error) if _is_too_large(error) else invalid)
+        tree, errors = Resolver(_plain(config)).resolved()
+        to_save = Resolver(_plain(config), skip_calls=True).to_save()
+    except Mistake as mistake:
+        raise ConfigError(str(path), [(mistake.key, mistake.text)]) from None
+    for key, cause in errors.items():
+        mistakes.add(key, _cause(cause))
     folders = tuple(Path(folder).resolve() for folder in _paths(tree, "folders", mistakes))
-    return Source(tree, folders, mistakes)
+    return Source(tree, folders, mistakes, to_save)
 
 
 def read(path: Path) -> Tree:
@@ -56,10 +67,15 @@ def read(path: Path) -> Tree:
     return tree
 
 
-def _extended(path: Path, mistakes: Mistakes, children: tuple[Path, ...] = ()) -> Tree:
+def _extended(
+    path: Path, mistakes: Mistakes, opened: list[Path], children: tuple[Path, ...] = ()
+) -> Tree:
+    opened.append(path)
     try:
         if path.resolve() in children:
             raise ValueError("it extends itself")
+        if len(opened) > _MAX_FILES:
+            raise ValueError(f"`extends` reads more than {_MAX_FILES} files; list each base once")
         tree = read(path)
     except (OSError, ValueError, YAMLError, OmegaConfBaseException, RecursionError) as error:
         mistakes.add(str(path), _cause(error))
@@ -67,7 +83,7 @@ def _extended(path: Path, mistakes: Mistakes, children: tuple[Path, ...] = ()) -
     folders = [str(path.parent / name) for name in [Path(), *_paths(tree, "folders", mistakes)]]
     merged: Tree = {}
     for name in _paths(tree, "extends", mistakes):
-        base = _extended(path.parent / name, mistakes, (*children, path.resolve()))
+        base = _extended(path.parent / name, mistakes, opened, (*children, path.resolve()))
         folders += base.pop("folders", [])
         merged = _merged(merged, base)
     # A run's own folder holds no code, and naming it would tie its forks to it.
@@ -99,40 +115,41 @@ def _override(config: DictConfig, override: str) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not (key and equals):
         raise ValueError("it is not KEY=VALUE; write it like plan.epochs=6, with no spaces")
-    parent = key.rpartition(".")[0]
-    if parent and isinstance(held := OmegaConf.select(config, parent), str | int | float):
-        raise ValueError(f"{parent} is {held!r}, and has no keys; replace its value instead")
+    # Following a reference in `config` itself could take exponential time.
+    resolved, parts = Resolver(_plain(config)).config, key.split(".")
+    for parent in (".".join(parts[:depth]) for depth in range(1, len(parts))):
+        if isinstance(held := _selected(resolved, parent), str | int | float):
+            raise ValueError(f"{parent} is {held!r}, and has no keys; replace its value instead")
     value = _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
-    if isinstance(value, dict):
+    if isinstance(value, dict) and isinstance(_selected(resolved, key), DictConfig):
+        public = Resolver(_plain(config), skip_calls=True).config
+        if "oc.env" in str(config) and _selected(public, key) is None:
+            raise ValueError(f"{key} comes from a resolver and may be secret; set it to null first")
         value = _merged(_plain(OmegaConf.select(config, key)), value)
     OmegaConf.update(config, key, value, merge=False)
+
+
+def _selected(config: DictConfig, key: str) -> Any:
+    return OmegaConf.select(config, key, throw_on_resolution_failure=False)
+
+
+def _is_too_large(error: BaseException) -> bool:
+    return str(getattr(error, "problem", "")).startswith(("YAML node exp", "YAML aliases exp"))
 
 
 def _plain(value: Any) -> Any:
     return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
 
 
-def _resolved(node: Any, key: str, mistakes: Mistakes) -> Any:
-    """Plain data, made value by value, so that one broken `${...}` does not hide the next."""
-    if not OmegaConf.is_config(node):
-        return node
-    is_mapping = isinstance(node, DictConfig)
-    values = {}
-    for name in node if is_mapping else range(len(node)):
-        own = f"{key}.{name}".removeprefix(".")
-        try:
-            values[name] = _resolved(node[name], own, mistakes)
-        except (OmegaConfBaseException, RecursionError) as error:
-            mistakes.add(own, _cause(error))
-            values[name] = None
-    return values if is_mapping else list(values.values())
-
-
 def _cause(error: BaseException) -> str:
+    if _is_too_large(error):
+        return "it expands to too many YAML nodes; use fewer aliases, and put long lists in files"
     if isinstance(error, MarkedYAMLError) and (mark := error.problem_mark):
         start = error.context_mark
         context = f", {error.context} from line {start.line + 1}" if start else ""
         hint = _BAD_START_HINT if "cannot start" in str(error.problem) else ""
+        if "expected ':'" in str(error.problem):
+            hint = "; write `key: value`, with a plain space (not a no-break one) after the colon"
         return f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}{context}{hint}"
     if isinstance(error, YAMLError):
         return f"{str(error).splitlines()[0]}; save it as UTF-8 text"

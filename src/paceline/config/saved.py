@@ -1,20 +1,22 @@
 """config.yaml in a run's folder: the merged config, from which the run can be made again."""
 
 from pathlib import Path
+from typing import Any
 
 from omegaconf import OmegaConf
 
 from paceline.config.files import Source, Tree, read
+from paceline.config.interpolation import escaped
 from paceline.store.files import replacing
 
 _IN_CHECKPOINT = ("optimizer", "scheduler")
 
 
 def save(source: Source, path: Path, step: int) -> None:
-    """Record the config of a run that continues from `step`, keeping an earlier one that differs."""
+    """Save the config of a run that continues from `step`. An earlier one that differs is kept."""
     tree = _tree(source)
     if step and changes(source, path):
-        before = read(path)
+        before = _read(source, path)
         _write(before, path.with_stem(f"{path.stem}-before-step-{step}"))
         # The checkpoint's values are used, not edited ones, and a replay needs the same.
         tree |= {key: before[key] for key in _IN_CHECKPOINT if key in before}
@@ -25,16 +27,34 @@ def changes(source: Source, path: Path) -> list[str]:
     """The top-level keys in which this config differs from the saved one, if there is one."""
     if not path.exists():
         return []
-    now, before = _tree(source), read(path)
+    now, before = _tree(source), _read(source, path)
     return [key for key in now | before if (now.get(key) or None) != (before.get(key) or None)]
 
 
 def _tree(source: Source) -> Tree:
-    tree = {**source.tree, "folders": [str(folder) for folder in source.folders]}
-    if run := source.tree.get("run"):
+    tree = {**source.to_save, "folders": [escaped(str(folder)) for folder in source.folders]}
+    if isinstance(run := tree.get("run"), dict):
         # A SLURM job that is requeued from this file must not reopen a run that has stopped itself.
         tree["run"] = {key: value for key, value in run.items() if key != "reopen"}
     return tree
+
+
+def _read(source: Source, path: Path) -> Any:
+    return _with_references(read(path), source.tree, source.to_save)
+
+
+def _with_references(saved: Any, resolved: Any, to_save: Any) -> Any:
+    """A saved value that the config now gets from a reference is no change, and is not copied."""
+    if saved == resolved:
+        return to_save
+    if not type(saved) is type(resolved) is type(to_save):
+        return saved
+    if isinstance(saved, list) and len(saved) == len(resolved):
+        return list(map(_with_references, saved, resolved, to_save))
+    if isinstance(saved, dict):
+        shared = saved.keys() & resolved.keys()
+        return saved | {k: _with_references(saved[k], resolved[k], to_save[k]) for k in shared}
+    return saved
 
 
 def _write(tree: Tree, path: Path) -> None:

@@ -70,7 +70,7 @@ def train(
                 clip_value=config.clip_value,
                 schedule=config.schedule,
                 monitor=config.monitor,
-                precision=None if config.precision == "fp32" else config.precision,  # type: ignore[arg-type]
+                precision=None if config.precision == "fp32" else config.precision,
                 compile=config.compile,
                 rules=list(filter(None, config.rules or ())),
                 callback=monitored.checker(config, mistakes),
