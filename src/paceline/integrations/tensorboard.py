@@ -5,17 +5,22 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from paceline.store.extras import missing_extra
+
 try:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 except ModuleNotFoundError as error:
-    raise ImportError('TensorBoardSink needs: pip install "paceline[tensorboard]"') from error
+    raise ImportError(missing_extra("TensorBoardSink", "tensorboard")) from error
 
 __all__ = ["TensorBoardSink"]
 
 
 class TensorBoardSink:
-    """Copies a run's metrics to `log_dir`, and takes back the steps that a resume does again.
+    """Writes a run's metrics as TensorBoard scalars. Steps that a resume repeats are replaced.
+
+    Args:
+        log_dir: The directory for the event files. It is created if needed.
 
     >>> plan = Plan(torch.arange(10.0), batch_size=2)
     >>> with Run("runs/board", plan, {}, sinks=[TensorBoardSink("runs/board/events")]) as run:
@@ -40,7 +45,7 @@ class TensorBoardSink:
         for row in rows:
             step = row["step"]
             if self._last_step is None or step <= self._last_step:
-                # At this mark, TensorBoard forgets what it has read from this step on.
+                # At this mark, TensorBoard purges what it has read from this step on.
                 self._add(step=step, session_log={"status": "START"})
             scalars = [{"tag": k, "simple_value": v} for k, v in row.items() if k != "step"]
             self._add(step=step, summary={"value": scalars})

@@ -1,1 +1,0 @@
-"""From a checked `Config` to live objects, and training with them."""

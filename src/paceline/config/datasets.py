@@ -1,0 +1,75 @@
+"""Arguments that paceline computes from the dataset, so that a config can omit them."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from paceline.data.sources.indexed import Columns, open_source
+from paceline.data.sources.stream import Stream
+
+DATA_ARGUMENTS = ("n", "labels", "data_source")
+
+
+def arguments(data: Any) -> dict[str, Callable[[], Any]]:
+    """The `DATA_ARGUMENTS`, each computed only if a target has an argument of that name."""
+    return {
+        "n": partial(size_of, data),
+        "labels": cache(partial(_labels_of, data)),
+        "data_source": partial(_as_dataset, data),
+    }
+
+
+def is_stream(data: Any) -> bool:
+    return isinstance(data, Stream | IterableDataset)
+
+
+def varies_by_epoch(data: Any) -> bool:
+    return callable(data) and not hasattr(data, "__len__")
+
+
+def size_of(data: Any) -> int | None:
+    """The number of samples, or None for a stream or a function of the epoch."""
+    if is_stream(data) or varies_by_epoch(data):
+        return None
+    return len(open_source(data))
+
+
+def _as_dataset(data: Any) -> Any:
+    """A torch sampler would take a tuple of two columns for two samples."""
+    if isinstance(data, tuple | dict) and isinstance(source := open_source(data), Columns):
+        return _Rows(source)
+    return data
+
+
+class _Rows:
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._columns.rows(np.array([index]))[0]
+
+
+def _labels_of(data: Any) -> Any:
+    """The second item of each sample, without reading the first where that can be done."""
+    if size_of(data) is not None:
+        source = open_source(data)
+        everything = np.arange(len(source))
+        if isinstance(source, Columns):
+            first = source.gather(everything[:1], None)
+            if isinstance(first, list) and len(first) > 1:
+                blocks = np.array_split(everything, len(everything) // 1024 + 1)
+                return np.concatenate([np.asarray(source.gather(b, None)[1]) for b in blocks])
+        elif hasattr(source.dataset, "targets"):
+            return np.asarray(source.dataset.targets)[source.keys(everything)]
+        elif isinstance(sample := data[0], tuple | list) and len(sample) > 1:
+            return np.array([data[index][1] for index in range(len(data))])
+    raise ValueError(
+        "it needs the data's labels, and finds neither (input, label) pairs nor `.targets`; "
+        "give the labels or weights as a list or a file"
+    )
