@@ -45,7 +45,7 @@ def described(name, value):
 
 
 def surface():
-    reference = runpy.run_path(TESTS.parent / "scripts/reference.py")
+    reference = runpy.run_path(str(TESTS.parent / "scripts/reference.py"))
     for name, value in reference["PUBLIC"].items():
         yield from described(name, value)
         for key, member in reference["members"](name).items():

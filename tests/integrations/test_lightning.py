@@ -19,6 +19,7 @@ from lightning.pytorch.tuner import Tuner
 from support.processes import on_ranks
 
 from paceline import InOrder, Plan, PlanChanged, Stream
+from paceline.data.plan import feed_of
 from paceline.integrations.lightning import PlanDataModule
 
 pytestmark = [
@@ -67,7 +68,8 @@ def assert_goes_on(whole, done, resumed):
 def test_the_trainer_follows_the_plan_and_ends_with_it(name):
     plan, expected = PLANS[name](), []
     batches = [batch.tolist() for batch in plan.loader()]
-    for number, epoch in enumerate(plan._timeline.epochs):
+    timeline = feed_of(plan).timeline
+    for number, epoch in enumerate(map(timeline.epoch, range(timeline.epochs))):
         own = batches[epoch.first_step :][: epoch.steps]
         expected += [["train", number, index, batch] for index, batch in enumerate(own)]
         expected += [["validate", number, [0, 1, 2]], ["end", number]]

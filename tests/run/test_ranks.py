@@ -266,7 +266,7 @@ def test_ranks_agree_on_commands_and_time_and_outlast_the_collective_time_out(tm
     def loop(rank):
         seen = []
         with Run(tmp_path, Plan(range(10**9), batch_size=2), {}) as run:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), run._session.ranks._group)
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), run._ranks._group)
             for step in run:
                 time.sleep(0.002 * rank)
                 seen.append((run.knob("knob", 0), step.due("0.01 s")))

@@ -26,7 +26,7 @@ from paceline.store.control import Control
 _STATIC = Path(__file__).with_name("static")
 _HISTORIES = 32  # runs whose metrics stay in memory
 _STATUS_CODES: dict[type[Exception], int] = {
-    ValueError: 400,  # a malformed request, a refused command or a damaged run
+    ValueError: 400,  # a malformed request, a refused command or a corrupt run
     PermissionError: 403,
     FileNotFoundError: 404,
     FileExistsError: 404,
@@ -81,7 +81,7 @@ class _Api:
 
     def csv(self, request: Request) -> Response:
         control = self._catalog.open(_name(request))
-        control.status()  # a damaged run is refused before the download starts
+        control.status()  # a corrupt run is refused before the download starts
         file_name = quote(f"{control.path.name}.csv", safe="")
         headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{file_name}"}
         return StreamingResponse(_exported(control), media_type="text/csv", headers=headers)

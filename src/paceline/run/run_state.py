@@ -1,16 +1,12 @@
 """Where a run is, and all that it remembers beside the user's state."""
 
-import warnings
-from contextlib import ExitStack
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from paceline.data.feed import Feed
 from paceline.data.plan import Plan, feed_of, plan_of
-from paceline.run.checkpoint import script
-from paceline.run.checkpoint import state as states
-from paceline.run.checkpoint.dicts import Originals
+from paceline.run.checkpoint.user_state import UserState
 from paceline.run.clock import Clock
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.lifecycle import Lifecycle
@@ -29,8 +25,7 @@ class RunState:
         self.clock = Clock()
         self.settings = Settings(state)
         self.pending = PendingSettings()
-        self._script = script.hyperparameters(state)
-        self._originals = Originals(state)
+        self.user = UserState(state)
 
     @property
     def at_end(self) -> bool:
@@ -56,46 +51,19 @@ class RunState:
             "stopped": self.lifecycle.stopped_itself,
             "reason": self.lifecycle.reason,
             "ranks": ranks.size,
-            "entries": list(self.state),
-            "kept": self._originals.kept(self.state),
             "settings": dict(self.settings.values),
             "knobs": dict(self.settings.knobs),
             "rules": deepcopy(self.rules),
             "clock": self.clock.saved(),
-            "script": self._script,
             "stream": self.feed.learned(step),
+            **self.user.index(step),
         }
 
     def load(self, checkpoint: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool) -> None:
         """Go to a checkpoint, with the user's state."""
-        self._load_state(checkpoint, index, ranks, reopen=reopen)
-        if ranks.rank == 0:
-            loaded = script.hyperparameters(self.state)
-            script.warn_of_edits(self._script, index["script"], loaded, checkpoint.parent.parent)
-        self._script = index["script"]
+        self.user.load(checkpoint, index, ranks, reopen=reopen)
         self.next_step, self.rules = index["step"], index["rules"]
         self.clock = Clock(**index["clock"])
         self.settings.knobs = index["knobs"]
         self.settings.apply(index["settings"])
         self.follow(self.feed.knowing(index["stream"]))
-
-    def _load_state(self, path: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool) -> None:
-        if absent := [name for name in index["entries"] if name not in self.state]:
-            raise KeyError(
-                f"{path} holds {absent[0]!r}, which the state lacks; "
-                "put it in the state before entering the run"
-            )
-        same_ranks = index["ranks"] == ranks.size
-        if not same_ranks and any(name.startswith("rank-") for name in index["files"]):
-            warnings.warn(
-                f"the state differed among the {index['ranks']} ranks that saved it; "
-                "every rank now goes on with that of rank 0",
-                stacklevel=1,
-            )
-        saved = states.read(path, self.state, rank=ranks.rank if same_ranks else 0)
-        resized = script.resized(self.state, saved) if reopen else []
-        with ExitStack() as stack:
-            for name in resized:
-                stack.enter_context(script.caught_up(self.state[name], saved[name]))
-            others = {name: value for name, value in self.state.items() if name not in resized}
-            states.restore(others, saved, index["kept"])

@@ -65,9 +65,8 @@ class Session:
         self._reporter = Reporter(current, writer, speaks=ranks.rank == 0, progress=progress)
         stack.callback(self._reporter.close)
         if not self._life.live:
-            self._reporter.say(
-                f"{current}; reopen=True{' with a longer plan' * current.at_end} lets it go on"
-            )
+            longer = " with a longer plan" * current.at_end
+            self._reporter.say(f"{current}; reopen=True{longer} lets it go on")
         else:
             writer.note(current.next_step, "start", ranks=ranks.size)
             if start.checkpoint is not None:

@@ -46,7 +46,7 @@ def write_json(path: Path, value: Any, *, durable: bool = False) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a file that only reports on a run, or nothing if it is gone or damaged."""
+    """The object in a file that only reports on a run, or nothing if it is gone or corrupt."""
     try:
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):

@@ -16,7 +16,7 @@ _TAIL = 2**16  # bytes in which the last two rows are looked for
 
 
 class _End(NamedTuple):
-    """How a CSV file ends. Its last row may be incomplete or outdated, so it is always written again."""
+    """How a CSV file ends. Its last row may be incomplete or outdated, so it is rewritten."""
 
     header: list[str]
     line: str  # the row before the last

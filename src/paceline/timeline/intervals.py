@@ -96,6 +96,15 @@ class Interval:
             raise ValueError(f'"{self}" is counted in {self._unit}; pass the plan too')
         return plan._timeline.counted(f'when "{self}" fires')
 
+    def _check(self, timeline: Timeline) -> None:
+        """Raise now what its first use would: a stream of unknown length has no half epochs."""
+        if self._unit == "epochs":
+            self._passed(0, timeline)
+
+    def _is_never_due(self, timeline: Timeline) -> bool:
+        counted = self._unit != "seconds" and timeline.exact
+        return counted and next(self._firings(timeline), None) is None
+
     @cached_property
     def _text(self) -> str:
         return str(self)

@@ -60,6 +60,7 @@ class Timeline:
         self.exact = True  # False if lengths are only learned by reading
         self.learned: dict[int, int] = {}
         self._last_learned = -1
+        self._recent: Segment  # the loop asks about the same one again and again
         self._lay_out()
 
     def amended(self, settings: Iterable[Settings]) -> "Timeline":
@@ -213,19 +214,20 @@ class Timeline:
             limits = settings.limits
             if at.is_past(limits) or (at.sample > ENDLESS // 2 and not self.exact):
                 break
-            if at.in_epoch:
-                shape = segments[-1].shape
-            else:  # with span_epochs, the step before has begun this epoch
-                owner = self._settings_at(at.step - 1)[0] if at.position else settings
-                shape = owner.shape_of(at.epoch)
+            # With span_epochs, the step before may have begun this epoch.
+            begun = self._settings_at(at.step - 1)[0] if at.position else settings
+            shape = segments[-1].shape if at.in_epoch else begun.shape_of(at.epoch)
             sizes, size = settings.batch_size or shape.batch_size, self._size(at.epoch, shape)
             new = rest_of_epoch(at, shape, size, sizes, limits)
             _check_epochs(at, new, limits)
             if not new:
                 segments[-1] = segments[-1]._replace(ends_epoch=True)
-            elif shape.steady and at.epoch > self._last_learned and len(new) == 1:
-                if not at.position or owner.shape_of is settings.shape_of:
-                    new = [_repeated(new[0], sizes, limits)]
+            elif (
+                len(new) == 1
+                and at.epoch > self._last_learned
+                and begun.shape_of is settings.shape_of
+            ):
+                new = [_repeated(new[0], sizes, limits)]
             segments += new
             if (at := Cursor.after(segments[-1])).step > until:
                 at = _truncate(segments, until)
@@ -244,9 +246,9 @@ def _truncate(segments: list[Segment], step: int) -> Cursor:
 
 
 def _repeated(epoch: Segment, sizes: int | ByStep | None, limits: Limits) -> Segment:
-    """An epoch whose shape is steady, standing for all the equal ones that follow it."""
+    """An epoch of one segment, standing for all that follow it and are sure to be equal."""
     spilled = max(epoch.start + epoch.samples - epoch.size, 0)
-    if epoch.in_epoch or not epoch.ends_epoch or spilled != epoch.start:
+    if epoch.in_epoch or not (epoch.shape.steady and epoch.ends_epoch) or spilled != epoch.start:
         return epoch
     change = sizes.at(epoch.first_step)[1] if isinstance(sizes, ByStep) else ENDLESS
     repeats = min(

@@ -9,6 +9,7 @@ from paceline.config.mistakes import Mistakes, suggestion
 from paceline.config.objects import objective
 from paceline.config.objects.plans import Plans
 from paceline.config.schema import STEP, Config
+from paceline.data.plan import feed_of
 
 
 def check_names(config: Config, mistakes: Mistakes) -> None:
@@ -26,15 +27,14 @@ def check_names(config: Config, mistakes: Mistakes) -> None:
 
 def check_intervals(config: Config, plans: Plans, mistakes: Mistakes) -> None:
     """Once the plan is known: a validation that is never due, or a schedule with no effect."""
-    timeline = plans.train._timeline
+    timeline = feed_of(plans.train).timeline
     own = [i for p, (_, i) in plans.validations.items() if config.monitor.startswith(f"{p}_")]
     if "monitor" in _monitored(config) and config.schedule not in (STEP, *own):
         mistakes.add(
             "schedule", f"leave it out: ReduceLROnPlateau steps whenever {config.monitor} is logged"
         )
     for prefix, (_, interval) in plans.validations.items():
-        counted = interval._unit != "seconds" and not timeline.provisional
-        if counted and next(interval._firings(timeline), None) is None:
+        if interval._is_never_due(timeline):
             for key, name in _monitored(config).items():
                 if name.startswith(f"{prefix}_"):
                     never = f'"{interval}" is never due in {timeline.total_steps:,} steps'

@@ -63,7 +63,7 @@ def _length(plan: Plan, schedule: Interval) -> int:
     """How many times the scheduler will be stepped."""
     if schedule == STEP:
         return plan.total_steps
-    if schedule == EPOCH and plan._timeline.provisional:
+    if schedule == EPOCH:
         return plan.epochs
     if not (length := len(schedule.steps(plan))):
         raise Mistake("schedule", f'"{schedule}" is never due in {plan.total_steps:,} steps')

@@ -13,7 +13,7 @@ from paceline.config.mistakes import Mistakes
 from paceline.config.objects import sampling
 from paceline.config.objects.sampling import SplitIndices
 from paceline.config.schema import STEP, Config, Validation
-from paceline.data.plan import Plan
+from paceline.data.plan import Plan, feed_of
 from paceline.timeline.intervals import Interval
 from paceline.timeline.samplers import InOrder, Shuffle
 
@@ -30,7 +30,7 @@ class Plans:
         names = {key.rpartition(".")[2]: interval for key, interval in self.intervals.items()}
         lines = [self.train.describe(**names)]
         for name, (plan, _) in self.validations.items():
-            if not plan._timeline.provisional:
+            if feed_of(plan).timeline.exact:
                 lines.append(f"{name}_* is measured on {plan.samples_in_epoch(0):,} samples")
         return "\n".join(lines)
 
@@ -71,9 +71,8 @@ def make(config: Config, mistakes: Mistakes, ranks: int = 1) -> Plans:
     if config.run.checkpoint:
         intervals["run.checkpoint"] = config.run.checkpoint
     for key, interval in intervals.items():
-        if interval._unit == "epochs":
-            with mistakes.noted(key):
-                interval._passed(0, plan._timeline)  # a stream of unknown length has no thirds
+        with mistakes.noted(key):
+            interval._check(feed_of(plan).timeline)
     mistakes.report()
     return Plans(plan, validations, intervals)
 
@@ -112,5 +111,6 @@ def _validation(
 
 def _batch_size(config: Config, plan: Plan, ranks: int) -> int:
     """As many samples as training holds in memory at once."""
-    largest = max(e.batch_size or -(-e.samples // e.steps) for e in plan._timeline.epochs)
+    segments = feed_of(plan).timeline.segments
+    largest = max(each.batch_size or -(-each.samples // each.steps) for each in segments)
     return min(largest, (config.run.microbatch_size or largest) * ranks)

@@ -12,7 +12,7 @@ from paceline.config.calls import BALANCED, Call, Supplies, build
 from paceline.config.mistakes import Mistake, blamed_on
 from paceline.config.numbers import Numbers
 from paceline.config.schema import Data
-from paceline.timeline.checks import Indices, by_epoch, naturals
+from paceline.timeline.checks import ByEpoch, Indices, naturals
 from paceline.timeline.samplers import InOrder, Shuffle, TokenBudget, Weighted
 from paceline.timeline.splits import RotatingFolds, Tasks, holdout, kfold
 
@@ -75,7 +75,7 @@ def sampler(
 
 
 def _by_epoch(listed: list[Any], side: Indices | None) -> Callable[[int], Any]:
-    entry_of = by_epoch("sampler", listed)
+    entry_of = ByEpoch("sampler", listed)
 
     def sampler_of(epoch: int) -> Any:
         entry = entry_of(epoch)

@@ -9,11 +9,9 @@ from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.optim import Optimizer
 
 from paceline.run.checkpoint import codec
-from paceline.run.checkpoint.state import STATE_FILE, capture, rank_file
+from paceline.run.checkpoint.state import STATE_FILE, capture, rank_file, replicated
 from paceline.run.distributed.ranks import Ranks
 from paceline.store import checkpoints
 from paceline.store.files import sync
@@ -44,7 +42,7 @@ class Saver:
             return
         self.wait()
         ranks, entries = self._ranks, capture(state)
-        common = [name for name, value in state.items() if isinstance(value, nn.Module | Optimizer)]
+        common = replicated(state)
         tree, shards = self._encoder.encode(entries, common, shards_only=ranks.rank > 0)
         files = {STATE_FILE: tree}
         if ranks.size > 1:

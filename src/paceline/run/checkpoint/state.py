@@ -40,6 +40,11 @@ def _is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
+def replicated(state: Mapping[str, Any]) -> list[str]:
+    """The entries that are the same on all ranks, and that move loaded tensors to their device."""
+    return [name for name, value in state.items() if isinstance(value, nn.Module | Optimizer)]
+
+
 def capture(state: Mapping[str, Any]) -> dict[str, Any]:
     """Each entry's state dict. Tensors are still the live ones."""
     check(state)

@@ -1,4 +1,4 @@
-"""What rank 0 writes, besides checkpoints: the lock, the manifest, the journal, metrics and status."""
+"""What rank 0 writes besides checkpoints: the lock, manifest, journal, metrics and status."""
 
 import platform
 import time
