@@ -94,7 +94,7 @@ def test_a_longer_plan_is_refused_until_the_run_is_reopened(cli, train):
 
 def test_the_saved_config_keeps_the_rate_that_the_run_really_has(train):
     train("scheduler=null")
-    with pytest.warns(UserWarning, match="saved value holds"):
+    with pytest.warns(UserWarning, match="checkpoint's value is used"):
         train("scheduler=null", "optimizer.lr=0.5", "plan.epochs=5", "run.reopen=true")
     assert yaml.safe_load(Path("run/config.yaml").read_text())["optimizer"]["lr"] == 0.1
 

@@ -92,7 +92,7 @@ def test_a_live_run_appears_and_is_steered_from_the_page(page, link, folder):
         ]:
             assert step_in(enter(page, label, text), f"{text} since") == paused
         expect(enter(page, "Learning rate", "-1")).to_contain_text("not negative")
-        expect(enter(page, "tries", "many")).to_contain_text("must be a whole number")
+        expect(enter(page, "tries", "many")).to_contain_text("must be an integer")
         scale = page.get_by_role("form", name="Rate scale")
         press(scale, "Lift")
         assert step_in(scale.locator("output"), "Lifted at") == paused

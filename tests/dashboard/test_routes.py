@@ -119,12 +119,12 @@ def test_checkpoints_on_another_disk_are_left_out_and_the_rest_is_shown(ask, ser
     assert ask("/api/run", run="a").json()["checkpoints"] == []
 
 
-def test_runs_are_found_at_depth_and_a_damaged_one_hides_no_other(ask, served, record):
+def test_runs_are_found_at_depth_and_a_corrupt_one_hides_no_other(ask, served, record):
     record(served / "sweep" / "seed 1")
     record(served / ".hidden")
     (record(served / "broken") / "run.json").write_text("{")
     assert statuses(ask) == {"a": "finished", "broken": "unreadable", "sweep/seed 1": "finished"}
-    assert "damaged" in ask("/api/run", run="broken").text
+    assert "corrupt" in ask("/api/run", run="broken").text
 
 
 def test_a_single_run_is_served_from_its_own_folder(served):

@@ -1,4 +1,4 @@
-"""Kills, full disks, damaged files and signals, with real processes."""
+"""Kills, full disks, corrupt files and signals, with real processes."""
 
 import itertools
 import os
@@ -93,22 +93,22 @@ def flip_a_bit(path):
 
 @pytest.mark.parametrize("damage", [flip_a_bit, os.unlink, lambda path: os.truncate(path, 40)])
 @pytest.mark.parametrize("name", ["state.pt", "checkpoint.json"])
-def test_a_damaged_checkpoint_is_passed_over_with_a_warning_and_kept(tmp_path, damage, name):
+def test_a_corrupt_checkpoint_is_passed_over_with_a_warning_and_kept(tmp_path, damage, name):
     train(tmp_path, steps=6, checkpoint="3 steps")
     damage(tmp_path / "checkpoints/step-000006" / name)
     remains = set(files_in(tmp_path / "checkpoints/step-000006").values())
-    with pytest.warns(UserWarning, match=f"step-000006 is damaged: {name}.*using step 3"):
+    with pytest.warns(UserWarning, match=f"step-000006 is corrupt: {name}.*using step 3"):
         result = train(tmp_path, checkpoint="3 steps", keep=1)
     assert same(result, train(None))
     assert remains <= set(files_in(tmp_path).values())
 
 
 @pytest.mark.parametrize("damage", [lambda path: flip_a_bit(path / "state.pt"), shutil.rmtree])
-def test_with_no_whole_checkpoint_a_run_is_refused_and_never_started_afresh(tmp_path, damage):
+def test_with_no_valid_checkpoint_a_run_is_refused_and_never_started_afresh(tmp_path, damage):
     train(tmp_path, steps=3)
     damage(tmp_path / "checkpoints/step-000003")
     before = files_in(tmp_path)
-    with pytest.raises((ValueError, FileNotFoundError), match=r"no checkpoint is whole|are gone"):
+    with pytest.raises((ValueError, FileNotFoundError), match=r"every checkpoint is corrupt|are gone"):
         train(tmp_path)
     assert files_in(tmp_path) == before
 

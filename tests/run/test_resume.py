@@ -142,7 +142,7 @@ def test_an_edited_rate_is_never_ignored_in_silence(tmp_path, recwarn):
         train(tmp_path, steps=3, state=make_state(make_plan(), lr=1e-4))
     assert not recwarn.list
     with pytest.warns(
-        UserWarning, match=r"saved value holds; `paceline set .* optimizer.lr=0.001`"
+        UserWarning, match=r"checkpoint's value is used; `paceline set .* optimizer.lr=0.001`"
     ):
         train(tmp_path, state=make_state(make_plan(), lr=1e-3))
 

@@ -127,8 +127,8 @@ def test_a_key_names_one_optimizer_or_one_group():
         ({"opt_g.lr": float("nan")}, "finite"),
         ({"opt_g.lr": "fast"}, "finite number"),
         ({"opt_g.lr": True}, "finite number"),
-        ({"count": 2.5}, "whole number"),
-        ({"count": "two"}, "whole number"),
+        ({"count": 2.5}, "integer"),
+        ({"count": "two"}, "integer"),
     ],
 )
 def test_a_senseless_setting_is_refused_and_changes_nothing(values, message):

@@ -64,7 +64,7 @@ def test_a_run_and_its_fork_are_read_from_their_blocks(tmp_path):
         assert listed(Control(folder.path).columns()) == by_hand(folder) != expected
 
 
-def test_a_block_that_is_cut_short_or_damaged_anywhere_changes_nothing(tmp_path):
+def test_a_block_that_is_cut_short_or_corrupt_anywhere_changes_nothing(tmp_path):
     folder = recorded(tmp_path)
     expected, block = by_hand(folder), min(folder.columns.iterdir())
     whole = block.read_bytes()

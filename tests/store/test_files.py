@@ -28,7 +28,7 @@ def test_metrics_are_found_and_rewound_at_any_step_whatever_the_torn_end(
     assert list(map(json.loads, path.read_text().splitlines())) == [*kept, {"step": at}]
 
 
-def test_a_damaged_line_in_the_middle_costs_only_itself(tmp_path):
+def test_a_corrupt_line_in_the_middle_costs_only_itself(tmp_path):
     path = tmp_path / "metrics.jsonl"
     path.write_text('{"step":0}\n{"step":1}\r\n\n{"st#p\n{"step":3}\n{"step":4}\n')
     metrics.Writer(path, 4)
@@ -44,7 +44,7 @@ def test_names_that_look_like_formulas_stay_text(tmp_path):
     assert file.getvalue().splitlines() == ["step,epoch,'+a,' @b,c-d", "0,0,-1,2,3"]
 
 
-def test_the_journal_drops_a_torn_end_and_names_a_damaged_line(tmp_path):
+def test_the_journal_drops_a_torn_end_and_names_a_corrupt_line(tmp_path):
     path = tmp_path / "journal.jsonl"
     path.write_text('{"step": 0, "event": "start"}\n{"step": 3, "ev')
     journal.Journal(path).add(1, "pause")
