@@ -15,7 +15,7 @@ SECTIONS = {
     "Plans": "Plan Stream Shuffle InOrder Weighted TokenBudget holdout kfold RotatingFolds Tasks "
     "Episodes pad_collate",
     "Intervals": "every per_epoch at Interval",
-    "Runs": "Run Step fit load PlanChanged",
+    "Runs": "Run Step fit load PlanChanged NotExact",
     "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest",
     "Steering": "Control Status",
     "Integrations": "PlanDataModule TensorBoardSink",
@@ -23,7 +23,7 @@ SECTIONS = {
 PUBLIC = {name: getattr(paceline, name) for name in paceline.__all__} | {
     each.__name__: each for each in (Status, PlanDataModule, TensorBoardSink)
 }
-GIVEN = {"Interval", "Step", "PlanChanged"}  # users get these, and never make them
+GIVEN = {"Interval", "Step", "PlanChanged", "NotExact"}  # users get these, and never make them
 HOOKED = {"PlanDataModule"}  # its methods are for Lightning to call
 
 HEAD = """# API reference

@@ -35,7 +35,7 @@ def test_importing_paceline_and_control_loads_neither_torch_nor_numpy():
 def described(name, value):
     """A line for the name, and one for each of its arguments with its place and default."""
     yield name
-    if not callable(value) or name in ("Interval", "Step", "PlanChanged", "Status"):
+    if not callable(value) or name in ("Interval", "Step", "PlanChanged", "NotExact", "Status"):
         return
     given = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
     for place, each in enumerate(given):

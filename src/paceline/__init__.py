@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from paceline.timeline.intervals import at as at
     from paceline.timeline.intervals import every as every
     from paceline.timeline.intervals import per_epoch as per_epoch
+    from paceline.timeline.not_exact import NotExact as NotExact
     from paceline.timeline.samplers import InOrder as InOrder
     from paceline.timeline.samplers import Shuffle as Shuffle
     from paceline.timeline.samplers import TokenBudget as TokenBudget
@@ -48,6 +49,7 @@ _MODULES = {
     "store.control": ["Control"],
     "timeline.fingerprint": ["PlanChanged"],
     "timeline.intervals": ["Interval", "at", "every", "per_epoch"],
+    "timeline.not_exact": ["NotExact"],
     "timeline.samplers": ["InOrder", "Shuffle", "TokenBudget", "Weighted"],
     "timeline.splits": ["RotatingFolds", "Tasks", "holdout", "kfold"],
 }

@@ -108,7 +108,9 @@ def test_with_no_valid_checkpoint_a_run_is_refused_and_never_started_afresh(tmp_
     train(tmp_path, steps=3)
     damage(tmp_path / "checkpoints/step-000003")
     before = files_in(tmp_path)
-    with pytest.raises((ValueError, FileNotFoundError), match=r"every checkpoint is corrupt|are gone"):
+    with pytest.raises(
+        (ValueError, FileNotFoundError), match=r"every checkpoint is corrupt|are gone"
+    ):
         train(tmp_path)
     assert files_in(tmp_path) == before
 

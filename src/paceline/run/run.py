@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -13,6 +13,7 @@ from paceline.data.feed import Feed
 from paceline.data.plan import Plan, feed_of
 from paceline.data.workers.pool import TIMEOUT, Pool
 from paceline.run.checkpoint import state as states
+from paceline.run.checkpoint.user_state import UserState
 from paceline.run.distributed.batches import RankBatch, RankBatcher, Weigh
 from paceline.run.distributed.device import Device
 from paceline.run.distributed.ranks import Ranks
@@ -25,11 +26,13 @@ from paceline.run.session import Session
 from paceline.run.steering.requests import Request
 from paceline.run.steering.signals import exit_for
 from paceline.run.step import Step, StepContext
+from paceline.run.trial import Trial
 from paceline.store.checkpoints import check_name
 from paceline.store.folder import Folder, PathLike
 from paceline.timeline.checks import integer
 from paceline.timeline.intervals import Interval
 from paceline.timeline.keys import key, onward
+from paceline.timeline.not_exact import Warnings
 
 T = TypeVar("T")
 
@@ -56,6 +59,9 @@ class Run:
         sinks: Objects with a method `write(rows)` that get a copy of the metrics.
         progress: False turns the progress bar off.
         worker_timeout: How many seconds to wait for a worker's batch before raising an error.
+        rebuild: For a state that grows in the loop, as by a wider head or a new parameter group.
+            `rebuild(step)` is called just before a checkpoint is loaded, and must grow the objects,
+            or add to the state, as the loop had done after so many steps.
 
     >>> plan = Plan(torch.arange(10), batch_size=2)
     >>> with Run("runs/first", plan, {"totals": {"seen": 0}}) as run:
@@ -82,13 +88,17 @@ class Run:
         sinks: Sequence[Sink] = (),
         progress: bool | None = None,
         worker_timeout: float = TIMEOUT,
+        rebuild: Callable[[int], object] | None = None,
     ) -> None:
+        self._trial = Trial.from_environment()
+        if self._trial is not None:  # `paceline verify` leaves the script's own outputs alone
+            (path, workers), sinks = self._trial.options(path, workers), ()
         states.check(state)
         for sink in sinks:
             if not hasattr(sink, "write"):
                 raise TypeError(f"the sink {sink!r} needs a method write(rows)")
         self._folder = None if path is None else Folder.at(path)
-        self._current, self._log = RunState(plan, state), Log()
+        self._current, self._log = RunState(plan, UserState(state, rebuild)), Log()
         self._session = Session(self._folder, self._current, self._log, sinks)
         self._checkpoint = None if checkpoint is None else Interval.parse(checkpoint)
         self._keep = None if keep is None else integer("keep", keep)
@@ -98,6 +108,7 @@ class Run:
             microbatch_size = integer("microbatch_size", microbatch_size)
         self._microbatch_size, self._weigh = microbatch_size, weigh
         self._reopen, self._progress = reopen, progress is not False
+        self._warnings = Warnings()
         self._stack: ExitStack | None = None
         self._thread: threading.Thread | None = None  # that entered it
         self._batches: Iterator[RankBatch] | None = None
@@ -147,6 +158,8 @@ class Run:
         self._batches = self._stack = None
         with stack:
             self._session.close(error, mid_step=self._step is not None)
+        if self._trial is not None:
+            self._trial.leave(self, error)
         if error is not None:
             return
         for metric in (metric for metric, unseen in self._unseen.items() if unseen):
@@ -156,11 +169,14 @@ class Run:
             raise exit_for(number)
 
     def __iter__(self) -> Iterator[Step]:
-        return self._steps(-1)
+        return self._watched(self._steps(-1))
 
     def take(self, n: int) -> Iterator[Step]:
         """Iterate over the next `n` steps only, finishing the last. It can be called again."""
-        return self._steps(integer("n", n, least=0))
+        return self._watched(self._steps(integer("n", n, least=0)))
+
+    def _watched(self, steps: Iterator[Step]) -> Iterator[Step]:
+        return steps if self._trial is None else self._trial.watch(self, steps)
 
     def _steps(self, count: int) -> Iterator[Step]:
         self._entered()
@@ -238,6 +254,13 @@ class Run:
         if self._thread is None:
             self._entered()
         feed = feed_of(plan)
+        if weigh is None and self._weigh is not None:
+            self._warnings.once(
+                "weigh",
+                f"at step {self.next_step}, the evaluation is a mean over samples, though the run "
+                "has weigh= and trains on a mean over what that counts, such as tokens; pass "
+                "weigh= to run.evaluate or fit too (for samples, a function that counts those)",
+            )
         in_place = feed.reader.only_gathers or self._stack is None  # quicker than any worker
         batcher = self._batcher(feed, Pool(0, TIMEOUT) if in_place else self._pool, None, weigh)
         return evaluate(fn, feed, batcher, self._device, epoch, grad=grad)

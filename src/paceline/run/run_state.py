@@ -17,15 +17,15 @@ from paceline.store.journal import PendingSettings
 class RunState:
     """The same on every rank. `index` is how a checkpoint holds it, and `load` reads that back."""
 
-    def __init__(self, plan: Plan, state: dict[str, Any]) -> None:
-        self.plan, self.feed, self.state = plan, feed_of(plan), state
+    def __init__(self, plan: Plan, user: UserState) -> None:
+        self.plan, self.feed = plan, feed_of(plan)
+        self.user, self.state = user, user.state
         self.next_step = 0
         self.lifecycle = Lifecycle()
         self.rules: dict[str, Any] = {}  # what each stop rule remembers
         self.clock = Clock()
-        self.settings = Settings(state)
+        self.settings = Settings(user.state)
         self.pending = PendingSettings()
-        self.user = UserState(state)
 
     @property
     def at_end(self) -> bool:

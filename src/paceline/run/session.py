@@ -45,6 +45,7 @@ class Session:
         current, writer, self._ranks = self._current, self._writer, ranks
         stack.enter_context(self._requests.signals)
         stack.callback(current.settings.close)
+        current.user.enter(saves=self._folder is not None)
         fingerprints = ranks.gather(current.feed.fingerprint())
         for rank, theirs in enumerate(fingerprints[1:], 1):
             if change := difference(fingerprints[0], theirs):

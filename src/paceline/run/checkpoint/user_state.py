@@ -1,6 +1,7 @@
 """The user's `state` over the life of a run: what a checkpoint notes of it, and loading it."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,13 @@ from paceline.run.distributed.ranks import Ranks
 class UserState:
     """Remembers how the script made the state, to tell that from what the loop has changed."""
 
-    def __init__(self, state: dict[str, Any]) -> None:
-        self.state = state
+    def __init__(self, state: dict[str, Any], rebuild: Callable[[int], object] | None) -> None:
+        self.state, self._rebuild = state, rebuild
         self._script = script.hyperparameters(state)
         self._originals = Originals(state)
+
+    def enter(self, *, saves: bool) -> None:
+        """Called on every rank as the run is entered, before anything is written or loaded."""
 
     def index(self, step: int) -> dict[str, Any]:
         """Its part of checkpoint.json."""

@@ -1,0 +1,62 @@
+"""A checksum of a batch's contents, which is the same in every process that makes that batch."""
+
+import zlib
+from collections.abc import Iterator, Mapping, Set
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.data.collate import fields
+
+_DEEPEST = 3  # levels into an object of an unknown class
+
+
+def digest(value: Any) -> int:
+    """A CRC-32 of all the tensors, arrays, numbers and text in a nested value."""
+    checksum = 0
+    for piece in _pieces(value, 0):
+        checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+def _pieces(value: Any, depth: int) -> Iterator[Any]:
+    """`depth` counts the unknown objects around it. Their numbers and text may be ids or times."""
+    if isinstance(value, torch.Tensor):
+        yield from _tensor(value.detach())
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        yield f"{value.dtype}{value.shape}".encode()
+        yield value.tobytes()
+    elif value is None or isinstance(value, int | float | complex | str | bytes | PathLike):
+        yield b"" if depth else value if isinstance(value, bytes) else ascii(value).encode()
+    elif isinstance(value, np.ndarray):
+        yield from _pieces(value.tolist(), depth)
+    elif isinstance(value, Set):
+        yield b"" if depth else repr(sorted(map(digest, value))).encode()
+    elif depth > _DEEPEST:
+        return
+    elif (parts := fields(value)) is not None:
+        # A dict that was built from a set has another order in each process.
+        for name in sorted(parts, key=str) if isinstance(value, Mapping) else parts:
+            yield from _pieces(parts[name], depth + (depth > 0) * isinstance(value, Mapping))
+            yield b","
+    elif hasattr(value, "__array_interface__") or hasattr(value, "__array__"):  # PIL, pandas
+        yield from _pieces(np.asarray(value), depth)
+    else:
+        for _, part in sorted(getattr(value, "__dict__", {}).items()):
+            yield from _pieces(part, depth + 1)
+
+
+def _tensor(tensor: torch.Tensor) -> Iterator[Any]:
+    if tensor.is_nested:
+        yield from _pieces(list(tensor.unbind()), 0)
+    elif tensor.layout is not torch.strided:
+        sparse = tensor.to_sparse_coo().coalesce()
+        yield from _pieces([sparse.indices(), sparse.values()], 0)
+    elif not tensor.is_meta:
+        yield f"{tensor.dtype}{tuple(tensor.shape)}".encode()
+        plain = tensor.int_repr() if tensor.is_quantized else tensor.resolve_conj().resolve_neg()
+        if plain.numel():
+            flat = plain.cpu().contiguous().as_strided((plain.numel(),), (1,))
+            yield flat.view(torch.uint8).numpy()
