@@ -12,11 +12,11 @@ from paceline.store.control import Status
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 
 SECTIONS = {
-    "Plans": "Plan Stream Shuffle InOrder Weighted TokenBudget holdout kfold RotatingFolds Tasks "
+    "Plans": "Plan by_step Stream Shuffle InOrder Weighted TokenBudget holdout kfold RotatingFolds Tasks "
     "Episodes pad_collate",
     "Intervals": "every per_epoch at Interval",
-    "Runs": "Run Step fit load PlanChanged NotExact",
-    "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest",
+    "Runs": "Run Step fit load Stretched PlanChanged NotExact",
+    "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest RewindOnSpike",
     "Steering": "Control Status",
     "Integrations": "PlanDataModule TensorBoardSink",
 }

@@ -15,11 +15,14 @@ if TYPE_CHECKING:
     from paceline.run.rules import EarlyStopping as EarlyStopping
     from paceline.run.rules import KeepBest as KeepBest
     from paceline.run.rules import RequireFinite as RequireFinite
+    from paceline.run.rules import RewindOnSpike as RewindOnSpike
     from paceline.run.rules import Threshold as Threshold
     from paceline.run.rules import TimeLimit as TimeLimit
     from paceline.run.run import Run as Run
+    from paceline.run.schedules import Stretched as Stretched
     from paceline.run.step import Step as Step
     from paceline.store.control import Control as Control
+    from paceline.timeline.changes import by_step as by_step
     from paceline.timeline.fingerprint import PlanChanged as PlanChanged
     from paceline.timeline.intervals import Interval as Interval
     from paceline.timeline.intervals import at as at
@@ -42,11 +45,20 @@ _MODULES = {
     "data.plan": ["Plan"],
     "data.sources.stream": ["Stream"],
     "fit_loop": ["fit"],
-    "run.rules": ["EarlyStopping", "KeepBest", "RequireFinite", "Threshold", "TimeLimit"],
+    "run.rules": [
+        "EarlyStopping",
+        "KeepBest",
+        "RequireFinite",
+        "RewindOnSpike",
+        "Threshold",
+        "TimeLimit",
+    ],
     "run.run": ["Run"],
     "run.checkpoint.loading": ["load"],
+    "run.schedules": ["Stretched"],
     "run.step": ["Step"],
     "store.control": ["Control"],
+    "timeline.changes": ["by_step"],
     "timeline.fingerprint": ["PlanChanged"],
     "timeline.intervals": ["Interval", "at", "every", "per_epoch"],
     "timeline.not_exact": ["NotExact"],

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping, Set
+from itertools import islice
 from os import PathLike
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from paceline.data.collate import fields
 
+_SAMPLED = 4096  # entries of a long array
 _DEEPEST = 3  # levels into an object of an unknown class
 
 
@@ -52,7 +54,7 @@ def _tensor(tensor: torch.Tensor) -> Iterator[Any]:
     if tensor.is_nested:
         yield from _pieces(list(tensor.unbind()), 0)
     elif tensor.layout is not torch.strided:
-        sparse = tensor.to_sparse_coo().coalesce()
+        sparse = tensor.to_sparse().coalesce()
         yield from _pieces([sparse.indices(), sparse.values()], 0)
     elif not tensor.is_meta:
         yield f"{tensor.dtype}{tuple(tensor.shape)}".encode()
@@ -60,3 +62,24 @@ def _tensor(tensor: torch.Tensor) -> Iterator[Any]:
         if plain.numel():
             flat = plain.cpu().contiguous().as_strided((plain.numel(),), (1,))
             yield flat.view(torch.uint8).numpy()
+
+
+def sampled_digest(value: Any, depth: int = 0) -> int:
+    """A quick digest of what an object holds: of a long array or list, only some entries count."""
+    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
+        entries = value[:: len(value) // _SAMPLED + 1] if value.ndim == 1 else ()
+        return digest([len(value), getattr(value, "_version", 0), entries])
+    if isinstance(value, list | tuple):
+        entries = value[:: len(value) // (_SAMPLED >> 4 * (depth + 1) or 1) + 1]
+        return digest(
+            [
+                len(value),
+                [sampled_digest(entry, depth + 1) for entry in entries if depth < _DEEPEST],
+            ]
+        )
+    if isinstance(value, int | float | str):
+        return digest(value)
+    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return (
+        sampled_digest(list(islice(parts.values(), 32)), depth) if parts and depth < _DEEPEST else 0
+    )

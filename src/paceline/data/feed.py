@@ -4,12 +4,14 @@
 """
 
 from collections.abc import Iterator
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from paceline.data.reader import Reader
 from paceline.data.spec import BatchSpec
+from paceline.timeline.changes import Change, Load
 from paceline.timeline.checks import ENDLESS
 from paceline.timeline.fingerprint import Fingerprint
+from paceline.timeline.skips import Skip, Skips
 from paceline.timeline.timeline import Timeline
 
 Learned = list[int | None]  # the length of each epoch of a stream; None if its end was not seen
@@ -20,6 +22,7 @@ class Feed(Protocol):
 
     seed: int
     reader: Reader
+    skips: Skips
     timeline: Timeline  # reading a stream of unknown length replaces it, so do not keep it
 
     def specs(self, start: int = 0, stop: int = ENDLESS) -> Iterator[BatchSpec]:
@@ -39,3 +42,21 @@ class Feed(Protocol):
 
     def knowing(self, learned: Learned) -> Self:
         """A feed that need not read earlier epochs to find a step. This one is unchanged."""
+
+    def changed(self, change: Change) -> Self:
+        """A feed with one more change. A ValueError says why that cannot be made."""
+
+    def replanned(self, changes: list[Change], load: Load | None = None) -> Self:
+        """A feed with changes that have been accepted before."""
+
+    def check_skip(self, skip: Skip) -> None:
+        """Raise a ValueError if these steps or samples cannot be skipped."""
+
+    def skipping(self, skips: list[Skip]) -> Self:
+        """A feed in which other samples take the place of these."""
+
+    def outdated(self, epoch: int) -> str | None:
+        """The setting, if any, that would now give another answer than the plan has for this epoch."""
+
+    def iterates(self, value: Any) -> bool:
+        """Whether this very object is the stream that it reads."""

@@ -14,13 +14,14 @@ from paceline.data.sources.stream import Stream, stream_of
 from paceline.data.spec import BatchSpec
 from paceline.data.stream_feed import StreamFeed
 from paceline.data.workers.pool import TIMEOUT
-from paceline.timeline.checks import ByEpoch, Indices, integer, within
+from paceline.timeline import changes as plan_changes
+from paceline.timeline.checks import ByEpoch, Indices, flag, function, integer, real, within
 from paceline.timeline.describe import describe
 from paceline.timeline.intervals import Interval
-from paceline.timeline.segments import Limits
+from paceline.timeline.segments import ByStep, Limits
 from paceline.timeline.timeline import Timeline
 
-Counts = int | Sequence[int | None] | Callable[[int], int | None] | None
+Counts = int | ByStep | Sequence[int | None] | Callable[[int], int | None] | None
 
 
 class Plan:
@@ -34,7 +35,9 @@ class Plan:
         data: Arrays or tensors (one, or a tuple or dict of them), a map-style dataset, a function
             from the epoch to either, a `Stream` or an `IterableDataset`.
         batch_size: The global batch size: the samples of all ranks and microbatches together.
-        epochs, steps: Where the plan ends. The first bound reached wins, and none means one epoch.
+            With `by_step`, it can also change in mid-epoch.
+        epochs, steps, samples: Where the plan ends. The first bound reached wins, and none means
+            one epoch. With `samples`, the last batch is cut so that there are exactly so many.
         seed: Decides the order of the samples, their augmentation, and dropout in a `Run`.
         sampler: Which samples an epoch has, in which order: one of paceline's samplers, or any
             torch sampler or batch sampler. By default, `Shuffle()`.
@@ -65,6 +68,7 @@ class Plan:
         batch_size: Counts = None,
         epochs: int | None = None,
         steps: int | None = None,
+        samples: int | None = None,
         seed: int = 0,
         sampler: Any = None,
         drop_last: bool = False,
@@ -76,17 +80,18 @@ class Plan:
         seed = integer("seed", seed, least=None)
         if data is None:
             raise TypeError("the data is None; it must be arrays, a dataset or a Stream")
-        for name, function in (("transform", transform), ("collate", collate)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} is {function!r}; it must be a function")
-        if epochs is None and steps is None:
+        transform, collate = function("transform", transform), function("collate", collate)
+        if epochs is None and steps is None and samples is None:
             epochs = 1
         limits = Limits(
             None if epochs is None else integer("epochs", epochs),
             None if steps is None else integer("steps", steps),
-            bool(drop_last),
-            bool(span_epochs),
+            flag("drop_last", drop_last),
+            flag("span_epochs", span_epochs),
+            None if samples is None else integer("samples", samples),
         )
+        if isinstance(batch_size, ByStep):
+            batch_size = plan_changes.checked_sizes(batch_size)
         sizes = ByEpoch("batch_size", batch_size)
         caps = ByEpoch("max_steps_per_epoch", max_steps_per_epoch)
         if isinstance(data, IterableDataset):
@@ -135,7 +140,9 @@ class Plan:
 
     def samples_before_step(self, step: int) -> int:
         """The number of samples in all earlier steps. `plan.total_steps` gives the total."""
-        timeline = self._timeline.counted("samples_before_step")
+        timeline = self._timeline
+        if not timeline.counts_samples:
+            timeline.counted("samples_before_step")
         if step == timeline.total_steps:
             return timeline.samples_before(timeline.total_steps)
         return timeline.samples_before(within("step", step, timeline.total_steps))
@@ -190,7 +197,22 @@ class Plan:
             partial(feed.specs, start) if epoch is None else partial(feed.epoch_specs, epoch, start)
         )
         workers = integer("workers", workers, least=0)
-        return Loader(specs, feed.reader, length, rank, world_size, workers, worker_timeout)
+        timeout = real("worker_timeout", worker_timeout, above=0)
+        return Loader(specs, feed.reader, length, rank, world_size, workers, timeout)
+
+    def replan(self, step: int, **changes: Any) -> "Plan":
+        """A new plan that equals this one before `step`.
+
+        `batch_size` holds from that step on, in mid-epoch too. `sampler`, one of paceline's, holds
+        from the first epoch that starts there or later. `epochs`, `steps` and `samples` move the
+        end, and replace all earlier bounds.
+
+        >>> plan = Plan(torch.arange(10), batch_size=2).replan(2, batch_size=3, epochs=2)
+        >>> [len(batch) for batch in plan.loader()]
+        [2, 2, 3, 3, 3, 3, 3, 1]
+        """
+        change = {"step": integer("step", step, least=0), **plan_changes.checked(changes)}
+        return plan_of(self._feed.changed(change))
 
     def describe(self, **intervals: Interval | str) -> str:
         """A table by epoch, with equal rows folded, and when each of these intervals fires.
@@ -202,7 +224,9 @@ class Plan:
         Intervals are listed by their step within the epoch, from 0.
         """
         parsed = {name: Interval.parse(interval) for name, interval in intervals.items()}
-        return describe(self._timeline, parsed)
+        steps, samples = self._feed.skips.step_count, len(self._feed.skips.samples)
+        skipped = f"\nSkipped, with others in their place: {steps:,} steps and {samples:,} samples."
+        return describe(self._timeline, parsed) + skipped * bool(steps or samples)
 
     def __str__(self) -> str:
         return self.describe()

@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from copy import copy
-from typing import Self
+from typing import Any, Self
 
+from paceline.data import generators
 from paceline.data.feed import Learned
 from paceline.data.reader import Reader
 from paceline.data.sources.stream import Reading, Stream
 from paceline.data.spec import BatchSpec
+from paceline.store import skipping
+from paceline.timeline import changes as plan_changes
+from paceline.timeline.changes import Change, Load
 from paceline.timeline.checks import ENDLESS, ByEpoch, integer, within
 from paceline.timeline.fingerprint import Fingerprint, fingerprint_of
 from paceline.timeline.segments import Limits, Shape
+from paceline.timeline.skips import Skip, Skips
 from paceline.timeline.timeline import Timeline
 
 _MOST_SURPLUS = 100_000  # a stream that runs over is counted this far, for it may never end
@@ -33,6 +38,7 @@ class StreamFeed:
     ) -> None:
         self.reader, self.seed, self._stream = reader, reader.seed, stream
         self.timeline = Timeline(_Shapes(stream, self.seed, batch_size, max_steps), limits)
+        self.skips, self._batch_size = Skips(), batch_size
         self._placed = 0  # so many epochs are known to end where the timeline says
 
     def specs(self, start: int = 0, stop: int = ENDLESS) -> Iterator[BatchSpec]:
@@ -65,6 +71,43 @@ class StreamFeed:
         feed.timeline = self.timeline.with_lengths(lengths)
         feed._placed = max(self._placed, len(learned) - 1)
         return feed
+
+    def changed(self, change: Change) -> Self:
+        if "sampler" in change:
+            raise ValueError("a stream takes no sampler")
+        self._discover(lambda timeline: timeline.locate(max(change["step"] - 1, 0))[0])
+        plan_changes.check_fits(self.timeline, change)
+        return self.replanned([change])
+
+    def replanned(self, changes: list[Change], load: Load | None = None) -> Self:
+        if not changes:
+            return self
+        feed = copy(self)
+        feed.timeline = plan_changes.amended(
+            self.timeline, changes, lambda _: self.timeline.shape_of
+        )
+        feed._placed = min(self._placed, feed.timeline.locate(changes[0]["step"])[0])
+        return feed
+
+    def check_skip(self, skip: Skip) -> None:
+        skipping.check_bounds(skip, None, None)
+
+    def skipping(self, skips: list[Skip]) -> Self:
+        self.check_skip({})
+        return self
+
+    def outdated(self, epoch: int) -> str | None:
+        is_replaced = self.timeline.settings[-1].batch_size is not None
+        planned = self.timeline.shape_of(epoch).batch_size
+        return (
+            "batch_size"
+            if not is_replaced and self._batch_size.would_differ(epoch, planned)
+            else None
+        )
+
+    def iterates(self, value: Any) -> bool:
+        with generators.keyed(0):
+            return self._stream.factory(0) is value
 
     def _specs(self, start: int, stop: int, last_epoch: int) -> Iterator[BatchSpec]:
         reading, step = None, start

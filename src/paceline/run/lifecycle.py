@@ -2,7 +2,7 @@
 
 running <-> paused
    |          |
-   +----------+--> finished, stopped or interrupted --> (saved)
+   +----------+--> finished, stopped, interrupted or failed --> (saved)
    |
    +--> failed or interrupted, if the block is left with the ending unsaved
 """
@@ -50,19 +50,21 @@ class Lifecycle:
 
     def stop(self, reason: str | None, *, by_loop: bool) -> None:
         """A stop wins over an interruption at the same step, and the loop's own over any other."""
-        if not (self._status == "finished" or self.stopped_itself or self.saved):
+        if not (self._status in ("finished", "failed") or self.stopped_itself or self.saved):
             self._status, self.stopped_itself = "stopped", by_loop
             self.reason = reason or ("by its own loop" if by_loop else "from outside")
 
-    def interrupt(self, reason: str) -> None:
-        """End it in such a way that starting it again resumes."""
+    def leave(self, error: BaseException | None) -> None:
+        """The block is left between two steps, so the run can still be saved."""
         if self.live:
-            self._status, self.reason = "interrupted", reason
+            self._status = "failed" if isinstance(error, Exception) else "interrupted"
+            self.reason = _described(error) if error else "the loop was left early"
 
     def signalled(self, number: int) -> None:
         """Preemption or Ctrl-C. The process must exit, even if the run has ended already."""
         self.signal = self.signal or number
-        self.interrupt(signal.Signals(number).name)
+        if self.live:
+            self._status, self.reason = "interrupted", signal.Signals(number).name
 
     def mark_saved(self) -> None:
         """The ending is on disk, and so final."""
@@ -73,9 +75,13 @@ class Lifecycle:
         self._status = "failed" if isinstance(error, Exception) else "interrupted"
         self.reason = "the loop was left in mid-step, unsaved; to save, use run.stop() and no break"
         if error is not None:
-            self.reason = f"{type(error).__name__}: {error}".removesuffix(": ")
+            self.reason = _described(error)
 
     def _move(self, before: str, after: str) -> bool:
         if moves := self._status == before:
             self._status = after
         return moves
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,30 +1,34 @@
 """Stop rules. They are plain values: what they remember is kept, and saved, by the run."""
 
 import math
+import re
+import statistics
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
+import torch
+from torch.optim import Optimizer
+
+from paceline.run.distributed.ranks import Ranks
+from paceline.run.distributed.wrappers import modules_in
+from paceline.store.checkpoint_writer import CheckpointWriter
 from paceline.store.checkpoints import check_name
-from paceline.timeline.checks import integer
+from paceline.timeline.checks import integer, real
 from paceline.timeline.intervals import Interval
-
-
-class Steerable(Protocol):
-    """What a rule can do to the run."""
-
-    def stop(self, reason: str | None = None) -> None: ...
-    def snapshot(self, name: str | None = None) -> None: ...
 
 
 @dataclass(frozen=True)
 class RuleInput:
     """What a rule is shown: one step's value of its metric."""
 
-    run: Steerable
+    ask: Callable[..., None]  # for something to be done when the step is finished
     step: int
     epoch: int
     value: float
-    memory: dict[str, Any]
+    memory: dict[str, Any]  # saved in checkpoints, so a rewind takes it back
+    spikes: list[int]  # the steps at which the run has been rewound before
+    state: Mapping[str, Any]
 
 
 def _improves(given: RuleInput, mode: str, margin: float = 0.0) -> bool:
@@ -35,7 +39,9 @@ def _improves(given: RuleInput, mode: str, margin: float = 0.0) -> bool:
     return True
 
 
-def _check_mode(mode: str) -> None:
+def _check(metric: str, mode: str = "min") -> None:
+    if not isinstance(metric, str):
+        raise TypeError(f'metric is {metric!r}; it must be the name of a logged value, as "loss"')
     if mode not in ("min", "max"):
         raise ValueError(f'mode is {mode!r}; it must be "min" or "max"')
 
@@ -66,7 +72,8 @@ class EarlyStopping:
 
     def __post_init__(self) -> None:
         integer("patience", self.patience)
-        _check_mode(self.mode)
+        real("min_delta", self.min_delta)
+        _check(self.metric, self.mode)
 
     def _apply(self, given: RuleInput) -> None:
         if given.memory.get("step") == given.step:
@@ -76,7 +83,7 @@ class EarlyStopping:
         given.memory["waited"] = 0 if gained else given.memory.get("waited", 0) + 1
         if given.memory["waited"] >= self.patience:
             given.memory["waited"] = 0  # a run that is reopened gets its patience back
-            given.run.stop(f"{self.metric} has not improved in {self.patience} checks")
+            given.ask("stop", reason=f"{self.metric} has not improved in {self.patience} checks")
 
 
 @dataclass(frozen=True)
@@ -105,15 +112,18 @@ class Threshold:
     def __post_init__(self) -> None:
         if self.below is None and self.above is None:
             raise TypeError("Threshold needs a value to stop below or above")
+        for name, bound in (("below", self.below), ("above", self.above)):
+            real(name, 0 if bound is None else bound)
+        _check(self.metric)
         integer("from_epoch", self.from_epoch, least=0)
 
     def _apply(self, given: RuleInput) -> None:
         if given.epoch < self.from_epoch:
             return
         if self.below is not None and given.value < self.below:
-            given.run.stop(f"{self.metric} is {given.value:g}, below {self.below:g}")
+            given.ask("stop", reason=f"{self.metric} is {given.value:g}, below {self.below:g}")
         elif self.above is not None and given.value > self.above:
-            given.run.stop(f"{self.metric} is {given.value:g}, above {self.above:g}")
+            given.ask("stop", reason=f"{self.metric} is {given.value:g}, above {self.above:g}")
 
 
 @dataclass(frozen=True)
@@ -145,12 +155,14 @@ class TimeLimit:
 
     def _apply(self, given: RuleInput) -> None:
         if given.value >= self._seconds():
-            given.run.stop(f"the time limit of {self._seconds():g} s is reached")
+            given.ask("stop", reason=f"the time limit of {self._seconds():g} s is reached")
 
 
 @dataclass(frozen=True)
 class RequireFinite:
     """Raise FloatingPointError on a NaN or an infinity, so that ruined weights are never saved.
+
+    A finite loss can have a NaN gradient, so the weights are checked too, before each save.
 
     Args:
         metric: The name under which the value is logged.
@@ -165,7 +177,13 @@ class RequireFinite:
 
     metric: str = "loss"
 
+    def __post_init__(self) -> None:
+        _check(self.metric)
+
     def _apply(self, given: RuleInput) -> None:
+        if "infinite" not in given.memory:  # such as a CRF's forbidden transitions
+            weights = enumerate(_weights(given.state))
+            given.memory["infinite"] = [number for number, each in weights if each.isinf().any()]
         if not math.isfinite(given.value):
             raise FloatingPointError(
                 f"{self.metric} is {given.value} at step {given.step}, in epoch {given.epoch}; "
@@ -196,18 +214,123 @@ class KeepBest:
     name: str = "best"
 
     def __post_init__(self) -> None:
-        _check_mode(self.mode)
+        _check(self.metric, self.mode)
         check_name(self.name)
 
     def _apply(self, given: RuleInput) -> None:
         if _improves(given, self.mode):
-            given.run.snapshot(self.name)
+            given.memory["snapshot"] = self.name
+            given.ask("snapshot", name=self.name)
 
 
-Rule = EarlyStopping | Threshold | TimeLimit | RequireFinite | KeepBest
+@dataclass(frozen=True)
+class RewindOnSpike:
+    """On a loss spike, go back to a checkpoint and train on with other samples in that step.
+
+    The result equals, bit for bit, a run that skipped those steps from the start. It takes a
+    checkpoint at its first step, so that there is one.
+
+    Args:
+        metric: The name under which the value is logged.
+        factor: A spike is a value that is not finite, or above so many times the recent median.
+        window: How many values the median is taken over.
+        tries: After so many rewinds without getting `window` steps further, it raises
+            FloatingPointError.
+
+    >>> data = torch.ones(40).index_fill(0, torch.tensor(25), 99)
+    >>> with Run("runs/spike", Plan(data, batch_size=1, sampler=InOrder()), {}) as run:
+    ...     for step in run:
+    ...         run.log(loss=step.batch.mean())
+    ...         run.check(RewindOnSpike("loss"))
+    >>> len(run.history()), max(row["loss"] for row in run.history())
+    (40, 1.0)
+    """
+
+    metric: str = "loss"
+    factor: float = 3
+    window: int = 50
+    tries: int = 3
+
+    def __post_init__(self) -> None:
+        _check(self.metric)
+        real("factor", self.factor, above=1)
+        integer("window", self.window)
+        integer("tries", self.tries)
+
+    def _apply(self, given: RuleInput) -> bool:
+        """Say whether it rewinds."""
+        step, value, recent = given.step, given.value, given.memory.setdefault("recent", [])
+        if given.memory.get("step") == step:
+            return False  # a second check must not count the same value again
+        given.memory["step"] = step
+        median = statistics.median(recent) if recent else 0
+        if math.isfinite(value) and not (
+            median and value > median + (self.factor - 1) * abs(median)
+        ):
+            if not recent:
+                given.ask("save")
+            recent[:] = [*recent, value][-self.window :]
+            return False
+        found = f"{self.metric} is {value:g} at step {step}"
+        if not recent:
+            raise FloatingPointError(f"{found}, the rule's first; there is nothing to go back to")
+        if sum(at > step - self.window for at in given.spikes) >= self.tries:
+            raise FloatingPointError(
+                f"{found}, after {self.tries} rewinds that did not get {self.window} steps further, "
+                "so single batches are not the cause; rewind further with `paceline rewind`, and "
+                "lower the learning rate"
+            )
+        given.ask("rewind", step=step, spike=step)
+        given.ask("skip", steps=[[step, step + 1]])
+        return True
+
+
+Rule = EarlyStopping | Threshold | TimeLimit | RequireFinite | KeepBest | RewindOnSpike
 
 
 def memory_key(rule: Rule) -> str:
     """Leaves out patience and thresholds, so that editing those keeps the best value so far."""
     identity = (getattr(rule, field, None) for field in ("metric", "mode", "name"))
     return " ".join([type(rule).__name__, *filter(None, identity)])
+
+
+def lacking_snapshots(memories: Mapping[str, Any], saved: CheckpointWriter | None) -> list[str]:
+    """The keys of the `KeepBest` memories whose snapshot is not there."""
+    return [
+        key
+        for key, memory in memories.items()
+        if saved is not None and key.startswith(KeepBest.__name__) and "best" in memory
+        # The first release did not note the name. It follows the mode in the key.
+        if not saved.has_snapshot(memory.get("snapshot") or re.split(" min | max ", key)[-1])
+    ]
+
+
+def check_weights(
+    memories: Mapping[str, Any], state: Mapping[str, Any], ranks: Ranks, step: int
+) -> None:
+    """In a run with `RequireFinite`, refuse to save weights that are not finite. A collective."""
+    noted = [
+        m.get("infinite", [])
+        for key, m in memories.items()
+        if key.startswith(RequireFinite.__name__)
+    ]
+    if not noted:
+        return
+    ruined = any(
+        (each.isnan() if number in noted[0] else ~each.isfinite()).any()
+        for number, each in enumerate(_weights(state))
+    )
+    if any(ranks.gather(bool(ruined))):
+        raise FloatingPointError(
+            f"some weights are NaN or infinite after step {step - 1}, as after a gradient that was "
+            "not finite; they are not saved, so the run resumes from its last good checkpoint"
+        )
+
+
+def _weights(state: Mapping[str, Any]) -> list[torch.Tensor]:
+    """This rank's part of every parameter that can be trained."""
+    groups = [group for o in state.values() if isinstance(o, Optimizer) for group in o.param_groups]
+    found = [p for module in modules_in(state) for p in module.parameters(False)]
+    found += [p for group in groups for p in group["params"]]
+    trained = {id(p): p for p in found if p.requires_grad and not torch.nn.parameter.is_lazy(p)}
+    return [getattr(p, "_local_tensor", p).detach() for p in trained.values()]

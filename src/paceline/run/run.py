@@ -4,34 +4,41 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
 
 from paceline.data.feed import Feed
-from paceline.data.plan import Plan, feed_of
+from paceline.data.plan import Plan, feed_of, plan_of
 from paceline.data.workers.pool import TIMEOUT, Pool
 from paceline.run.checkpoint import state as states
 from paceline.run.checkpoint.user_state import UserState
-from paceline.run.distributed.batches import RankBatch, RankBatcher, Weigh
+from paceline.run.data_checks import DataChecks, check_stream_is_not_in
+from paceline.run.distributed.batches import RankBatcher, Weigh
 from paceline.run.distributed.device import Device
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.evaluate import Score, evaluate
+from paceline.run.fetching import Fetcher
 from paceline.run.reporting.log import Log, combine
-from paceline.run.reporting.writer import Sink
-from paceline.run.rules import Rule, RuleInput, TimeLimit, memory_key
+from paceline.run.reporting.sinks import Sink, Sinks
+from paceline.run.reporting.writer import FolderWriter
+from paceline.run.rules import RewindOnSpike, Rule, RuleInput, TimeLimit, memory_key
 from paceline.run.run_state import RunState
 from paceline.run.session import Session
+from paceline.run.steering.plan_history import PlanHistory
 from paceline.run.steering.requests import Request
 from paceline.run.steering.signals import exit_for
-from paceline.run.step import Step, StepContext
+from paceline.run.step import Step
 from paceline.run.trial import Trial
+from paceline.store import skipping
 from paceline.store.checkpoints import check_name
 from paceline.store.folder import Folder, PathLike
-from paceline.timeline.checks import integer
-from paceline.timeline.intervals import Interval
-from paceline.timeline.keys import key, onward
+from paceline.store.mirror import Mirror
+from paceline.timeline import changes as plan_changes
+from paceline.timeline.checks import ENDLESS, flag, function, integer, real
+from paceline.timeline.intervals import Interval, interval_for
 from paceline.timeline.not_exact import Warnings
 
 T = TypeVar("T")
@@ -55,13 +62,18 @@ class Run:
         microbatch_size: For gradient accumulation: the most samples in one of `step.microbatches`.
         weigh: A function that says how much a batch counts, such as its number of tokens. It sets
             the weights of ranks and microbatches. By default, a batch counts its samples.
-        reopen: Let a run go on that has stopped itself, or that now has a longer plan.
+        reopen: Let a run go on that has stopped itself, or under a plan that differs in none of
+            the finished steps.
         sinks: Objects with a method `write(rows)` that get a copy of the metrics.
         progress: False turns the progress bar off.
         worker_timeout: How many seconds to wait for a worker's batch before raising an error.
         rebuild: For a state that grows in the loop, as by a wider head or a new parameter group.
             `rebuild(step)` is called just before a checkpoint is loaded, and must grow the objects,
             or add to the state, as the loop had done after so many steps.
+        skip_errors: How many samples whose reading raises, such as corrupt files, are skipped with
+            a warning. Others take their place. The next one is an error.
+        mirror: An fsspec URL, such as "s3://bucket/run", to which the folder is copied in the
+            background. A folder that is gone, or behind, is restored from there.
 
     >>> plan = Plan(torch.arange(10), batch_size=2)
     >>> with Run("runs/first", plan, {"totals": {"seen": 0}}) as run:
@@ -89,41 +101,51 @@ class Run:
         progress: bool | None = None,
         worker_timeout: float = TIMEOUT,
         rebuild: Callable[[int], object] | None = None,
+        skip_errors: int = 0,
+        mirror: str | None = None,
     ) -> None:
         self._trial = Trial.from_environment()
         if self._trial is not None:  # `paceline verify` leaves the script's own outputs alone
             (path, workers), sinks = self._trial.options(path, workers), ()
+            mirror = None
         states.check(state)
-        for sink in sinks:
-            if not hasattr(sink, "write"):
-                raise TypeError(f"the sink {sink!r} needs a method write(rows)")
-        self._folder = None if path is None else Folder.at(path)
-        self._current, self._log = RunState(plan, UserState(state, rebuild)), Log()
-        self._session = Session(self._folder, self._current, self._log, sinks)
-        self._checkpoint = None if checkpoint is None else Interval.parse(checkpoint)
+        self._folder = folder = None if path is None else Folder.at(path)
+        if mirror is not None and folder is None:
+            raise ValueError("mirror copies the run's folder, and path is None; give a local path")
+        copy = None if mirror is None or folder is None else Mirror(mirror, folder)
+        self._writer, self._log = FolderWriter(folder, Sinks(sinks), copy), Log()
+        user = UserState(state, function("rebuild", rebuild))
+        self._current = RunState(PlanHistory(plan, folder), user)
+        self._session = Session(self._current, self._log, self._writer)
+        self._checkpoint = None if checkpoint is None else interval_for("checkpoint", checkpoint)
         self._keep = None if keep is None else integer("keep", keep)
-        self._pool = Pool(integer("workers", workers, least=0), worker_timeout)
+        timeout = real("worker_timeout", worker_timeout, above=0)
+        self._pool = Pool(integer("workers", workers, least=0), timeout)
         self._device = Device(device, state)
         if microbatch_size is not None:
             microbatch_size = integer("microbatch_size", microbatch_size)
-        self._microbatch_size, self._weigh = microbatch_size, weigh
-        self._reopen, self._progress = reopen, progress is not False
+        self._microbatch_size, self._weigh = microbatch_size, function("weigh", weigh)
+        self._reopen = flag("reopen", reopen)
+        self._progress = progress is None or flag("progress", progress)
+        self._skip_errors = integer("skip_errors", skip_errors, least=0)
+        if self._skip_errors:
+            feed_of(plan).check_skip({"step": ENDLESS})
         self._warnings = Warnings()
         self._stack: ExitStack | None = None
         self._thread: threading.Thread | None = None  # that entered it
-        self._batches: Iterator[RankBatch] | None = None
         self._step: Step | None = None  # that is not finished yet
+        self._draft: Feed | None = None  # with what that step has asked to change
         self._unseen: dict[str, bool] = {}  # whether each rule's metric has still to be logged
 
     @property
     def path(self) -> Path | None:
         """The run's folder."""
-        return None if self._folder is None else self._folder.path
+        return None if self._folder is None else self._folder.last_path
 
     @property
     def plan(self) -> Plan:
-        """The plan that it follows."""
-        return self._current.plan
+        """The plan in force: the one that was given, after every `replan` and `skip`."""
+        return self._current.plans.plan if self._draft is None else plan_of(self._draft)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -144,20 +166,28 @@ class Run:
         if self._thread is not None:
             raise RuntimeError("a Run can be entered only once; make a new one to go on")
         self._thread = threading.current_thread()
+        current, session = self._current, self._session
+        check_stream_is_not_in(self.state, current.feed)
         with ExitStack() as stack:
             self._ranks = Ranks()
             stack.callback(self._ranks.close)
             options: Any = {"keep": self._keep, "reopen": self._reopen, "progress": self._progress}
-            self._session.open(stack, self._ranks, **options)
+            session.open(stack, self._ranks, **options)
             stack.enter_context(self._pool)
             self._stack = stack.pop_all()
+        batcher = self._batcher(current.feed, self._pool, self._microbatch_size, self._weigh)
+        checks = DataChecks(batcher, self._writer)
+        self._fetcher = Fetcher(current, session, batcher, self._device, checks, self._skip_errors)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        stack = self._entered()
-        self._batches = self._stack = None
+        stack, fetcher = self._entered(), self._fetcher
+        self._stack = self._draft = None
+        agreed = self._ranks.size == 1 or error is fetcher.agreed
         with stack:
-            self._session.close(error, mid_step=self._step is not None)
+            stack.callback(fetcher.discard)
+            mid_step = self._step is not None
+            self._session.close(error, mid_step=mid_step, agreed=agreed, then=fetcher.note_next)
         if self._trial is not None:
             self._trial.leave(self, error)
         if error is not None:
@@ -185,36 +215,25 @@ class Run:
                 f"step {self._step.index} was left unfinished, by a break or an inner loop; "
                 "use run.take(n) to train in stretches"
             )
-        session, current = self._session, self._current
-        device, checkpoint = self._device, self._checkpoint
-        context, life = (
-            StepContext(current.feed, device, current.clock, self.state),
-            current.lifecycle,
-        )
-        keys = onward(key(self.plan.seed, "step", self._ranks.rank), current.next_step)
-        session.attend()
+        session, current, fetcher = self._session, self._current, self._fetcher
+        life, seed, checkpoint = current.lifecycle, self._device.seed, self._checkpoint
+        current.schedules.follow(current.feed.timeline, current.next_step)
+        session.report()
         while count and life.status == "running":
-            if self._batches is None:
-                batcher = self._batcher(
-                    current.feed, self._pool, self._microbatch_size, self._weigh
-                )
-                self._batches = batcher.batches(current.feed.specs(current.next_step))
-            try:
-                step = self._step = Step(context, next(self._batches))
-            except BaseException:
-                self._batches = None  # if the caller carries on, the step is tried again
-                raise
+            if (batch := fetcher.next()) is None:
+                continue
+            step = self._step = Step(fetcher.context, batch)
             # Settings from outside apply here, after the loop's own, live and on a resume alike.
-            if current.pending.ahead and step.index in current.pending.ahead:
-                current.settings.apply(current.pending.ahead.pop(step.index))
-            device.seed(next(keys))
+            if step.index in (ahead := current.pending_settings.ahead):
+                current.settings.apply(ahead.pop(step.index))
+            seed(next(fetcher.keys))
             yield step
             if current.settings.used:
                 self._log_rates()
-            self._step = None
+            self._step = self._draft = None
             session.finish_step(save=checkpoint is not None and step.due(checkpoint))
             count -= 1
-        session.attend()
+        session.report()
 
     def log(self, /, **values: Any) -> None:
         """Add numbers or 0-d tensors to this step's row or, between steps, to the last step's."""
@@ -253,6 +272,9 @@ class Run:
         """
         if self._thread is None:
             self._entered()
+        if not callable(fn):
+            raise TypeError(f"fn is {fn!r}; it must be a function of a batch")
+        weigh, grad = function("weigh", weigh), flag("grad", grad)
         feed = feed_of(plan)
         if weigh is None and self._weigh is not None:
             self._warnings.once(
@@ -269,6 +291,8 @@ class Run:
         """Apply stop rules to what this step has logged so far. Every rank must call it."""
         if (step := self._step) is None:
             raise RuntimeError("run.check looks at a step's values; call it inside the loop")
+        if wrong := [rule for rule in rules if not isinstance(rule, Rule)]:
+            raise TypeError(f"rules holds {wrong[0]!r}; pass rules one by one, as in check(*rules)")
         ranks, current = self._ranks, self._current
         row = self._log.row(step.index)
         watched = {rule.metric for rule in rules if not isinstance(rule, TimeLimit)}
@@ -278,14 +302,29 @@ class Run:
             own = {name: value for name, value in row.items() if name in watched}
             if any(count for count, _ in ranks.table(len(own), 0)):  # on most steps, none
                 (row,) = combine(ranks.gather([({"step": step.index, **own}, step.weight)]))
-        for rule in rules:
+        ask = partial(self._request, "rule")
+        # The others must not act on a step that is about to be taken back.
+        for rule in sorted(rules, key=lambda rule: not isinstance(rule, RewindOnSpike)):
             value = current.clock.seconds if isinstance(rule, TimeLimit) else row.get(rule.metric)
             name = memory_key(rule)
+            if isinstance(rule, RewindOnSpike) and name not in current.rules:
+                self._check_can_skip_and_rewind()
+            if not isinstance(rule, TimeLimit):
+                self._unseen[rule.metric] = value is None and name not in current.rules
             if value is not None:
                 memory = current.rules.setdefault(name, {})
-                rule._apply(RuleInput(self, step.index, step.epoch, value, memory))
-            if not isinstance(rule, TimeLimit):
-                self._unseen[rule.metric] = name not in current.rules
+                given = RuleInput(
+                    ask, step.index, step.epoch, value, memory, current.spikes, self.state
+                )
+                if rule._apply(given):
+                    return
+
+    def _check_can_skip_and_rewind(self) -> None:
+        if self.path is None:
+            raise ValueError(
+                "RewindOnSpike needs checkpoints, and the run has no folder; give a path"
+            )
+        self._current.feed.check_skip({"step": ENDLESS})
 
     def knob(self, name: str, default: T) -> T:
         """The current value of a setting of your own, which `set` can change from outside."""
@@ -295,28 +334,92 @@ class Run:
         """Hold the run when this step is finished, until it is resumed or stopped from outside."""
         if self.path is None:
             raise ValueError("a run without a folder cannot be paused, for nothing could resume it")
-        self._request("pause")
+        self._request("loop", "pause")
 
     def stop(self, reason: str | None = None) -> None:
         """Save and end the run when this step is finished. Only `reopen=True` lets it go on."""
-        self._request("stop", reason=reason and str(reason))
+        self._request("loop", "stop", reason=reason and str(reason))
 
     def snapshot(self, name: str | None = None) -> None:
         """Save, when this step is finished, a checkpoint that `keep` never prunes."""
         check_name(name)
-        self._request("snapshot", name=name)
+        self._request("loop", "snapshot", name=name)
 
     def set(self, /, **values: Any) -> None:
         """Change `lr`, `lr_scale`, `weight_decay` or knobs from the next step on.
 
         Pass None to remove the override.
         """
-        self._request("set", **self._current.settings.checked(values))
+        self._request("loop", "set", **self._current.settings.checked(values))
 
-    def _request(self, command: str, /, **arguments: Any) -> None:
+    def replan(self, **changes: Any) -> None:
+        """Change the plan from the next step on, as `Plan.replan` does. `run.plan` follows.
+
+        It takes `batch_size`, `sampler`, `epochs`, `steps` and `samples`. A change that cannot be
+        made raises ValueError, and changes nothing.
+
+        >>> with Run(None, Plan(torch.arange(10), batch_size=2), {}) as run:
+        ...     for step in run:
+        ...         if step.index == 1:
+        ...             run.replan(batch_size=3)
+        >>> run.plan.total_steps
+        4
+        """
+        values, current = plan_changes.checked(changes), self._current
+        draft = (self._draft or current.feed).changed({"step": self._following("replan"), **values})
+        current.schedules.check(draft.timeline)
+        self._draft = draft if self._step is not None else None
+        self._request("loop", "replan", **values)
+
+    def skip(self, steps: Any = (), samples: Any = ()) -> None:
+        """From the next step on, give these `steps` other samples, and replace these `samples`.
+
+        Substitutes are seeded draws from the same epoch, so every count and step number stays.
+        `samples` are dataset indices. A finished step is skipped only after a `rewind`.
+        """
+        if values := skipping.as_data(steps, samples):
+            skip, feed = (
+                {"step": self._following("skip"), **values},
+                self._draft or self._current.feed,
+            )
+            feed.check_skip(skip)
+            self._draft = feed.skipping([skip]) if self._step is not None else None
+            self._request("loop", "skip", **values)
+
+    def rewind(self, step: int | None = None) -> None:
+        """When this step is finished, go back to the newest checkpoint at or before `step`.
+
+        Later checkpoints and metrics move to the folder `abandoned`. Skips stay, and so does what
+        this step has asked of `set` and `replan`.
+        """
+        self._following("rewind")
+        self._request(
+            "loop", "rewind", step=None if step is None else integer("step", step, least=0)
+        )
+
+    def reload_data(self) -> None:
+        """From the next step on, make batches from the data as it is now, in the workers too.
+
+        Call it after changing the dataset or the transform. Its length must be the same.
+        """
+        self._entered()
+        self._current.feed.reader.reload()
+        self._pool.reload()
+        self._fetcher.discard()
+
+    def _following(self, command: str) -> int:
+        """The step from which a change holds."""
+        self._entered()
+        if not self._current.lifecycle.live:
+            remedy = "give the script another plan and reopen=True"
+            remedy = remedy if command == "replan" else f"use `paceline {command}`"
+            raise ValueError(f"cannot {command}: the run is {self.status}; {remedy}")
+        return self.next_step + (self._step is not None)
+
+    def _request(self, by: str, command: str, /, **arguments: Any) -> None:
         self._entered()
         between_steps = self._step is None and threading.current_thread() is self._thread
-        self._session.request(Request(command, arguments), now=between_steps)
+        self._session.request(Request(command, arguments, by), now=between_steps)
 
     def _batcher(
         self, feed: Feed, pool: Pool, size: int | None, weigh: Weigh | None

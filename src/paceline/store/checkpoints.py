@@ -1,23 +1,27 @@
-"""Checkpoints as folders: atomic, durable and checked. What is in their files is not known here."""
+"""Reading checkpoints: finding them and checking them. What is in their files is not known here.
+
+A checkpoint is a folder of files with an index. One save can have several names: its step's own,
+and those of snapshots such as "best". It counts under all of them as soon as its first folder is
+in place, so that a kill between two copies loses none.
+"""
 
 import json
-import os
 import re
-import shutil
 import warnings
 import zlib
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from paceline.store.files import read_json, sync
+from paceline.store.files import read_json
 from paceline.store.folder import Folder
 
 INDEX = "checkpoint.json"
-_DAMAGED = "DAMAGED"  # marks a checkpoint that is corrupt, so that it is never pruned
-_REPLACED = ".replaced-"
+DAMAGED = "DAMAGED"  # marks a checkpoint that is corrupt, so that it is never pruned
+REPLACED = ".replaced-"
+
+Index = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Checkpoint:
     name: str | None
     snapshot: bool
     path: Path
+    serial: int = field(default=0, repr=False)  # counts a run's saves; 0 in the first release's
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """A later save is greater."""
+        return self.step, self.serial
 
 
 def path_for(folder: Folder, step: int, name: str | None = None) -> Path:
@@ -47,34 +57,71 @@ def check_name(name: Any) -> None:
 
 def listed(folder: Folder) -> list[Checkpoint]:
     """All checkpoints and snapshots, newest first, corrupt ones too."""
+    found = newest_first(stored(folder))
+    if found and found[0].serial:
+        copied = {each.name for each in found if each.order == found[0].order}
+        missing = set(read_json(found[0].path / INDEX).get("names", ())) - copied
+        found = [each for each in found if each.name not in missing]
+        found += [replace(found[0], name=name, snapshot=True) for name in missing] if found else []
+    return newest_first(found)
+
+
+def stored(folder: Folder) -> list[Checkpoint]:
+    """Those that have a folder of their own, in any order."""
     found = []
-    for parent in (folder.checkpoints, folder.snapshots):
-        for path in parent.iterdir() if parent.is_dir() else ():
-            name = path.name.removeprefix(_REPLACED)
+    for parent, named in ((folder.checkpoints, False), (folder.snapshots, True)):
+        for path in _entries(parent):
+            name = path.name.removeprefix(REPLACED)
             if name.startswith(".") or (name != path.name and (parent / name).exists()):
                 continue
-            if parent == folder.snapshots and path.is_dir():
-                found.append(Checkpoint(read_json(path / INDEX).get("step", 0), name, True, path))
+            if named and path.is_dir():
+                found.append(described(path, name))
             elif match := re.fullmatch(r"step-(\d+)", name):
-                kept = bool(read_json(path / INDEX).get("snapshot"))
-                found.append(Checkpoint(int(match[1]), None, kept, path))
-    return sorted(found, key=lambda each: (-each.step, each.name or ""))
+                found.append(replace(described(path, None), step=int(match[1])))
+    return found
 
 
-def verify(path: Path) -> dict[str, Any]:
-    """The index of a valid checkpoint. A ValueError says what is wrong with any other."""
+def superseded(folder: Folder) -> list[Checkpoint]:
+    """The earlier snapshots of each name that are kept for a fork or a rewind, newest first."""
+    paths = (path for path in _entries(folder.superseded) if not path.name.startswith("."))
+    return newest_first(described(path, path.name.rpartition("@")[0]) for path in paths)
+
+
+def described(path: Path, name: str | None) -> Checkpoint:
+    """The checkpoint in this folder, as far as its index can be read."""
     index = read_json(path / INDEX)
-    if index.pop("crc32", None) != _index_checksum(index):
+    step, serial = (n if type(n := index.get(key)) is int else 0 for key in ("step", "serial"))
+    return Checkpoint(step, name, bool(name or index.get("snapshot")), path, serial)
+
+
+def newest_first(found: Iterable[Checkpoint]) -> list[Checkpoint]:
+    return sorted(found, key=lambda each: (-each.step, -each.serial, each.name or ""))
+
+
+def _entries(parent: Path) -> list[Path]:
+    return list(parent.iterdir()) if parent.is_dir() else []
+
+
+def read_index(path: Path) -> Index:
+    """A checkpoint's index, or a ValueError."""
+    index = read_json(path / INDEX)
+    if index.pop("crc32", None) != index_checksum(index):
         raise ValueError(f"{INDEX} is missing or corrupt")
+    return index
+
+
+def verify(path: Path) -> Index:
+    """The index of a valid checkpoint. A ValueError says what is wrong with any other."""
+    index = read_index(path)
     for name, checksum in index["files"].items():
         if not (path / name).is_file():
             raise ValueError(f"{name} is missing")
-        if _file_checksum(path / name) != checksum:
+        if file_checksum(path / name) != checksum:
             raise ValueError(f"{name} does not match its checksum")
     return index
 
 
-def newest_valid(candidates: Iterable[Checkpoint]) -> tuple[Checkpoint, dict[str, Any]] | None:
+def newest_valid(candidates: Iterable[Checkpoint]) -> tuple[Checkpoint, Index] | None:
     """The first valid one and its index, or None if there are none. If all are corrupt, raise."""
     faults = []
     for checkpoint in candidates:
@@ -87,74 +134,24 @@ def newest_valid(candidates: Iterable[Checkpoint]) -> tuple[Checkpoint, dict[str
             warnings.warn(f"{text}; using step {checkpoint.step} instead", stacklevel=1)
         return checkpoint, index
     if faults:
-        raise ValueError(
-            "every checkpoint is corrupt, and nothing was changed:\n" + "\n".join(faults)
-        )
+        lines = ["every checkpoint is corrupt, and nothing was changed:", *faults]
+        raise ValueError("\n".join(lines))
     return None
 
 
-def tidy(folder: Folder, resumed: Checkpoint | None) -> None:
-    """Clear what a kill left half done, and mark the checkpoints that were found corrupt."""
-    for checkpoint in listed(folder):
-        if resumed is None or checkpoint == resumed:
-            break
-        if checkpoint.path.is_dir():
-            (checkpoint.path / _DAMAGED).touch()
-    wanted = {checkpoint.path for checkpoint in listed(folder)}
-    for parent in (folder.checkpoints, folder.snapshots):
-        for pattern in (".partial-*", ".pruned-*", f"{_REPLACED}*"):
-            for path in set(parent.glob(pattern)) - wanted:
-                shutil.rmtree(path)
+def at_or_before(folder: Folder, step: int) -> tuple[Checkpoint, Index]:
+    """The newest valid checkpoint up to this step, for a fork or a rewind."""
+    saved = listed(folder)
+    if (found := newest_valid(each for each in saved if each.step <= step)) is None:
+        steps = ", ".join(str(at) for at in sorted({each.step for each in saved})) or "none"
+        raise ValueError(
+            f"{folder.path} has no checkpoint at or before step {step} (it has: {steps}); "
+            "`paceline replay` starts again from step 0, and a larger keep= keeps more"
+        )
+    return found
 
 
-def staging_for(target: Path) -> Path:
-    """Where a checkpoint's files are written, until `publish`."""
-    return target.with_name(f".partial-{target.name}")
-
-
-def publish(target: Path, index: dict[str, Any]) -> None:
-    """Seal the staged files with their checksums, sync them, and give them their name."""
-    staging = staging_for(target)
-    files = sorted(path for path in staging.iterdir() if path.name not in (INDEX, _DAMAGED))
-    index = {**index, "files": {path.name: _file_checksum(path) for path in files}}
-    index["snapshot"] = index.get("snapshot") or bool(read_json(target / INDEX).get("snapshot"))
-    sealed = json.dumps({**index, "crc32": _index_checksum(index)}, indent=1)
-    (staging / INDEX).write_text(sealed + "\n", encoding="utf-8")
-    for path in (*files, staging / INDEX, staging):
-        sync(path)
-    # No system renames a folder over a full one. Between the two renames, and after a crash
-    # there, `listed` finds the old one under its other name.
-    replaced = target.with_name(_REPLACED + target.name)
-    if (target / _DAMAGED).exists():
-        target.rename(target.with_name(f".damaged-{target.name}-{os.urandom(4).hex()}"))
-    elif target.exists():
-        _remove(replaced)
-        target.rename(replaced)
-    staging.rename(target)
-    sync(target.parent)
-    _remove(replaced)
-
-
-def duplicate(source: Path, target: Path, index: dict[str, Any]) -> None:
-    """Publish a copy of a checkpoint's files."""
-    shutil.copytree(source, staging_for(target), ignore=shutil.ignore_patterns(_DAMAGED))
-    publish(target, index)
-
-
-def prune(folder: Folder, keep: int) -> None:
-    """Remove all but the newest `keep`. Snapshots and corrupt ones stay, and do not count."""
-    plain = [c for c in listed(folder) if not c.snapshot and not (c.path / _DAMAGED).exists()]
-    for checkpoint in plain[keep:]:
-        _remove(checkpoint.path)
-
-
-def _remove(path: Path) -> None:
-    """Renamed first, so that a kill halfway leaves nothing that looks like a corrupt checkpoint."""
-    with suppress(FileNotFoundError):
-        shutil.rmtree(path.rename(path.with_name(f".pruned-{os.urandom(4).hex()}")))
-
-
-def _file_checksum(path: Path) -> int:
+def file_checksum(path: Path) -> int:
     checksum = 0
     with open(path, "rb") as file:
         while block := file.read(2**22):
@@ -162,5 +159,5 @@ def _file_checksum(path: Path) -> int:
     return checksum
 
 
-def _index_checksum(index: dict[str, Any]) -> int:
+def index_checksum(index: Index) -> int:
     return zlib.crc32(json.dumps(index).encode())

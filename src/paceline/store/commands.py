@@ -10,25 +10,40 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from paceline.store.files import read_json, write_json
+from paceline.store.files import read_json, replacing, write_json
 
-_LARGEST = 2**16  # bytes in a command
+_LARGEST = 2**28  # bytes in a command, which may carry a sampler's weights
+_NO_REASON = "its disk is too full to say why"
+
+Answer = dict[str, Any]  # {"step": ...}, {"refused": ...} or {"expired": True}
 
 
 class SentCommand:
     """One command, from the sender's side."""
 
-    def __init__(self, folder: Path, token: str, command: str, arguments: dict[str, Any]) -> None:
-        self._path = folder / f"{time.time_ns():020d}-{os.urandom(6).hex()}.command"
+    def __init__(
+        self, folder: Path, token: str, command: str, arguments: dict[str, Any], timeout: float
+    ) -> None:
+        self.id = f"{time.time_ns():020d}-{os.urandom(6).hex()}"
+        self._path = folder / f"{self.id}.command"
+        sent = {"to": token, "command": command, "arguments": arguments, "timeout": timeout}
+        if len(text := json.dumps(sent)) > _LARGEST:
+            raise ValueError(f"{command} carries over {_LARGEST // 2**20} MiB; call it in the loop")
         folder.mkdir(exist_ok=True)
-        write_json(self._path, {"to": token, "command": command, "arguments": arguments})
+        with replacing(self._path) as file:
+            file.write(text)
 
-    def answer(self) -> dict[str, Any]:
-        """The run's answer, once there is one: {"step": ...}, {"refused": ...} or the command."""
+    def answer(self) -> Answer:
+        """The run's answer, once there is one."""
         path = self._path.with_suffix(".answer")
         if answer := read_json(path):
             path.unlink(missing_ok=True)
-        return answer
+            return answer
+        for path in self._path.parent.glob(f"{self.id}.*.answer"):
+            path.unlink(missing_ok=True)
+            word = path.suffixes[0][1:]
+            return {"step": int(word)} if word.isdigit() else {word: _NO_REASON}
+        return {}
 
     def withdraw(self) -> bool:
         """Cancel it. False means that the run has it already."""
@@ -40,42 +55,68 @@ class SentCommand:
 
 
 class CommandDir:
-    """The commands for one process, from the run's side."""
+    """The commands for one process, from the run's side. After an OSError, call it again."""
 
-    def __init__(self, path: Path, token: str) -> None:
+    def __init__(self, path: os.PathLike[str], token: str) -> None:
         self._path, self._token = path, token
-        path.mkdir(exist_ok=True)
-        for leftover in [*path.glob("*.taken"), *path.glob("*.answer")]:
+        self._unread: list[str] = []
+        self._unanswered: dict[str, Answer] = {}
+        Path(path).mkdir(exist_ok=True)
+        for leftover in [*Path(path).glob("*.taken"), *Path(path).glob("*.answer")]:
             leftover.unlink(missing_ok=True)
 
-    def take(self) -> list[tuple[str, str, dict[str, Any]]]:
-        """(id, command, arguments) for each that waits, oldest first. Others are refused here."""
-        try:
-            names = sorted(name for name in os.listdir(self._path) if name.endswith(".command"))
-        except FileNotFoundError:
-            return []
-        taken = []
-        for name in names:
-            path = self._path / name
-            try:
-                with open(path.rename(path.with_suffix(".taken")), "rb") as file:
-                    sent = json.loads(file.read(_LARGEST))
-                if sent["to"] != self._token:
-                    self.answer(path.stem, refused="it was sent to an earlier process")
-                else:
-                    taken.append((path.stem, str(sent["command"]), dict(sent["arguments"])))
-            except FileNotFoundError:
-                continue  # withdrawn just now
-            except (OSError, ValueError, KeyError, TypeError, RecursionError):
-                self.answer(path.stem, refused=f"it is malformed, or over {_LARGEST} bytes")
-        return taken
+    def take(self) -> tuple[str, str, dict[str, Any]] | None:
+        """(id, command, arguments) of the oldest that waits. Any other is refused here."""
+        self.flush()
+        while self._unread or self._claim():
+            id = self._unread[0]
+            sent = self._read(id)
+            self._unread.pop(0)
+            if "command" in sent:
+                return id, sent["command"], sent["arguments"]
+            self.answer(id, **sent)
+        return None
 
     def answer(self, id: str, **answer: Any) -> None:
-        """Whatever is wrong with a command's files, training goes on."""
-        taken, reply = self._path / f"{id}.taken", self._path / f"{id}.answer"
+        """If it cannot be written now, it is tried again."""
+        self._unanswered[id] = answer
+        with suppress(OSError):
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the answers that are still owed."""
+        for id, answer in list(self._unanswered.items()):  # the saver's thread answers too
+            taken = Path(self._path, f"{id}.taken")
+            try:
+                write_json(taken.with_suffix(".answer"), answer)
+            except OSError:  # even a full disk can rename
+                with suppress(FileNotFoundError):
+                    taken.rename(taken.with_suffix(f".{answer.get('step', *answer)}.answer"))
+            self._unanswered.pop(id, None)
+            taken.unlink(missing_ok=True)
+
+    def _claim(self) -> bool:
+        with suppress(FileNotFoundError):
+            for name in sorted(os.listdir(self._path)):
+                if name.endswith(".command"):
+                    path = Path(self._path, name)
+                    with suppress(FileNotFoundError):  # withdrawn just now
+                        self._unread.append(path.rename(path.with_suffix(".taken")).stem)
+        return bool(self._unread)
+
+    def _read(self, id: str) -> dict[str, Any]:
+        """The command, or the answer that refuses it."""
         try:
-            write_json(reply, answer)
-            taken.unlink()
-        except OSError:
-            with suppress(OSError):  # even a full disk can send the command back
-                taken.replace(reply)
+            with open(Path(self._path, f"{id}.taken"), "rb") as file:
+                times = os.fstat(file.fileno())
+                sent = json.loads(file.read(min(times.st_size, _LARGEST)))
+            if sent["to"] != self._token:
+                return {"refused": "it was sent to an earlier process"}
+            # From its writing to its renaming, both by the file server's clock: machines' differ.
+            if times.st_ctime - times.st_mtime > sent.get("timeout", float("inf")):
+                return {"expired": True}
+            return {"command": str(sent["command"]), "arguments": dict(sent["arguments"])}
+        except (FileNotFoundError, IsADirectoryError, PermissionError):
+            return {"refused": "the run cannot read it"}
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return {"refused": "it is malformed"}

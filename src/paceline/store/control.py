@@ -1,12 +1,13 @@
 """Watching and steering a run from outside, through its folder alone."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from paceline.store import checkpoints, journal, lock, metrics, spreadsheet
+from paceline.store import checkpoints, journal, lock, metrics, offline, skipping, spreadsheet
 from paceline.store.commands import SentCommand
 from paceline.store.files import read_json
 from paceline.store.folder import Folder, PathLike
@@ -40,6 +41,8 @@ class Status:
     settings: dict[str, Any] = field(default_factory=dict)  # what `set` has put in force
     knobs: dict[str, Any] = field(default_factory=dict)  # their defaults
     optimizers: dict[str, int] = field(default_factory=dict)  # and how many groups each has
+    plan: dict[str, Any] = field(default_factory=dict)  # in force: batch size, sampler, skips
+    mirror: dict[str, Any] | None = None  # how far the copy is, and what holds it up
 
 
 class Control:
@@ -62,6 +65,8 @@ class Control:
 
     def __init__(self, path: PathLike, timeout: float = 60) -> None:
         self._folder = Folder.at(path)
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
+            raise ValueError(f"timeout is {timeout!r}; it must be a number of seconds")
         self._timeout = timeout
 
     @property
@@ -88,7 +93,25 @@ class Control:
     def set(self, /, **values: Any) -> int:
         """Change `lr`, `lr_scale`, `weight_decay` or knobs. Pass None to remove an override."""
         plain = {key: v.item() if hasattr(v, "item") else v for key, v in values.items()}
-        return self._send("set", plain)
+        return self._send("set", _as_json(plain))
+
+    def replan(self, **changes: Any) -> int:
+        """Change `batch_size`, `sampler`, `epochs`, `steps` or `samples`, as `Run.replan` does."""
+        return self._send("replan", _as_json(changes))
+
+    def skip(self, steps: Any = (), samples: Any = ()) -> int:
+        """Give these steps other samples, and replace these dataset indices, live or not."""
+        if not (given := skipping.as_data(steps, samples)):
+            raise ValueError("skip was given no steps and no samples")
+        return self._send("skip", given, lambda s: offline.skip(self._folder, given, s.total_steps))
+
+    def rewind(self, step: int | None = None) -> int:
+        """Go back to the newest checkpoint at or before `step`, live or not. Return its step."""
+        if (step := _as_json(step)) is not None and (type(step) is not int or step < 0):
+            raise ValueError(f"step is {step!r}; it must be an integer, 0 or more")
+        return self._send(
+            "rewind", {"step": step}, lambda s: offline.rewind(self._folder, step, s.next_step)
+        )
 
     def status(self) -> Status:
         """How the run stands, as of its last report: at most half a second and one step ago."""
@@ -137,18 +160,27 @@ class Control:
             report = {"status": "new", "next_step": max(saved, default=0)}
             report["total_steps"] = total_steps
         if holder is None and report["status"] in LIVE:
-            report["status"] = "dead"
-        elif holder and holder["token"] != report.get("token"):
+            # It may have saved, and been killed before it could say so.
+            saved = [checkpoint.step for checkpoint in checkpoints.listed(self._folder)]
+            report |= {"status": "dead", "checkpoint": max(saved, default=None)}
+        elif holder and holder["token"] and holder["token"] != report.get("token"):
             report |= {**holder, "status": "running", "reason": None}  # it is still loading
         known = {each.name for each in fields(Status)}
         status = Status(**{name: value for name, value in report.items() if name in known})
         return status, holder.get("token") if holder and status.status in LIVE else None
 
-    def _send(self, command: str, arguments: dict[str, Any]) -> int:
+    def _send(
+        self,
+        command: str,
+        arguments: dict[str, Any],
+        if_not_live: Callable[[Status], int] | None = None,
+    ) -> int:
         status, token = self._status_and_token()
+        if token is None and if_not_live is not None:
+            return if_not_live(status)
         if token is None:
             raise RuntimeError(f"cannot {command}: the run in {self.path} is {_gone(status)}")
-        sent = SentCommand(self._folder.commands, token, command, arguments)
+        sent = SentCommand(self._folder.commands, token, command, arguments, self._timeout)
         deadline = time.monotonic() + self._timeout
         try:
             while True:
@@ -156,28 +188,42 @@ class Control:
                 if answer := sent.answer():
                     break
                 if not alive:
-                    raise RuntimeError(
-                        f"the run in {self.path} did not answer: it is {_gone(self.status())}"
-                    )
+                    return self._journalled(sent.id)
                 # Once the run has taken a command it will be carried out, so see it through.
                 if time.monotonic() > deadline and sent.withdraw():
-                    if answer := sent.answer():
-                        break
-                    raise TimeoutError(
-                        f"the run in {self.path} did not finish a step within {self._timeout:g} s; "
-                        f"{command} was withdrawn"
-                    )
+                    answer = sent.answer() or {"expired": True}
+                    break
                 time.sleep(_POLL)
         finally:
             sent.withdraw()
         if "refused" in answer:
             raise ValueError(f"{command} was refused: {answer['refused']}")
-        if "step" not in answer:
-            raise RuntimeError(
-                f"the run in {self.path} took {command}, but could not write its answer; "
-                "is the disk full? `paceline status` shows whether it took effect"
+        if "expired" in answer:
+            raise TimeoutError(
+                f"the run in {self.path} did not finish a step within {self._timeout:g} s; "
+                f"{command} was withdrawn"
             )
         return int(answer["step"])
+
+    def _journalled(self, id: str) -> int:
+        """The answer of a run that ended without giving one. What it has journalled holds."""
+        for entry in journal.read(self._folder.journal):
+            if entry.get("id") == id:
+                return int(entry.get("to", entry["step"]))
+        raise RuntimeError(f"the run in {self.path} did not answer: it is {_gone(self.status())}")
+
+
+def _as_json(value: Any) -> Any:
+    """Arrays, tensors, samplers and `by_step` as plain data, without importing their modules."""
+    if isinstance(value, dict):
+        return {key: _as_json(part) for key, part in value.items()}
+    if hasattr(value, "_as_data"):
+        return _as_json(value._as_data())
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if not isinstance(value, int | float | str | list | None):
+        raise TypeError(f"a {type(value).__name__} cannot be sent to a run")
+    return value
 
 
 def _gone(status: Status) -> str:

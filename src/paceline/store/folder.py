@@ -2,73 +2,100 @@
 
 import json
 import os
-from dataclasses import dataclass
+import re
+import sys
+import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from paceline.store.files import write_json
 
-FORMAT = 1
+FORMAT = 2  # the newest. A folder stays in format 1 until it uses something that needs 2
 
 PathLike = str | os.PathLike[str]
 
 _LITTER = {".DS_Store", "Thumbs.db", "lost+found", "lock"}
 
 
-@dataclass(frozen=True)
-class Folder:
-    """The paths of one run."""
+class FolderGone(FileNotFoundError):
+    """The folder that a live run holds has been deleted."""
 
-    path: Path
+
+class _Entry:
+    """A file or folder within a run folder."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "Folder", _: object) -> Path:
+        return folder.path / self._name
+
+
+class Folder:
+    """The paths of one run. Once it is held, they follow the folder if that is moved."""
+
+    manifest = _Entry("run.json")
+    status = _Entry("status.json")
+    journal = _Entry("journal.jsonl")
+    metrics = _Entry("metrics.jsonl")
+    csv = _Entry("metrics.csv")
+    columns = _Entry("columns")
+    config = _Entry("config.yaml")
+    checkpoints = _Entry("checkpoints")
+    snapshots = _Entry("snapshots")
+    superseded = _Entry("superseded")
+    abandoned = _Entry("abandoned")
+    arrays = _Entry("arrays")
+    digests = _Entry("digests.json")
+    commands = _Entry("commands")
+    lock = _Entry("lock")
+
+    def __init__(self, path: Path) -> None:
+        self.last_path = path  # where it was last seen
+        self._held: tuple[int, os.stat_result] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Folder, (self.last_path,)
 
     @staticmethod
     def at(path: PathLike) -> "Folder":
         """The folder at this path, wherever the process moves later."""
+        # pathlib turns "s3://bucket" into "s3:/bucket".
+        if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):
+            raise ValueError(
+                f"{os.fspath(path)!r} is a URL, but a run's folder must be on a file system; "
+                "give a local path, and Run(..., mirror=URL) to keep a copy there"
+            )
         return Folder(Path(path).expanduser().absolute())
 
     @property
-    def manifest(self) -> Path:
-        return self.path / "run.json"
+    def path(self) -> Path:
+        """Never that of another folder which has taken its name."""
+        if self._held is not None and not self._is_at(self.last_path):
+            with suppress(FileNotFoundError):
+                moved = Path(os.readlink(f"/proc/self/fd/{self._held[0]}"))
+                if self._is_at(moved):
+                    self.last_path = moved
+                    return moved
+            raise FolderGone(f"the run's folder {self.last_path} was deleted or moved out of reach")
+        return self.last_path
 
-    @property
-    def status(self) -> Path:
-        return self.path / "status.json"
+    def hold(self) -> None:
+        """From now on, mean the very folder that has this name now."""
+        if sys.platform != "win32":  # there, a folder with an open file cannot be moved
+            descriptor = os.open(self.path, os.O_RDONLY)
+            self._close = weakref.finalize(self, os.close, descriptor)
+            self._held = descriptor, os.fstat(descriptor)
 
-    @property
-    def journal(self) -> Path:
-        return self.path / "journal.jsonl"
+    def release(self) -> None:
+        if self._held is not None:
+            self._held = None
+            self._close()
 
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def csv(self) -> Path:
-        return self.path / "metrics.csv"
-
-    @property
-    def columns(self) -> Path:
-        return self.path / "columns"
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def snapshots(self) -> Path:
-        return self.path / "snapshots"
-
-    @property
-    def commands(self) -> Path:
-        return self.path / "commands"
-
-    @property
-    def lock(self) -> Path:
-        return self.path / "lock"
+    def following(self, path: Path) -> os.PathLike[str]:
+        """One of its paths, for an object that keeps it: it too follows the folder."""
+        return _Following(self, path.name)
 
     def is_vacant(self) -> bool:
         """Whether a new run can be put here without mixing with anything."""
@@ -79,10 +106,11 @@ class Folder:
 
     def read_manifest(self) -> dict[str, Any]:
         """The contents of run.json. Anything but a run of a known format is refused."""
-        if self.is_vacant():
-            raise FileNotFoundError(f"there is no run in {self.path}")
         if not self.manifest.is_file():
-            raise FileExistsError(f"{self.path} holds something other than a paceline run")
+            if self.is_vacant():
+                raise FileNotFoundError(f"there is no run in {self.path}")
+            if not self.manifest.is_file():  # a run may have started just now
+                raise FileExistsError(f"{self.path} holds something other than a paceline run")
         try:
             manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
             newer = manifest["format"] > FORMAT
@@ -99,4 +127,18 @@ class Folder:
         return manifest
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
-        write_json(self.manifest, {"format": FORMAT, **manifest}, durable=True)
+        write_json(self.manifest, {"format": 1, **manifest}, durable=True)
+
+    def _is_at(self, path: Path) -> bool:
+        try:
+            return self._held is not None and os.path.samestat(os.stat(path), self._held[1])
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+
+class _Following(os.PathLike[str]):
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._folder, self._name = folder, name
+
+    def __fspath__(self) -> str:
+        return os.path.join(self._folder.path, self._name)

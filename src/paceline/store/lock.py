@@ -5,10 +5,12 @@ import os
 import socket
 import sys
 import time
+import warnings
+from contextlib import suppress
 from typing import IO, Any
 from weakref import WeakSet
 
-from paceline.store.files import read_json
+from paceline.store.files import UNSUPPORTED, read_json
 from paceline.store.folder import Folder
 
 _PATIENCE = 1.0  # seconds; someone who only looks at the lock holds it for an instant
@@ -37,37 +39,73 @@ else:
 class Lock:
     """Holds a folder from its making until `release`."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, *, takes_commands: bool = True) -> None:
         self._file = open(folder.lock, "a+b", buffering=0)  # noqa: SIM115
         deadline = time.monotonic() + _PATIENCE
-        while not _try_lock(self._file, shared=False):
+        while not _is_free(self._file, folder, shared=False):
             if time.monotonic() > deadline:
                 self._file.close()
                 raise RuntimeError(_refusal(folder))
             time.sleep(0.01)
         _held.add(self)
+        self._folder = folder
+        folder.hold()
         # Process ids recur, so commands are addressed to a token instead.
         self.holder = {
             "pid": os.getpid(),
             "host": socket.gethostname(),
-            "token": os.urandom(8).hex(),
+            "token": os.urandom(8).hex() if takes_commands else None,
         }
-        self._file.truncate(0)
-        self._file.write(json.dumps(self.holder).encode())
+        try:
+            self._file.truncate(0)
+            self._file.write(json.dumps(self.holder).encode())
+        except OSError:
+            self.release()
+            raise
 
     def release(self) -> None:
         if not self._file.closed:
-            self._file.truncate(0)
-            self._file.close()
+            with self._file, suppress(OSError):
+                self._file.truncate(0)
+            self._folder.release()
 
 
 def holder(folder: Folder) -> dict[str, Any] | None:
     """Who holds the folder, or None if no live process does."""
     try:
         with open(folder.lock, "rb") as file:
-            return None if _try_lock(file, shared=True) else read_json(folder.lock)
+            return None if _is_free(file, folder, shared=True) else read_json(folder.lock)
     except FileNotFoundError:
         return None
+
+
+def _is_free(file: IO[bytes], folder: Folder, *, shared: bool) -> bool:
+    """Take the lock if nobody has it. Without flock, go by whom the file names."""
+    try:
+        return _try_lock(file, shared=shared)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+    who = read_json(folder.lock)
+    if who.get("host") == socket.gethostname():
+        is_free = not _is_alive(who["pid"])
+    else:  # a requeued job must be able to start, and a login node to steer
+        is_free = not (who and shared)
+    if is_free and not shared:
+        warnings.warn(
+            f"the file system of {folder.path} has no flock, so a second run from another machine "
+            "is not kept out, and from there a killed run looks alive; on Lustre, mount with flock",
+            stacklevel=1,
+        )
+    return is_free
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def _refusal(folder: Folder) -> str:

@@ -88,12 +88,16 @@ def extend(rows: list[Row], more: list[Row]) -> list[Row]:
 class Writer:
     """Appends rows, after truncating the file from step `start` on."""
 
-    def __init__(self, path: Path, start: int) -> None:
+    def __init__(self, path: os.PathLike[str], start: int) -> None:
         self._path = path
         with open(path, "a+b") as file:
             self._last_at, self._size, self._last = _last_before(file, start)
             if self._size != file.seek(0, os.SEEK_END):
                 file.truncate(self._size)
+
+    @property
+    def last_step(self) -> int | None:
+        return self._last["step"] if self._last else None
 
     def append(self, rows: list[Row]) -> list[Row]:
         """Write rows, and return them as written: one for the last step again is merged into it."""

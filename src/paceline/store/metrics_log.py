@@ -13,8 +13,13 @@ class MetricsLog:
         # The copies go first, so that a kill in between leaves none ahead of the log.
         self._cache = columns.Cache(folder, start)
         spreadsheet.forget_from(folder.csv, start)
-        self._writer = metrics.Writer(folder.metrics, start)
+        self._writer = metrics.Writer(folder.following(folder.metrics), start)
         self._csv_is_stale = True
+
+    @property
+    def last_step(self) -> int | None:
+        """Of the last row."""
+        return self._writer.last_step
 
     def append(self, rows: list[Row]) -> list[Row]:
         """Write rows, and return them as written: one for the last step again is merged into it."""

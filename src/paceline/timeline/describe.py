@@ -62,6 +62,12 @@ def describe(timeline: Timeline, intervals: Mapping[str, Interval]) -> str:
 
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [_headline(timeline), *("  ".join(map(str.rjust, row, widths)) for row in table)]
+    if changed := sorted({each.step for each in timeline.settings[1:]}):
+        shown = [f"{step:,}" for step in changed[-_MOST_TERMS:]]
+        more = f"{len(changed):,} times, last " * (len(changed) > len(shown))
+        lines.append(
+            f"The plan is changed {more}at step{'s' * (len(shown) > 1)} {', '.join(shown)}."
+        )
     if counted:
         lines.append("Intervals are listed by their step within the epoch, from 0.")
     lines += [f"{name}: every {each}" for name, each in intervals.items() if name not in counted]

@@ -11,7 +11,7 @@ from paceline.timeline.timeline import Timeline
 
 Fingerprint = dict[str, Any]
 
-_SETTINGS = ("seed", "shuffle_version", "drop_last", "span_epochs")
+SETTINGS = ("seed", "shuffle_version", "drop_last", "span_epochs")
 
 
 class PlanChanged(ValueError):
@@ -32,7 +32,7 @@ def fingerprint_of(timeline: Timeline, seed: int) -> Fingerprint:
     limits = timeline.limits
     # Of a stream that is bounded by steps alone, only the first epoch is sure to come.
     epochs = timeline.epochs if timeline.exact else limits.epochs or 1
-    return {
+    fingerprint = {
         "seed": seed,
         "shuffle_version": shuffle.VERSION,
         "drop_last": limits.drop_last,
@@ -41,6 +41,13 @@ def fingerprint_of(timeline: Timeline, seed: int) -> Fingerprint:
         "steps": timeline.total_steps if timeline.exact else limits.steps,
         "by_epoch": [{"epochs": len(span), **row} for span, row in fold(_rows(timeline, epochs))],
     }
+    return fingerprint | ({"samples": limits.samples} if limits.samples else {})
+
+
+def format_of(fingerprint: Fingerprint) -> int:
+    """The oldest format of run folder that can hold this plan."""
+    has_table = isinstance(fingerprint["by_epoch"][0]["batch_size"], dict)
+    return 2 if has_table or "samples" in fingerprint else 1
 
 
 def _rows(timeline: Timeline, epochs: int) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -48,7 +55,7 @@ def _rows(timeline: Timeline, epochs: int) -> Iterator[tuple[int, dict[str, Any]
         shape = timeline.shape_of(number)
         size, cap = shape.batch_size, shape.max_steps
         row = {
-            "batch_size": repr(size) if isinstance(size, ByStep) else size and int(size),
+            "batch_size": size._as_data() if isinstance(size, ByStep) else size and int(size),
             "max_steps_per_epoch": cap and int(cap),
             "data size": shape.population,
             "sampler": str(shape.sampler),
@@ -62,7 +69,7 @@ def difference(old: Fingerprint, new: Fingerprint, epochs: int | None = None) ->
     """The first setting that differs, in words. `epochs` looks only at so many epochs."""
     if old == new:
         return None
-    for name in _SETTINGS:
+    for name in SETTINGS:
         if old[name] != new[name]:
             return f"{name} was {old[name]} and is now {new[name]}"
     pairs = zip(_by_epoch(old), _by_epoch(new), strict=False)
@@ -75,17 +82,10 @@ def difference(old: Fingerprint, new: Fingerprint, epochs: int | None = None) ->
     return None
 
 
-def is_longer(old: Fingerprint, new: Fingerprint) -> bool:
-    """Whether the new plan goes on beyond the end of the old one."""
-    if old["steps"] and new["steps"] and old["steps"] != new["steps"]:
-        return bool(new["steps"] > old["steps"])
-    return bool(old["epochs"] and new["epochs"] and new["epochs"] > old["epochs"])
-
-
 def _by_epoch(fingerprint: Fingerprint) -> Iterator[dict[str, Any]]:
     return (row for row in fingerprint["by_epoch"] for _ in range(row["epochs"]))
 
 
 def _length(fingerprint: Fingerprint) -> str:
-    counts = ((fingerprint[unit], unit) for unit in ("epochs", "steps"))
+    counts = ((fingerprint.get(unit), unit) for unit in ("epochs", "steps", "samples"))
     return " and ".join(f"{count} {unit}" for count, unit in counts if count)

@@ -94,7 +94,10 @@ class Interval:
             raise ValueError(f'"{self}" depends on the clock; only step.due in a Run can tell')
         if plan is None:
             raise ValueError(f'"{self}" is counted in {self._unit}; pass the plan too')
-        return plan._timeline.counted(f'when "{self}" fires')
+        timeline = plan._timeline
+        if timeline.known_steps and timeline.counts_samples and self._unit != "epochs":
+            return timeline
+        return timeline.counted(f'when "{self}" fires')
 
     def _check(self, timeline: Timeline) -> None:
         """Raise now what its first use would: a stream of unknown length has no half epochs."""
@@ -222,6 +225,14 @@ def at(
     if not marks:
         raise ValueError(f"{unit} is empty, so the interval would never be due")
     return Interval(unit, None, tuple(marks), _checked(limit))
+
+
+def interval_for(name: str, given: Any) -> Interval:
+    """The interval that an argument gives. An error names the argument."""
+    try:
+        return Interval.parse(given)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
 
 
 def _checked(limit: int | None) -> int | None:

@@ -22,6 +22,9 @@ class ByStep:
         place = bisect_right(self.steps, step)
         return self.values[place - 1], self.steps[place] if place < len(self.steps) else ENDLESS
 
+    def _as_data(self) -> dict[str, Any]:
+        return {"by_step": [list(pair) for pair in zip(self.steps, self.values, strict=True)]}
+
     def __repr__(self) -> str:
         return f"by_step({dict(zip(self.steps, self.values, strict=True))})"
 

@@ -1,7 +1,7 @@
 """The timeline: how many steps each epoch has, and which positions each step holds."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from itertools import groupby
 from operator import attrgetter
@@ -63,11 +63,12 @@ class Timeline:
         self._recent: Segment  # the loop asks about the same one again and again
         self._lay_out()
 
-    def amended(self, settings: Iterable[Settings]) -> "Timeline":
-        """This timeline, with other settings from their steps on. Earlier steps stay the same."""
-        timeline = copy(self)
-        timeline.settings = [*self.settings, *settings]
-        timeline._lay_out(timeline.settings[len(self.settings)].step)
+    def amended(self, settings: list[Settings]) -> "Timeline":
+        """This timeline, with these settings from their first step on. Earlier steps stay."""
+        timeline, first = copy(self), settings[0].step
+        kept = bisect_right(self.settings, first, key=_STEP)
+        timeline.settings = [*self.settings[:kept], *settings]
+        timeline._lay_out(first)
         return timeline
 
     def with_lengths(self, lengths: Mapping[int, int]) -> "Timeline":
@@ -90,7 +91,19 @@ class Timeline:
         """The number of steps, or None if only reading a stream can show it."""
         if self.exact:
             return self.total_steps
-        return None if self.limits.epochs or self.limits.samples else self.limits.steps
+        if self.limits.epochs:
+            return None
+        if self.limits.samples:
+            return self.total_steps if self.counts_samples else None
+        return self.limits.steps
+
+    @property
+    def counts_samples(self) -> bool:
+        """Whether the samples before each step are known. They are, if every batch is full."""
+        if self.exact:
+            return True
+        spans = self.limits.span_epochs and not any(each.limits.epochs for each in self.settings)
+        return (spans or self.limits.drop_last) and self.segments[0].shape.steady
 
     @property
     def known_epochs(self) -> int | None:
@@ -182,7 +195,7 @@ class Timeline:
         """The shape of an epoch, even of one that the last step only reaches into."""
         if number < self.epochs:
             return self.segments[bisect_right(self.segments, number, key=_EPOCH) - 1].shape
-        return self._settings_at(self.total_steps - 1)[0].shape_of(number)
+        return self.settings_at(self.total_steps - 1)[0].shape_of(number)
 
     def size_of(self, number: int) -> int:
         """How many positions an epoch has."""
@@ -190,10 +203,10 @@ class Timeline:
 
     def batch_size_at(self, step: int, shape: Shape) -> int:
         """The batch size that a full step at this place would have, in an epoch of this shape."""
-        sizes = self._settings_at(step)[0].batch_size or shape.batch_size or 0
+        sizes = self.settings_at(step)[0].batch_size or shape.batch_size or 0
         return int(sizes.at(step)[0] if isinstance(sizes, ByStep) else sizes)
 
-    def _settings_at(self, step: int) -> tuple[Settings, int]:
+    def settings_at(self, step: int) -> tuple[Settings, int]:
         """The settings in force at a step, and the step from which others are."""
         place = bisect_right(self.settings, step, key=_STEP)
         until = self.settings[place].step if place < len(self.settings) else 2 * ENDLESS
@@ -210,12 +223,12 @@ class Timeline:
         self.segments = segments = self.segments.copy()
         at = _truncate(segments, start)
         while True:
-            settings, until = self._settings_at(at.step)
+            settings, until = self.settings_at(at.step)
             limits = settings.limits
             if at.is_past(limits) or (at.sample > ENDLESS // 2 and not self.exact):
                 break
             # With span_epochs, the step before may have begun this epoch.
-            begun = self._settings_at(at.step - 1)[0] if at.position else settings
+            begun = self.settings_at(at.step - 1)[0] if at.position else settings
             shape = segments[-1].shape if at.in_epoch else begun.shape_of(at.epoch)
             sizes, size = settings.batch_size or shape.batch_size, self._size(at.epoch, shape)
             new = rest_of_epoch(at, shape, size, sizes, limits)

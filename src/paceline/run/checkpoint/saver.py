@@ -1,10 +1,13 @@
 """Asynchronous checkpointing: a thread writes a copy of the state, one checkpoint at a time."""
 
+import json
 import shutil
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -13,54 +16,71 @@ import torch.distributed as dist
 from paceline.run.checkpoint import codec
 from paceline.run.checkpoint.state import STATE_FILE, capture, rank_file, replicated
 from paceline.run.distributed.ranks import Ranks
-from paceline.store import checkpoints
-from paceline.store.files import sync
+from paceline.run.reporting.writer import FolderWriter
+from paceline.run.steering.plan_history import FILE as CHANGES_FILE
+from paceline.store import arrays, checkpoints
+from paceline.store.checkpoint_writer import Name, staging_for
+from paceline.store.files import read_json, retried, sync
 from paceline.store.folder import Folder
+from paceline.timeline.changes import Change
+
+
+class _Save(NamedTuple):
+    folder: Folder
+    files: dict[str, Any]
+    shards: dict[str, Any]
+    index: dict[str, Any]
+    names: list[Name]
+    then: Callable[[], None]
+
+    def target(self) -> Path:
+        return checkpoints.path_for(self.folder, self.index["step"], self.names[0])
 
 
 class Saver:
     """Every rank copies its state. Rank 0 writes it, and the others only their shards."""
 
-    def __init__(self, folder: Folder | None, ranks: Ranks, keep: int | None) -> None:
-        self.folder, self._ranks, self._keep = folder, ranks, keep
+    def __init__(self, writer: FolderWriter, ranks: Ranks, keep: int | None) -> None:
+        self.folder, self._writer, self._ranks, self._keep = writer.folder, writer, ranks, keep
         self._encoder = codec.Encoder()
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._group: Any = None
         self.saved: int | None = None  # the newest step that is safely on disk
+        self.started: int | None = None  # the newest that is on its way there
         _savers.add(self)
 
     def save(
         self,
         state: Mapping[str, Any],
         index: dict[str, Any],
-        names: list[str | None],
+        changes: list[Change],
+        names: list[Name],
         then: Callable[[], None],
     ) -> None:
         """Start to save under each name, None being the step's own. A collective."""
-        if self.folder is None:
-            return
+        assert self.folder is not None
         self.wait()
-        ranks, entries = self._ranks, capture(state)
-        common = replicated(state)
-        tree, shards = self._encoder.encode(entries, common, shards_only=ranks.rank > 0)
+        ranks, common, folder = self._ranks, replicated(state), self.folder
+        tree, shards = self._encoder.encode(capture(state), common, shards_only=ranks.rank > 0)
         files = {STATE_FILE: tree}
         if ranks.size > 1:
-            # Ranks share their modules and optimizers, but may each have a replay buffer, say.
-            own = ranks.gather({n: codec.dumps(v) for n, v in tree.items() if n not in common})
-            for rank, pickles in enumerate(own):
-                if differing := {
-                    n: codec.loads(p) for n, p in pickles.items() if p != own[0].get(n)
-                }:
-                    files[rank_file(rank)] = differing
-            if shards and self._group is None:
-                # The saving threads need a group of their own, or their collectives would mix
-                # with those of the loop.
-                self._group = dist.new_group(backend="gloo")
+            files |= self._differing({n: v for n, v in tree.items() if n not in common})
+        if ranks.size > 1 and shards:
+            # The saving threads need a group of their own, or their collectives would mix with
+            # those of the loop.
+            self._group = self._group or dist.new_group(backend="gloo")
+            path = ranks.first(lambda: folder.path)  # only rank 0 can follow a folder that moves
+            folder = Folder(path) if ranks.rank else folder
+        if ranks.rank == 0:
+            index = index | self._writer.flush()  # no checkpoint may be ahead of its metrics
+            files |= {CHANGES_FILE: {"changes": list(changes)}} if changes else {}
+            with self._writer.tolerating("the folder of arrays"):
+                self._prune_arrays(folder, changes)
+        self.started = index["step"]
         if shards or ranks.rank == 0:
-            targets = [checkpoints.path_for(self.folder, index["step"], name) for name in names]
-            work = (self.folder, files, shards, index, targets, then)
-            self._thread = threading.Thread(target=self._write, args=work, name="paceline-saver")
+            work = _Save(folder, files, shards, index, names, then)
+            self._thread = threading.Thread(target=self._write, args=[work], name="paceline-saver")
             self._thread.start()
 
     def check(self) -> None:
@@ -86,41 +106,62 @@ class Saver:
             dist.destroy_process_group(self._group)
         self._group = None
 
-    def _write(
-        self,
-        folder: Folder,
-        files: dict[str, Any],
-        shards: dict[str, Any],
-        index: dict[str, Any],
-        targets: list[Path],
-        then: Callable[[], None],
-    ) -> None:
-        target = targets[0]
-        staging = checkpoints.staging_for(target)
+    def check_has(self, step: int | None) -> None:
+        """Refuse a rewind, on this rank alone, if there is no checkpoint at or before the step."""
+        if self.folder is None:
+            raise ValueError("a run without a folder has no checkpoint to rewind to")
+        if self.started is None or (step is not None and step < self.started):
+            self.join()
+            if not any(step is None or c.step <= step for c in checkpoints.listed(self.folder)):
+                self.check_valid(step or 0)
+
+    def check_valid(self, step: int) -> None:
+        assert self.folder is not None
+        checkpoints.at_or_before(self.folder, step)
+
+    def _differing(self, entries: dict[str, Any]) -> dict[str, Any]:
+        """Ranks share their modules and optimizers, but may each have a replay buffer, say."""
+        files = {}
+        own = self._ranks.gather({name: codec.dumps(value) for name, value in entries.items()})
+        for rank, pickles in enumerate(own):
+            if differing := {n: codec.loads(p) for n, p in pickles.items() if p != own[0].get(n)}:
+                files[rank_file(rank)] = differing
+        return files
+
+    def _prune_arrays(self, folder: Folder, changes: list[Change]) -> None:
+        """On the loop's thread, as that is where new ones are written."""
+        unused = arrays.others(folder, [*arrays.names(changes), *self._writer.journal_arrays])
+        assert self._writer.checkpoints is not None
+        for path in self._writer.checkpoints.paths() if unused else ():
+            unused -= set(arrays.names(read_json(path / CHANGES_FILE).get("changes")))
+        for name in unused:
+            (folder.arrays / name).unlink()
+
+    def _write(self, save: _Save) -> None:
         try:
-            staging.mkdir(parents=True, exist_ok=True)
-            if shards:
+            retried(lambda: _make(staging_for(save.target())))
+            if save.shards:
                 from paceline.run.checkpoint.shards import save as save_shards
 
-                save_shards(shards, staging, self._group)
-            if self._ranks.rank:
+                save_shards(save.shards, staging_for(save.target()), self._group)
+            if (written := self._writer.checkpoints) is None:
                 return
-            for name, tree in files.items():
-                _torch_save(tree, staging / name)
-            sync(folder.metrics)  # no checkpoint may be ahead of its metrics
-            sync(folder.path)
-            checkpoints.publish(target, index)
-            for target in targets[1:]:
-                checkpoints.duplicate(targets[0], target, index)
-            self.saved = index["step"]
-            if self._keep is not None:
-                checkpoints.prune(folder, self._keep)
-            then()
+            for name, value in save.files.items():
+                retried(partial(_write_file, save, name, value))
+            retried(lambda: sync(save.folder.metrics))
+            retried(lambda: sync(save.folder.path))
+            written.publish(save.index, save.names)
+            self.saved = save.index["step"]
+            save.then()
+            with self._writer.tolerating("an old checkpoint", patience=0):
+                retried(lambda: written.prune(self._keep))
+            self._writer.wake_mirror()
         except BaseException as error:
-            shutil.rmtree(checkpoints.staging_for(target), ignore_errors=True)
-            if isinstance(error, OSError) and error.errno:
-                error.filename = str(target)
-            error.add_note(f"while saving {target}; the earlier checkpoints are kept")
+            with suppress(OSError):
+                shutil.rmtree(staging_for(target := save.target()), ignore_errors=True)
+                if isinstance(error, OSError) and error.errno:
+                    error.filename = str(target)
+                error.add_note(f"while saving {target}; the earlier checkpoints are kept")
             self._failure = error
 
 
@@ -130,16 +171,28 @@ _savers: WeakSet[Saver] = WeakSet()
 def wait_for_saves(folder: Folder) -> None:
     """Wait for whatever this process is saving into a folder."""
     for saver in list(_savers):
-        if saver.folder is not None and saver.folder.path.resolve() == folder.path.resolve():
+        if saver.folder is not None and saver.folder.last_path.resolve() == folder.path.resolve():
             saver.join()
 
 
-def _torch_save(tree: Any, path: Path) -> None:
+def _make(staging: Path) -> None:
+    """Never the run's folder itself, which may have been moved away."""
+    staging.parent.mkdir(exist_ok=True)
+    staging.mkdir(exist_ok=True)
+
+
+def _write_file(save: _Save, name: str, value: Any) -> None:
+    """All of it again after an error: a failed fsync can leave any part unwritten."""
+    path = staging_for(save.target()) / name
     try:
         with open(path, "wb") as file:
-            torch.save(tree, file)
+            if name == CHANGES_FILE:
+                file.write(json.dumps(value).encode())
+            else:
+                torch.save(value, file)
     except RuntimeError as error:
         # torch answers a full disk with "unexpected pos", raised while handling the real error.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
+    sync(path)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from paceline.data.collate import Allocate
+from paceline.data.digest import digest
 from paceline.data.reader import Reader
 from paceline.data.spec import BatchSpec, Slice
 from paceline.data.workers.pool import Pool
@@ -24,6 +25,24 @@ class RankBatch(NamedTuple):
     microbatches: list[tuple[Any, float]]  # each with the weight of its mean loss
 
 
+class Failure(NamedTuple):
+    """Why one rank has no batch."""
+
+    rank: int
+    kind: str
+    text: str
+    index: int | None  # type: ignore[assignment]  # of the sample, if one is to blame
+
+
+class ReadFailed(Exception):
+    """Raised on every rank if any has failed. `error` is this rank's own, or tells of another's."""
+
+    def __init__(self, failures: list[Failure], error: Exception | None) -> None:
+        rank, _, text, _ = failures[0]
+        self.failures = failures
+        self.error = error or RuntimeError(f"rank {rank} could not read its batch: {text}")
+
+
 @dataclass(frozen=True)
 class RankBatcher:
     """Turns the specs of global batches into this rank's batches. It keeps nothing."""
@@ -35,24 +54,40 @@ class RankBatcher:
     microbatch_size: int | None = None
     weigh: Weigh | None = None
     allocate: Allocate | None = None
+    while_waiting: Callable[[], None] | None = None
 
     def read(self, specs: Iterator[BatchSpec]) -> Iterator[tuple[Slice, list[Any]]]:
         """For each step, this rank's slice and its microbatches."""
         place = self.ranks.rank, self.ranks.size, self.microbatch_size
-        return self.pool.read(self.reader, (spec.for_rank(*place) for spec in specs), self.allocate)
+        slices = (spec.for_rank(*place) for spec in self._compared(specs))
+        return self.pool.read(self.reader, slices, self.allocate, while_waiting=self.while_waiting)
 
     def batches(self, specs: Iterator[BatchSpec]) -> Iterator[RankBatch]:
         """Each step's batch, with weights that make the ranks' mean gradient the true one."""
         if self.ranks.size == 1 and not (self.microbatch_size or self.weigh or self.pool.size):
             read, allocate, new = self.reader.read, self.allocate, tuple.__new__
-            for spec in specs:  # what follows comes to this, and takes longer than a small step
-                yield new(RankBatch, (spec, (batch := read(spec, allocate)), [(batch, 1.0)]))
+            try:
+                for spec in specs:  # what follows comes to this, and takes longer than a small step
+                    yield new(RankBatch, (spec, (batch := read(spec, allocate)), [(batch, 1.0)]))
+            except Exception as error:
+                raise self._failed(error) from None
             return
         # fully_shard gathers weights in every pass, so all ranks must make as many passes.
         equal_passes = bool(sharded_in(self.state))
-        for own, batches in self.read(specs):
-            amounts = self.amounts(own, batches)
-            total, most = self._totals(own, amounts)
+        reading = self.read(specs)
+        while True:
+            failure, amounts = None, []
+            try:
+                own, batches = next(reading)
+                amounts = self.amounts(own, batches)
+            except StopIteration:
+                return
+            except Exception as error:
+                failure = error
+            total, most = self._totals(amounts, failure)
+            if self.weigh is None:
+                largest = own.global_batch.for_rank(0, self.ranks.size, self.microbatch_size)
+                total, most = len(own.global_batch.items), len(largest.microbatches)
             weighted = [
                 (batch, self.ranks.size * amount / total)
                 for batch, amount in zip(batches, amounts, strict=True)
@@ -79,13 +114,42 @@ class RankBatcher:
             )
         return amounts
 
-    def _totals(self, own: Slice, amounts: list[float]) -> tuple[float, int]:
-        """The amount in the global batch, and the most microbatches that any rank has."""
-        if self.weigh is None:
-            largest = own.global_batch.for_rank(0, self.ranks.size, self.microbatch_size)
-            return len(own.global_batch.items), len(largest.microbatches)
-        table = self.ranks.table(sum(amounts), sum(map(bool, amounts)))
+    def _totals(self, amounts: list[float], failure: Exception | None) -> tuple[float, int]:
+        """The amount in the global batch, and the most microbatches that any rank has.
+
+        If one rank has no batch, none may start the step: then they can all skip, or all save.
+        """
+        if self.weigh is None and self.reader.only_gathers and not self.pool.size:
+            if failure is not None:  # copying rows hardly fails, and is not worth an exchange
+                raise failure
+            return 0, 0
+        table = self.ranks.table(sum(amounts), -1 if failure else sum(map(bool, amounts)))
+        if any(count < 0 for _, count in table):
+            raise self._failed(failure)
         return sum(row[0] for row in table), int(max(row[1] for row in table))
+
+    def _failed(self, error: Exception | None) -> ReadFailed:
+        kind, index = type(error).__name__, getattr(error, "paceline_index", None)
+        own = error and Failure(self.ranks.rank, kind, f"{kind}: {error}"[:500], index)
+        return ReadFailed(list(filter(None, self.ranks.gather(own))), error)
+
+    def _compared(self, specs: Iterator[BatchSpec]) -> Iterator[BatchSpec]:
+        """Refuse a stream that gives each rank other samples: each would keep a part of its part."""
+        if self.ranks.size > 1 and self.reader.reads_stream:
+            first = None
+            try:
+                first = next(specs, None)
+            finally:
+                digests = self.ranks.gather(first and digest(first.items))
+            if first is not None and len(set(digests)) > 1:
+                raise ValueError(
+                    f"at step {first.step} the ranks get different samples from the stream, so most "
+                    "would be lost; paceline splits each batch by rank itself, so every rank must "
+                    "read the same: remove split_dataset_by_node or split_by_node (for WebDataset, "
+                    "pass nodesplitter=None), and shuffle with Stream(shuffle=) or a fixed seed"
+                )
+            yield from filter(None, [first])
+        yield from specs
 
     def _filler(self, own: Slice, batch: Any) -> tuple[BatchSpec, Any]:
         """A real sample for a rank with nothing to count. A weightless one's mean loss is NaN."""

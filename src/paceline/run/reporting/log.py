@@ -77,6 +77,8 @@ def number(name: str, value: Any) -> Any:
     elif isinstance(value, np.ndarray | np.generic) and value.size == 1:
         value = value.item()
     if isinstance(value, Integral):
+        if abs(int(value)) >= 2**1024:
+            raise ValueError(f"{name!r} is too large to log: it has {int(value).bit_length()} bits")
         return int(value)
     if isinstance(value, Real):
         return float(value)

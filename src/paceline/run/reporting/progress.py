@@ -30,7 +30,7 @@ class Forecast:
             return None
         samples = timeline.samples_before if timeline.exact else int  # else one for each step
         now = np.array([step, samples(step), seconds], dtype=float)
-        if self._last is not None and (spent := now - self._last)[0] > 0:
+        if self._last is not None and (spent := now - self._last)[:2].min() > 0:
             size = round(2 * np.log2(spent[1] / spent[0]))
             self._by_size[size] = self._by_size.get(size, 0) * _MEMORY + spent
         self._last = now
@@ -73,7 +73,7 @@ class Progress:
                 return  # what the script prints before its loop would run into the bar
             if self._bar is None:
                 self._bar = _bar(step, report["total_steps"])
-            self._bar.n = step
+            self._bar.n, self._bar.total = step, report["total_steps"]
             self._bar.set_description_str(_line(report))
         elif step != self._printed[0]:
             wait = _LINE_SECONDS if epoch == self._printed[1] else _EPOCH_SECONDS

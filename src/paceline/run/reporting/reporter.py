@@ -1,9 +1,14 @@
 """Reporting how the run stands: status.json, and the progress bar."""
 
+import time
+
 from paceline.run.reporting.progress import Forecast, Progress
 from paceline.run.reporting.writer import FolderWriter
-from paceline.run.run_state import RunState
+from paceline.run.run_state import RunState, Start
 from paceline.store.journal import merge
+from paceline.timeline.describe import outline
+
+_OUTLINE = 2.0  # seconds between writes of the outline of a plan that keeps changing
 
 
 class Reporter:
@@ -14,7 +19,18 @@ class Reporter:
     ) -> None:
         self._current, self._writer, self._speaks = current, writer, speaks
         self._forecast = Forecast()
-        self._progress = Progress(shown=progress and speaks and current.lifecycle.live)
+        self._progress = Progress(shown=progress and speaks)
+        self._outlined, self._next_outline = current.feed, 0.0
+
+    def opened(self, start: Start) -> None:
+        """Say where the run goes on from, or why it does not."""
+        current = self._current
+        if not current.lifecycle.live:
+            self._progress.close()
+            longer = " with a longer plan" * current.at_end
+            self.say(f"{current}; reopen=True{longer} lets it go on")
+        elif start.checkpoint is not None:
+            self.say(f"resuming at step {current.next_step} from {start.checkpoint}")
 
     def say(self, text: str) -> None:
         if self._speaks:
@@ -29,7 +45,10 @@ class Reporter:
             return
         current, settings = self._current, self._current.settings
         life, timeline = current.lifecycle, current.feed.timeline
-        pending, values = current.pending.ahead.get(current.next_step, {}), dict(settings.values)
+        pending, values = (
+            current.pending_settings.ahead.get(current.next_step, {}),
+            dict(settings.values),
+        )
         merge(values, pending)
         left = self._forecast.observe(timeline, current.next_step, current.clock.seconds)
         report = {
@@ -39,6 +58,7 @@ class Reporter:
             "epoch": timeline.locate(current.next_step)[0],
             "reason": life.reason,
             "checkpoint": saved,
+            "plan": current.plans.summary(current.next_step),
             "seconds": current.clock.seconds,
             "seconds_left": left if life.live else None,
             "metrics": self._writer.latest,
@@ -48,4 +68,10 @@ class Reporter:
             "optimizers": {name: len(o.param_groups) for name, o in settings.optimizers().items()},
         }
         self._writer.report(report)
+        if current.feed is not self._outlined and (
+            time.monotonic() > self._next_outline or not life.live
+        ):
+            with self._writer.tolerating("run.json"):
+                self._writer.amend_manifest(epochs=outline(timeline))
+                self._outlined, self._next_outline = current.feed, time.monotonic() + _OUTLINE
         self._progress.show(report, last=not life.live)

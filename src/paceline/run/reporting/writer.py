@@ -1,164 +1,247 @@
-"""What rank 0 writes besides checkpoints: the lock, manifest, journal, metrics and status."""
+"""What rank 0 writes besides checkpoints: the lock, manifest, journal, metrics and status.
 
+Only a failure to save may end a run. Whatever else cannot be written is kept, and tried again.
+"""
+
+import errno
+import os
 import platform
 import time
-import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
-from paceline.data.feed import Feed
-from paceline.store import checkpoints, journal, metrics
+from paceline.run import opening
+from paceline.run.reporting.sinks import Sinks
+from paceline.run.run_state import Start
+from paceline.store import arrays, checkpoints, journal, metrics, rewinding
+from paceline.store.checkpoint_writer import CheckpointWriter
+from paceline.store.checkpoints import Checkpoint
 from paceline.store.commands import CommandDir
-from paceline.store.files import read_json, write_json
-from paceline.store.folder import Folder
+from paceline.store.files import read_json, retried, write_json
+from paceline.store.folder import Folder, FolderGone
+from paceline.store.journal import Entry
 from paceline.store.lock import Lock
 from paceline.store.metrics import Row
 from paceline.store.metrics_log import MetricsLog
+from paceline.store.mirror import Mirror
 from paceline.store.version import __version__
-from paceline.timeline.describe import outline
-from paceline.timeline.fingerprint import Fingerprint, PlanChanged, difference, is_longer
+from paceline.timeline.not_exact import Warnings
 
-
-class Sink(Protocol):
-    """Anything that wants a copy of the metrics. A `close` method is called if there is one."""
-
-    def write(self, rows: list[dict[str, Any]]) -> None:
-        """Take rows in the order of their steps. One for an earlier step again replaces it."""
-
-
-@dataclass(frozen=True)
-class Start:
-    """Where a run goes on from."""
-
-    checkpoint: Path | None = None
-    index: dict[str, Any] = field(default_factory=dict)
-    entries: Sequence[journal.Entry] = ()
+_PATIENCE = 2.0  # seconds for which a file may fail to be written before a warning says so
 
 
 class FolderWriter:
     """With no folder, it keeps the metrics in memory and nothing else."""
 
-    def __init__(self, folder: Folder | None, sinks: Sequence[Sink]) -> None:
-        self._folder, self._given_sinks = folder, list(sinks)
-        self._sinks: list[Sink] = []  # they are opened with the folder, so on rank 0 alone
-        self._rows: list[Row] = []
-        self._resumed: checkpoints.Checkpoint | None = None
-        self._longer: dict[str, Any] | None = None  # the manifest, if the plan has grown
+    def __init__(self, folder: Folder | None, sinks: Sinks, mirror: Mirror | None) -> None:
+        self.folder, self._sinks, self.mirror = folder, sinks, mirror
+        self.checkpoints: CheckpointWriter | None = None
+        self.commands: CommandDir | None = None
+        self.latest: dict[str, float] = {}  # the last value of each metric
+        self.read_only: OSError | None = None  # why the folder cannot be written
+        self.journal_arrays: set[str] = set()  # the files of entries that apply again
+        self._manifest: dict[str, Any] = {}
         self._holder: dict[str, Any] = {}
+        self._resumed: Checkpoint | None = None
         self._journal: journal.Journal | None = None
         self._metrics: MetricsLog | None = None
-        self._failed_sinks: set[int] = set()
-        self.commands: CommandDir | None = None
-        self.latest: dict[str, float] = {}
+        self._rows: list[Row] = []  # that are not in a file
+        self._warnings = Warnings()
+        self._failing: dict[str, float] = {}  # since when
 
     def open(
-        self, feed: Feed, fingerprint: Fingerprint, stack: ExitStack, *, reopen: bool
+        self, stack: ExitStack, manifest: dict[str, Any], accept: Callable[[Start, Any], Start]
     ) -> Start:
-        """Lock the folder and find the checkpoint to go on from. A refusal changes nothing."""
-        folder, self._sinks = self._folder, self._given_sinks
-        for sink in self._sinks:
-            stack.callback(getattr(sink, "close", lambda: None))
-        if folder is None:
+        """Lock the folder and find the checkpoint to go on from. A refusal changes nothing.
+
+        `manifest` is that of a new run, and `accept(start, fingerprint)` checks an old one's plan.
+        """
+        stack.enter_context(self._sinks)
+        if (folder := self.folder) is None:
             return Start()
         if not folder.is_vacant():
             folder.read_manifest()
-        folder.path.mkdir(parents=True, exist_ok=True)
-        lock = Lock(folder)
-        stack.callback(lock.release)
-        self._holder = {**lock.holder, "started": time.time()}
-        described = {"plan": fingerprint, "epochs": outline(feed.timeline)}
+        self._lock(folder, stack)
+        if self.mirror is not None and not self.read_only:
+            self.mirror.restore(manifest["plan"])
         if folder.is_vacant():
-            folder.write_manifest(described | {"versions": _versions()})
-        old = folder.read_manifest()
-        found = checkpoints.newest_valid(checkpoints.listed(folder))
-        self._resumed, index = found or (None, {})
-        report = read_json(folder.status)
-        if found is None and report.get("checkpoint") is not None:
-            raise FileNotFoundError(
-                f"{folder.path} was saved at step {report['checkpoint']}, but its checkpoints are "
-                "gone; put them back, or use a new folder to start from step 0"
-            )
-        _check_plan(old["plan"], fingerprint, feed, index, reopen=reopen)
-        if old | described != old:
-            self._longer = old | described
-        if index and index["step"] == report.get("next_step"):
-            self.latest = report.get("metrics", {})
-        return Start(found[0].path if found else None, index, journal.read(folder.journal))
+            folder.write_manifest({"id": os.urandom(8).hex(), **manifest, "versions": _versions()})
+        self._manifest = folder.read_manifest()
+        journal.check_known(entries := journal.read(folder.journal), folder.journal)
+        if not self.read_only:
+            self._journal = journal.Journal(folder.following(folder.journal))
+            rewinding.complete(folder, entries, self._journal)
+        found = opening.newest(folder)
+        self._resumed = found[0] if found else None
+        return accept(opening.start_at(found, entries), self._manifest["plan"])
 
-    def begin(self, step: int) -> None:
-        """The state is loaded, so the run will start: truncate the metrics from `step` on."""
-        if (folder := self._folder) is None:
+    def _lock(self, folder: Folder, stack: ExitStack) -> None:
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            lock = Lock(folder)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EROFS) or folder.is_vacant():
+                raise
+            error.add_note("A folder that is read-only can only load a run that has ended.")
+            self.read_only = error
+        else:
+            stack.callback(lock.release)
+            self._holder = lock.holder
+
+    def begin(self, start: Start) -> None:
+        """The state is loaded, so the run will go on: truncate the metrics from its step on."""
+        step, folder = start.index.get("step", 0), self.folder
+        self.latest = start.index.get("metrics", {})
+        if folder is None or self.read_only:
             return
-        if self._longer is not None:
-            folder.write_manifest(self._longer)
-        checkpoints.tidy(folder, self._resumed)
-        self._journal = journal.Journal(folder.journal)
-        self._metrics = MetricsLog(folder, step)
-        self.commands = CommandDir(folder.commands, self._holder["token"])
+        if (report := read_json(folder.status)).get("next_step") == step and not self._metrics:
+            self.latest = report.get("metrics", {})  # it may have more, from after the loop
+        serial = rewinding.last_serial(start.entries)
+        self.checkpoints = retried(lambda: CheckpointWriter(folder, self._resumed, serial))
+        self._metrics = retried(lambda: MetricsLog(folder, step))
+        self._holder["started"] = time.time()
+        self.journal_arrays = set(arrays.names(list(filter(_applies_again, start.entries))))
+        self.commands = self.commands or CommandDir(
+            folder.following(folder.commands), self._holder["token"]
+        )
+        logged, last = start.index.get("logged"), self._metrics.last_step
+        if logged is not None and (last is None or last < logged):
+            self._warnings.once(
+                "gap",
+                f"{folder.metrics} lacks the steps from {0 if last is None else last + 1} to "
+                f"{logged}, which were logged before the checkpoint; if the folder was copied "
+                "while its run was live, copy that file again",
+                UserWarning,
+            )
+
+    def rewind(self, step: int, latest: int, **details: Any) -> Start:
+        """Set aside all that follows the newest checkpoint up to `latest`, and go on from that."""
+        folder, log = self.folder, self._journal
+        assert folder is not None and log is not None
+        self.flush()
+        found = checkpoints.at_or_before(folder, latest)
+        entries = journal.read(folder.journal)
+        self.commit(entry := rewinding.entry(folder, entries, step, found[0], **details))
+        rewinding.complete(folder, entries := [*entries, entry], log)
+        self._resumed = found[0]
+        return opening.start_at(found, entries)
 
     def note(self, step: int, event: str, **details: Any) -> None:
+        """Add to the history in the journal."""
         if self._journal is not None:
-            self._journal.add(step, event, **details)
+            self._journal.note(journal.entry(step, event, **details))
+            with self.tolerating("the journal"):
+                self._journal.flush()
+
+    def commit(self, entry: Entry) -> None:
+        """Journal what must survive a kill. If this raises, it was not journalled."""
+        if self._journal is not None:
+            if entry["event"] not in ("set", "reopen"):
+                self.amend_manifest(format=2)
+            self._journal.commit(entry)
+            self.journal_arrays.update(arrays.names(entry))
+            self.wake_mirror()
+
+    def stored(self, values: dict[str, Any]) -> dict[str, Any]:
+        """A change or a skip as the journal holds it, with its arrays in files."""
+        if (folder := self.folder) is None:
+            return values
+        self.amend_manifest(format=2)
+        return retried(lambda: dict(arrays.stored(folder, values)))
+
+    def amend_manifest(self, **fields: Any) -> dict[str, Any]:
+        """Say what these fields were before."""
+        before = {name: self._manifest.get(name) for name in fields}
+        if (folder := self.folder) is not None and self._journal is not None and before != fields:
+            retried(lambda: folder.write_manifest(folder.read_manifest() | fields))
+            self._manifest |= fields
+        return before
+
+    def manifest(self, *names: str) -> dict[str, Any]:
+        return {name: self._manifest[name] for name in names}
 
     def write(self, rows: list[Row]) -> None:
-        if self._metrics is not None:
-            rows = self._metrics.append(rows)
-        elif self._folder is None:
-            rows = metrics.extend(self._rows, rows)
-        if not rows:
-            return
+        rows = metrics.extend(self._rows, rows)
         for row in rows:
             self.latest.update(row)
-        del self.latest["step"], self.latest["epoch"]
-        for sink in self._sinks:
-            try:
-                sink.write([dict(row) for row in rows])
-            except Exception as error:  # a tracker that is down must not cost the run
-                if id(sink) not in self._failed_sinks:
-                    warnings.warn(f"{sink!r} failed, and may miss rows: {error!r}", stacklevel=1)
-                self._failed_sinks.add(id(sink))
+        if rows:
+            del self.latest["step"], self.latest["epoch"]
+        if self.folder is None:
+            self._sinks.write(rows)
+        elif self._rows:
+            with self.tolerating("the metrics"):
+                self._write_rows()
+
+    def flush(self) -> dict[str, Any]:
+        """Write all that waits, or raise. Return what a checkpoint notes of the metrics."""
+        if self.read_only:
+            raise self.read_only
+        if self._metrics is None or self._journal is None:
+            return {}
+        retried(self._write_rows)
+        with self.tolerating("the journal"):
+            self._journal.flush()
+        return {"logged": self._metrics.last_step, "metrics": dict(self.latest)}
+
+    def _write_rows(self) -> None:
+        if self._metrics is not None:
+            rows, self._rows = self._metrics.append(self._rows), []
+            self._sinks.write(rows)
 
     def rows(self) -> list[Row]:
-        if self._folder is None:
-            return [dict(row) for row in self._rows]
-        return list(chain.from_iterable(metrics.read(self._folder.metrics)))
+        written = chain.from_iterable(metrics.read(self.folder.metrics)) if self.folder else ()
+        metrics.extend(rows := list(written), [dict(row) for row in self._rows])
+        return rows
 
     def report(self, report: dict[str, Any]) -> None:
-        if self._folder is not None and self._metrics is not None:
-            with suppress(OSError):  # it is only for display, and the next one replaces it
-                write_json(self._folder.status, {**report, **self._holder, "updated": time.time()})
+        if self.folder is not None and self._metrics is not None:
+            report = {**report, "mirror": self.mirror and self.mirror.status(), **self._holder}
+            with self.tolerating("the status"):
+                if not self.folder.manifest.exists():  # or this file would get in the way of rm -r
+                    raise FolderGone(f"the run's folder {self.folder.path} is being deleted")
+                write_json(self.folder.status, {**report, "updated": time.time()})
 
-    def export(self) -> None:
-        if self._metrics is not None:
-            self._metrics.export()
+    def finish(self) -> None:
+        """Bring metrics.csv up to date, and write what has failed so far."""
+        if self._metrics is not None and self._journal is not None:
+            for name, write in (
+                ("the metrics", self._write_rows),
+                ("the journal", self._journal.flush),
+                ("metrics.csv", self._metrics.export),
+                ("an answer to a command", self.commands.flush if self.commands else list),
+            ):
+                with self.tolerating(name, patience=0):
+                    retried(write)
+
+    def wake_mirror(self) -> None:
+        if self.mirror is not None and self._metrics is not None:
+            self.mirror.wake()
+
+    @contextmanager
+    def tolerating(self, name: str, patience: float = _PATIENCE) -> Iterator[None]:
+        """Training goes on after an OSError in the block, with a warning if it lasts."""
+        try:
+            yield
+        except FolderGone as error:  # it can never save again
+            if self.mirror is not None:
+                error.add_note("Start the run again, and it is restored from its mirror.")
+            raise
+        except OSError as error:
+            now = time.monotonic()
+            if now - self._failing.setdefault(name, now) >= patience:
+                text = f"{name} of the run cannot be written or read ({error}); training goes on"
+                self._warnings.once(name, text, UserWarning)
+        else:
+            self._failing.pop(name, None)
 
 
-def _check_plan(
-    old: Fingerprint, new: Fingerprint, feed: Feed, index: dict[str, Any], *, reopen: bool
-) -> None:
-    if (change := difference(old, new)) is None:
-        return
-    remedy = "restore the plan, or use a new folder"
-    if is_longer(old, new):
-        timeline = feed.timeline
-        step, samples, epochs = (index.get(key, 0) for key in ("step", "samples", "epochs"))
-        finished = difference(old, new, epochs)
-        if not finished and timeline.exact and timeline.samples_before(step) != samples:
-            finished = f"step {step - 1} is finished, and would now hold other samples"
-        if reopen and not finished:
-            return
-        change, remedy = (
-            finished or change,
-            remedy if finished else "pass reopen=True to go on longer",
-        )
-    raise PlanChanged(f"the plan is not the one that this run was started with: {change}; {remedy}")
+def _applies_again(entry: Entry) -> bool:
+    return entry["event"] == "skip" or journal.applies_again(entry)
 
 
 def _versions() -> dict[str, str]:

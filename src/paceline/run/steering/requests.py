@@ -5,12 +5,19 @@ from typing import Any, NamedTuple
 
 from paceline.run.steering.settings import Settings
 from paceline.run.steering.signals import SNAPSHOT, Signals
+from paceline.store import skipping
 from paceline.store.checkpoints import check_name
 from paceline.store.commands import CommandDir
+from paceline.timeline import changes
+from paceline.timeline.checks import integer
 
 
 class Request(NamedTuple):
-    """Something to do between steps. `by` is "loop", "signal" or "outside"."""
+    """Something to do between steps.
+
+    `by` is "loop", "rule", "signal", "outside", "error" (for `skip_errors`) or "rewind" (for what
+    the loop asks along with a rewind, which it will not ask again).
+    """
 
     command: str
     arguments: dict[str, Any]
@@ -33,13 +40,18 @@ class RequestQueue:
     def has_any(self) -> bool:
         return bool(self._waiting or self.signals.received)
 
+    def has_ending(self) -> bool:
+        signalled = any(number != SNAPSHOT for number in self.signals.received)
+        return signalled or any(request.command == "stop" for request in self._waiting)
+
     def poll(self) -> None:
         """Take in the commands from outside that are valid, and refuse the others."""
-        for id, command, given in self.commands.take() if self.commands else ():
+        while self.commands is not None and (taken := self.commands.take()):
+            id, command, given = taken
             request = Request(command, given, "outside", id)
             try:
                 self.add(request._replace(arguments=self._checked(command, given)))
-            except (ValueError, OverflowError) as error:
+            except (ValueError, TypeError, LookupError, OverflowError) as error:
                 self.answer([request], refused=str(error))
 
     def take(self) -> list[Request]:
@@ -64,6 +76,15 @@ class RequestQueue:
         if command == "snapshot":
             check_name(arguments.get("name"))
             return {"name": arguments.get("name")}
+        if command == "replan":
+            return changes.checked(arguments)
+        if command == "skip":
+            return skipping.as_data(
+                [range(*s) for s in arguments.get("steps", ())], arguments.get("samples", ())
+            )
+        if command == "rewind":
+            step = arguments.get("step")
+            return {"step": None if step is None else integer("step", step, least=0)}
         if command not in ("pause", "resume", "stop"):
             raise ValueError(f"{command!r} is not a command")
         return {}

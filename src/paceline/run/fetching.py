@@ -1,0 +1,125 @@
+"""The next step's batch, under a plan that can change and with samples that can fail."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from paceline.run.data_checks import DataChecks
+from paceline.run.distributed.batches import Failure, RankBatch, RankBatcher, ReadFailed
+from paceline.run.distributed.device import Device
+from paceline.run.run_state import RunState
+from paceline.run.session import Session
+from paceline.run.steering.requests import Request
+from paceline.run.step import StepContext
+from paceline.timeline.keys import key, onward
+from paceline.timeline.not_exact import NotExact
+
+_LAST_WAIT = 5.0  # seconds that an ending run waits for the batch whose digest it notes
+
+
+class _AskedToEnd(Exception):
+    """Ends a wait for a worker."""
+
+
+class Fetcher:
+    """Starts afresh, and so discards what was prefetched, whenever the plan or the position moves."""
+
+    def __init__(
+        self,
+        current: RunState,
+        session: Session,
+        batcher: RankBatcher,
+        device: Device,
+        checks: DataChecks,
+        skip_errors: int,
+    ) -> None:
+        self._current, self._session, self._device, self._checks = current, session, device, checks
+        self._batcher = replace(batcher, while_waiting=self._end_if_asked)
+        self._skip_errors = skip_errors
+        self._batches: Iterator[RankBatch] = iter(())
+        self._expected: tuple[object, int, int] | None = None  # feed, loads and step
+        self._epoch = -1
+        self._deadline: float | None = None
+        self.agreed: BaseException | None = None  # an error that every rank has raised
+
+    def next(self) -> RankBatch | None:
+        """None if something has come up instead, and has been attended to. A collective."""
+        current = self._current
+        feed, step = current.plans.feed, current.next_step
+        if self._expected != (feed, current.loads, step):
+            self._restart()
+        self._expected = None  # if the caller carries on after an error, the step is tried again
+        try:
+            batch = next(self._batches)
+        except ReadFailed as failed:
+            failures, error = failed.failures, failed.error
+        else:
+            if batch.spec.epoch != self._epoch:
+                self._epoch = batch.spec.epoch
+                self._checks.at_epoch_start(feed, step)
+            if step == self._session.last_save:
+                self._checks.after_checkpoint(batch, current.loads)
+            self._expected = feed, current.loads, step + 1
+            return batch
+        self._recover(failures, error)
+        return None
+
+    def discard(self) -> None:
+        """Forget what has been prefetched."""
+        self._expected, self._batches = None, iter(())
+
+    def note_next(self) -> None:
+        """The run has ended: note the digest of the batch with which a resume will start."""
+        current = self._current
+        if self._expected is None or current.at_end or self._session.last_save != current.next_step:
+            return
+        if self._expected != (current.plans.feed, current.loads, current.next_step):
+            self._restart()
+        self._deadline = time.monotonic() + _LAST_WAIT
+        with suppress(Exception):  # the resume will meet it, and report it
+            self._checks.after_checkpoint(next(self._batches), None)
+
+    def _restart(self) -> None:
+        current, feed = self._current, self._current.plans.feed
+        self._batches = self._batcher.batches(feed.specs(current.next_step))
+        self.context = StepContext(feed, self._device, current.clock, current.state)
+        self.keys = onward(key(feed.seed, "step", self._batcher.ranks.rank), current.next_step)
+        if (late := current.late_skip) is not None:
+            current.late_skip = None
+            text = f"step {late} was finished when run.skip named it, so it stays as it was trained"
+            warnings.warn(f"{text}; call run.rewind({late}) as well", NotExact, stacklevel=1)
+
+    def _end_if_asked(self) -> None:
+        if time.monotonic() > self._deadline if self._deadline else self._session.is_asked_to_end():
+            raise _AskedToEnd
+
+    def _recover(self, failures: list[Failure], error: Exception) -> None:
+        """Skip the samples that could not be read, as far as allowed, or raise."""
+        current = self._current
+        if any(failure.kind == _AskedToEnd.__name__ for failure in failures):
+            self._session.attend()
+            return
+        bad = {failure.index: failure.text for failure in failures}
+        if None in bad or current.skipped_errors + len(bad) > self._skip_errors:
+            if None not in bad:
+                error.add_note(_remedy(self._skip_errors))
+            self.agreed = error
+            raise error
+        for index, text in bad.items():
+            arguments = {"samples": [index], "error": text}
+            self._session.request(Request("skip", arguments, "error"), now=True)
+            if self._batcher.ranks.rank == 0:
+                warnings.warn(
+                    f"sample {index} could not be read at step {current.next_step} ({text}), so "
+                    f"others take its place from now on; that is {current.skipped_errors} of "
+                    f"skip_errors={self._skip_errors}",
+                    stacklevel=1,
+                )
+
+
+def _remedy(allowed: int) -> str:
+    if allowed:
+        return f"All of skip_errors={allowed} are used up; the journal lists those samples."
+    return "To train on without corrupt samples, pass Run(..., skip_errors=100)."

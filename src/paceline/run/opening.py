@@ -1,0 +1,70 @@
+"""Where a run goes on from, and whether the script's plan may take it from there."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from paceline.run.run_state import Start
+from paceline.run.steering.plan_history import FILE, PlanHistory
+from paceline.store import checkpoints
+from paceline.store.checkpoints import Checkpoint, Index
+from paceline.store.files import read_json
+from paceline.store.folder import Folder
+from paceline.store.journal import Entry
+from paceline.timeline.changes import BOUNDS
+from paceline.timeline.fingerprint import Fingerprint, PlanChanged, difference
+from paceline.timeline.not_exact import NotExact
+from paceline.timeline.reopening import first_altered
+
+
+def newest(folder: Folder) -> tuple[Checkpoint, Index] | None:
+    """The newest valid checkpoint. A run whose checkpoints are gone never starts afresh."""
+    found = checkpoints.newest_valid(checkpoints.listed(folder))
+    if found is None and (step := read_json(folder.status).get("checkpoint")) is not None:
+        raise FileNotFoundError(
+            f"{folder.path} was saved at step {step}, but its checkpoints are gone; put them "
+            "back, or use a new folder to start from step 0"
+        )
+    return found
+
+
+def start_at(found: tuple[Checkpoint, Index] | None, entries: list[Entry]) -> Start:
+    if found is None:
+        return Start(entries=entries)
+    checkpoint, index = found
+    changes = read_json(checkpoint.path / FILE)["changes"] if FILE in index["files"] else []
+    return Start(checkpoint.path, index, changes, entries)
+
+
+def under_plan(
+    start: Start, old: Fingerprint, new: Fingerprint, plans: PlanHistory, *, reopen: bool
+) -> Start:
+    """`start`, if the script's plan is the one that the run has had, or may take its place."""
+    if (change := difference(old, new)) is None:
+        return start
+    step, changes = start.index.get("step", 0), start.changes
+    if any("end" in each for each in changes):  # the script's new end wins over the moved one
+        limits = plans.first.timeline.limits
+        end: dict[str, Any] = {u: getattr(limits, u) for u in BOUNDS if getattr(limits, u)}
+        changes = [*changes, {"step": step, "end": end}]
+    timeline = plans.restored(changes, [], start.index.get("stream", [])).timeline
+    altered = first_altered(old, new, timeline, step, start.index.get("samples", 0))
+    if altered is not None or not reopen:
+        remedy = "no finished step would change, so reopen=True lets the run go on with it"
+        if altered is not None:
+            change = difference(old, new, timeline.epochs_touched(altered + 1)) or change
+            remedy = f"step {altered} is finished and would change; restore the plan, or use a new folder"
+        raise PlanChanged(f"the plan is not the one that this run has had: {change}; {remedy}")
+    replanned = {key for each in changes for key in each} & {"batch_size", "sampler"}
+    for key in (k for k in sorted(replanned) if _values(old, k) != _values(new, k)):
+        warnings.warn(
+            f"from step {step} the script's plan has another {key}, but the one that replan gave "
+            f"stays in force; to change it, call run.replan({key}=...)",
+            NotExact,
+            stacklevel=1,
+        )
+    return replace(start, changes=changes, new_plan=True)
+
+
+def _values(fingerprint: Fingerprint, key: str) -> set[str]:
+    return {str(row[key]) for row in fingerprint["by_epoch"]}

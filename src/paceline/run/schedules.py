@@ -1,0 +1,206 @@
+"""Learning rate schedules under a plan that changes."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from itertools import takewhile
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from paceline.timeline.intervals import Interval, every
+from paceline.timeline.not_exact import Warnings
+from paceline.timeline.timeline import UNKNOWN_LENGTH, Timeline
+
+_STEP, _EPOCH = every(steps=1), every(epochs=1)
+
+
+class _Ramp(NamedTuple):
+    """How far the scheduler has been stepped, by how often its wrapper has: a straight line."""
+
+    calls: int  # at its start
+    position: int
+    last_calls: int  # at the plan's last update
+    last_position: int
+
+    def at(self, calls: int) -> int:
+        if calls == self.calls > self.last_calls:  # the plan has been ended here
+            return self.position
+        if calls >= self.last_calls:  # from there, one more ends the schedule
+            return max(self.last_position + min(calls - self.last_calls, 1), self.position)
+        ahead = max(self.last_position - self.position, 0)
+        return self.position + ahead * (calls - self.calls) // (self.last_calls - self.calls)
+
+
+class Stretched:
+    """A scheduler that follows `replan`: the rest of its schedule is spread over the rest of the run.
+
+    The rate does not jump, and the last update has the rate that it would have had. While the plan
+    is unchanged, it does nothing. Use it and put it in the state like the scheduler itself.
+
+    Args:
+        scheduler: Any torch scheduler, made for the plan that the run was given.
+        every: When the loop calls `step()`: "step", "epoch" or another interval.
+
+    >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=6.0)
+    >>> scheduler = Stretched(torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / 6))
+    >>> rates = []
+    >>> with Run(None, Plan(range(6), batch_size=1), {"scheduler": scheduler}) as run:
+    ...     run.replan(batch_size=2)
+    ...     for step in run:
+    ...         rates.append(round(scheduler.get_last_lr()[0]))
+    ...         optimizer.step()
+    ...         scheduler.step()
+    >>> rates
+    [6, 4, 1]
+    """
+
+    def __init__(self, scheduler: Any, every: Interval | str = "step") -> None:
+        scheduler = unwrapped(scheduler)
+        if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
+            raise TypeError(
+                f"scheduler is a {type(scheduler).__name__}; it must be a torch scheduler"
+            )
+        self.scheduler, self._every = scheduler, Interval.parse(every)
+        if self._every._unit == "seconds":
+            raise ValueError(f'every is "{self._every}"; a schedule cannot be counted in time')
+        self._ramp: _Ramp | None = None
+        self._calls = 0
+        self._before: list[dict[str, Any]] = []  # the groups' values before the last call
+        _wrappers[id(scheduler)] = self
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "scheduler":  # while it is being unpickled
+            raise AttributeError(name)
+        return getattr(self.scheduler, name)
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        """Step the scheduler as often as the plan in force calls for, which may be not at all."""
+        count = 1
+        if self._ramp is not None:
+            count = self._ramp.at(self._calls + 1) - self._ramp.at(self._calls)
+        self._calls += 1
+        for _ in range(count):
+            self._before = [_values(group) for group in self._groups()]
+            self.scheduler.step(*args, **kwargs)
+
+    def get_last_lr(self) -> list[Any]:
+        """The rate of each group for the next update."""
+        return [deepcopy(group["lr"]) for group in self._groups()]
+
+    def state_dict(self) -> Any:
+        """The scheduler's own. The run keeps the rest, so a checkpoint loads with or without this."""
+        return self.scheduler.state_dict()
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Load the scheduler's state."""
+        self.scheduler.load_state_dict(state_dict)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return list(getattr(getattr(self.scheduler, "optimizer", None), "param_groups", ()))
+
+    def _follow(self, ramp: _Ramp | None, first: Timeline, now: Timeline, step: int) -> _Ramp:
+        """Aim at the end of the plan in force, from where `ramp` has led by this step."""
+        self._calls = calls = _calls(self._every, now, step)
+        last_calls, last = _calls(self._every, now, None), _calls(self._every, first, None)
+        if ramp is None or ramp[2:] != (last_calls, last):
+            position = calls if ramp is None else ramp.at(calls)
+            if position > last and calls <= last_calls and position == last + 1:
+                # It has been stepped past its last update, often to a rate of 0.
+                for group, values in zip(self._groups(), self._before, strict=False):
+                    group.update(values)
+            ramp = _Ramp(calls, position, last_calls, last)
+            for _ in range(ramp.at(calls) - position if calls == last_calls else 0):
+                self.scheduler.step()  # only one update is left
+        self._ramp = ramp
+        return ramp
+
+
+_wrappers: WeakValueDictionary[int, Stretched] = WeakValueDictionary()  # by their scheduler's id
+
+
+def unwrapped(value: Any) -> Any:
+    """The scheduler inside a `Stretched`, or any other value as it is."""
+    return value.scheduler if isinstance(value, Stretched) else value
+
+
+def _values(group: dict[str, Any]) -> dict[str, Any]:
+    return {k: v.clone() if hasattr(v, "clone") else v for k, v in group.items() if k != "params"}
+
+
+def _calls(interval: Interval, timeline: Timeline, step: int | None) -> int:
+    """How often a scheduler is stepped before this step's update or, with None, the last one's."""
+    if interval == _EPOCH and step is None and timeline.known_epochs:
+        return timeline.known_epochs - 1
+    if step is None and (timeline.known_steps is None or not (timeline.exact or interval == _STEP)):
+        raise ValueError(f"the schedule cannot be stretched: {UNKNOWN_LENGTH}")
+    stop = (timeline.known_steps or 0) - 1 if step is None else step
+    if interval == _STEP:
+        return stop
+    if interval == _EPOCH:
+        return interval._passed(stop, timeline)
+    return sum(1 for _ in takewhile(lambda at: at < stop, interval._firings(timeline)))
+
+
+class Schedules:
+    """Tells the state's schedulers of the plan in force. `ramps` is saved with the run."""
+
+    def __init__(self, state: Mapping[str, Any], first: Timeline) -> None:
+        self._state, self._first = state, first
+        self._warnings = Warnings()
+        self.ramps: dict[str, Any] = {}
+
+    def check(self, timeline: Timeline) -> None:
+        """Refuse a timeline that a scheduler could not follow."""
+        for name, scheduler, wrapper in self._schedulers():
+            if wrapper is not None:
+                _calls(wrapper._every, timeline, None), _calls(wrapper._every, self._first, None)
+            elif (counts := self._counts(scheduler, timeline)) and counts[1] > counts[0]:
+                raise ValueError(
+                    f"state[{name!r}] ends after {counts[0]} {counts[2]}, and the plan would have "
+                    f"{counts[1]}; wrap it as paceline.Stretched(scheduler), so that it follows"
+                )
+
+    def follow(self, timeline: Timeline, step: int) -> None:
+        """Call it whenever the plan or the position has changed."""
+        is_changed = len(timeline.settings) > len(self._first.settings)
+        for name, scheduler, wrapper in self._schedulers():
+            if wrapper is not None:
+                wrapper._ramp = None
+                if is_changed or name in self.ramps:
+                    ramp = _Ramp(*self.ramps[name]) if name in self.ramps else None
+                    with warnings.catch_warnings():
+                        warnings.simplefilter("ignore")  # of steps without an update in between
+                        self.ramps[name] = wrapper._follow(ramp, self._first, timeline, step)
+            elif is_changed and step < timeline.total_steps:
+                counts = self._counts(scheduler, timeline) or (
+                    self._first.known_steps,
+                    timeline.known_steps,
+                )
+                if counts[0] != counts[1]:
+                    self._warnings.once(
+                        name,
+                        f"from step {step} the plan has another length, but state[{name!r}] goes on "
+                        "with the schedule that was made for the first; wrap it as "
+                        "paceline.Stretched(scheduler), so that it ends with the run",
+                    )
+
+    def _schedulers(self) -> Iterator[tuple[str, Any, Stretched | None]]:
+        for name, value in self._state.items():
+            scheduler = unwrapped(value)
+            wrapper = value if isinstance(value, Stretched) else _wrappers.get(id(scheduler))
+            is_scheduler = wrapper is not None or isinstance(scheduler, LRScheduler)
+            if is_scheduler and not isinstance(scheduler, ReduceLROnPlateau):
+                yield name, scheduler, wrapper
+
+    def _counts(self, scheduler: Any, timeline: Timeline) -> tuple[int, int, str] | None:
+        """(its length, the plan's, their unit), if it is seen to be made for the first plan."""
+        last = getattr(scheduler, "_schedulers", [scheduler])[-1]
+        length = getattr(last, "total_steps", None) or getattr(last, "T_max", None) or 0
+        length += length and getattr(scheduler, "_milestones", [0])[-1]
+        if self._first.known_steps and length >= self._first.known_steps:
+            return length, timeline.known_steps or 0, "steps"
+        if length and length == self._first.known_epochs:
+            return length, timeline.known_epochs or 0, "epochs"
+        return None

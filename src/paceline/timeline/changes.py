@@ -1,0 +1,182 @@
+"""Changes to a plan as plain data, which is how the journal and checkpoints hold them.
+
+A change is a dict with some of `batch_size`, `sampler` and `end`, and the `step` where it starts.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any
+
+from paceline.timeline.checks import Indices, integer
+from paceline.timeline.samplers import Draw, InOrder, Shuffle, TokenBudget, Weighted
+from paceline.timeline.segments import ByStep, Shape
+from paceline.timeline.timeline import Settings, Timeline
+
+Change = dict[str, Any]
+Load = Callable[[Any], Any]  # reads the arrays that a change names by file
+
+BOUNDS = ("epochs", "steps", "samples")
+_SAMPLERS = {kind.__name__: kind for kind in (Shuffle, InOrder, Weighted, TokenBudget)}
+
+
+def by_step(values: Mapping[int, Any]) -> ByStep:
+    """A value from each of these steps on, for a plan's `batch_size`. It may change in mid-epoch.
+
+    Args:
+        values: A dict from steps to values. The first step is 0.
+
+    >>> plan = Plan(torch.arange(10), batch_size=by_step({0: 2, 3: 3}))
+    >>> [len(batch) for batch in plan.loader()]
+    [2, 2, 2, 3, 1]
+    """
+    if not isinstance(values, Mapping):
+        raise TypeError(f"by_step got {values!r}; it takes a dict, such as {{0: 64, 2000: 256}}")
+    given = {integer("a step in by_step", step, least=0): value for step, value in values.items()}
+    if 0 not in given:
+        raise ValueError(f"by_step has no value for step 0; its steps are {sorted(given)}")
+    return ByStep(tuple(sorted(given)), tuple(given[step] for step in sorted(given)))
+
+
+def checked_sizes(sizes: ByStep) -> ByStep:
+    """The same, if every value can be a batch size."""
+    pairs = zip(sizes.steps, sizes.values, strict=True)
+    return ByStep(sizes.steps, tuple(integer(f"batch_size from step {at}", n) for at, n in pairs))
+
+
+def checked(given: Mapping[str, Any]) -> Change:
+    """The arguments of `replan` as a change. They may be plain data already, from a command."""
+    if unknown := given.keys() - {"batch_size", "sampler", *BOUNDS}:
+        raise TypeError(
+            f"replan cannot change {min(unknown)!r}; it takes batch_size, sampler, epochs, steps "
+            "and samples"
+        )
+    change: Change = {}
+    if (size := given.get("batch_size")) is not None:
+        size = sizes_of(size)
+        is_table = isinstance(size, ByStep)
+        change["batch_size"] = (
+            checked_sizes(size)._as_data() if is_table else integer("batch_size", size)
+        )
+    if (sampler := given.get("sampler")) is not None:
+        sampler = _made(sampler) if isinstance(sampler, dict) else sampler
+        if not isinstance(sampler, tuple(_SAMPLERS.values())):
+            raise TypeError(
+                f"sampler is a {type(sampler).__name__}; the journal can hold only paceline's "
+                "own: Shuffle, Weighted, TokenBudget, or InOrder(indices) for any other order"
+            )
+        change["sampler"] = sampler._as_data()
+    if end := {unit: integer(unit, given[unit]) for unit in BOUNDS if given.get(unit) is not None}:
+        change["end"] = end
+    if not change:
+        raise ValueError("replan was given nothing to change")
+    return change
+
+
+def sizes_of(data: Any) -> Any:
+    """A batch size from its plain data."""
+    is_table = isinstance(data, dict) and data.keys() == {"by_step"}
+    return by_step(dict(data["by_step"])) if is_table else data
+
+
+def amended(
+    timeline: Timeline,
+    changes: list[Change],
+    shapes_with: Callable[[Any], Callable[[int], Shape]],
+    load: Load | None = None,
+) -> Timeline:
+    """The timeline after these changes. `shapes_with(sampler)` gives its epochs' shapes."""
+    if not changes:
+        return timeline
+    settings, last = [], timeline.settings_at(changes[0]["step"])[0]
+    for change in [*changes, *_later(timeline, changes[-1])]:
+        if unknown := change.keys() - {"step", "batch_size", "sampler", "end"}:
+            raise ValueError(f"the plan's {min(unknown)!r} was changed; upgrade paceline")
+        shape_of, limits, sizes = last.shape_of, last.limits, last.batch_size
+        if "sampler" in change:
+            given = change["sampler"]
+            shape_of = given if callable(given) else shapes_with(_sampler(given, load))
+        if "end" in change:
+            limits = replace(limits, **(dict.fromkeys(BOUNDS) | change["end"]))
+        if "batch_size" in change:
+            sizes = sizes_of(change["batch_size"])
+        settings.append(last := Settings(change["step"], shape_of, limits, sizes))
+    return timeline.amended(settings)
+
+
+def _later(timeline: Timeline, change: Change) -> Iterator[Change]:
+    """The changes that the timeline has after this one, less what this one supersedes."""
+    first = bisect_right(timeline.settings, change["step"], key=attrgetter("step"))
+    for before, after in pairwise(timeline.settings[first - 1 :]):
+        end = {unit: getattr(after.limits, unit) for unit in BOUNDS}
+        values = zip(
+            ("sampler", "end", "batch_size"), (after.shape_of, end, after.batch_size), strict=True
+        )
+        changed = (
+            pair for pair, a, b in zip(values, before[1:], after[1:], strict=True) if a is not b
+        )
+        yield {"step": after.step} | {key: value for key, value in changed if key not in change}
+
+
+def check_fits(timeline: Timeline, change: Change) -> None:
+    """Refuse a change that would alter a step before its own, in the timeline that has those."""
+    step, end = change["step"], change.get("end", {})
+    if step > timeline.total_steps:
+        raise ValueError(f"there is no step {step}; the plan has {timeline.total_steps} steps")
+    if not step:
+        return
+    done = {"epochs": timeline.locate(step - 1)[0] + 1, "steps": step}
+    done["samples"] = timeline.samples_before(step)
+    for unit, bound in end.items():
+        if bound < done[unit]:
+            raise ValueError(
+                f"{unit}={bound} would alter step {step - 1}, which comes before the change; "
+                f"by then the plan has had {done[unit]} {unit}"
+            )
+
+
+def check_has_effect(timeline: Timeline, change: Change) -> None:
+    """Refuse a batch size that the changed timeline ignores."""
+    step = change["step"]
+    if (
+        "batch_size" in change
+        and step < timeline.total_steps
+        and not (timeline.segment_at(step).batch_size or timeline.segments[-1].batch_size)
+    ):
+        raise ValueError("the sampler fixes its own batches; change the sampler, not batch_size")
+
+
+def _made(data: Mapping[str, Any]) -> Any:
+    return _SAMPLERS[data["kind"]]._from_data(data)
+
+
+def _sampler(data: Mapping[str, Any], load: Load | None) -> Any:
+    if load is None:
+        return _made(data)
+    if data["length"] is None or data["kind"] == "TokenBudget":
+        return _made(load(data))
+    return _Stored(data, load)
+
+
+class _Stored:
+    """A sampler that is read from its files when its epoch is, and let go afterwards.
+
+    A run that gets new weights in each epoch would otherwise hold them all in memory.
+    """
+
+    def __init__(self, data: Mapping[str, Any], load: Load) -> None:
+        self._data, self._load = data, load
+
+    def _draw(self, population: int, key: int) -> Draw:
+        draw = cache(lambda: _made(self._load(self._data))._draw(population, key))
+
+        def between(start: int, stop: int) -> Indices:
+            return draw().between(start, stop)  # type: ignore[no-any-return]
+
+        return Draw(self._data["length"], between)
+
+    def __repr__(self) -> str:
+        return str(self._data["text"])
