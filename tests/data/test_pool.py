@@ -1,7 +1,11 @@
 import gc
 import multiprocessing
 import os
+import signal
+import subprocess
+import tempfile
 import threading
+import time
 import traceback
 from functools import partial
 
@@ -10,9 +14,12 @@ import psutil
 import pytest
 import torch
 from support import is_gone, output_of, python, same, until, with_tmpfs
-from support.datasets import Made, fatal, large, noisy, stuck
+from support.datasets import Made, batches, fatal, large, noisy, stuck
+from support.processes import started
+from torch.utils.data import default_collate, get_worker_info
 
-from paceline import InOrder, Plan, Run, TokenBudget, pad_collate
+from paceline import InOrder, Plan, Run, Stream, TokenBudget, pad_collate
+from paceline.data.workers.pool import Pool
 
 
 def children():
@@ -115,8 +122,8 @@ def test_an_error_in_a_sample_keeps_its_traceback_and_names_its_place(workers, e
 def test_a_killed_worker_is_replaced_and_its_batch_made_again(tmp_path):
     plan = Plan(Made(40, partial(fatal, tmp_path / "died", 13)), batch_size=4)
     with pytest.warns(UserWarning, match=r"a worker died \(signal SIGKILL\)"):
-        batches = list(plan.loader(workers=2))
-    assert same(batches, list(plan.loader()))
+        made = list(plan.loader(workers=2))
+    assert same(made, list(plan.loader()))
 
 
 @pytest.mark.filterwarnings("ignore:a worker died")
@@ -139,6 +146,144 @@ def test_leaving_a_loader_early_ends_its_workers():
         assert len(children()) == 2
         break
     assert not children()
+
+
+def test_dropped_iterators_leave_no_work_and_hold_no_slots():
+    plan = Plan(Made(40, large), batch_size=4)
+    expected = list(plan.loader())
+    with Pool(2, 60) as pool:
+        for _ in range(300):
+            assert same(next(batches(pool, plan)), expected[0])
+        assert same(list(batches(pool, plan)), expected)
+        assert [(len(w.tasks), len(w.free)) for w in pool._workers] == [(0, 8)] * 2
+
+
+def test_a_wait_can_be_ended_and_workers_skip_what_was_dropped(tmp_path):
+    def read(index):
+        (tmp_path / str(index)).touch()
+        return until((tmp_path / "go").exists)
+
+    def give_up():
+        if (tmp_path / "0").exists():
+            raise InterruptedError
+
+    with Pool(1, 60) as pool:
+        later = Plan(range(4), batch_size=4)
+        next(batches(pool, later))
+        with pytest.raises(InterruptedError):
+            plan = Plan(Made(9, read), batch_size=1, sampler=InOrder())
+            next(batches(pool, plan, while_waiting=give_up))
+        next(batches(pool, later, while_waiting=(tmp_path / "go").touch))
+    assert {path.name for path in tmp_path.iterdir()} == {"0", "go"}
+
+
+def test_get_worker_info_answers_for_indexed_data_and_not_for_a_stream():
+    def info(_):
+        found = get_worker_info()
+        return found and (found.id, found.num_workers, len(found.dataset), found.seed)
+
+    def collate(samples):
+        return samples[0], default_collate([torch.ones(1)]).is_shared()
+
+    options = dict(batch_size=1, transform=info, collate=collate)
+    seen = sorted(set(Plan(range(8), **options).loader(workers=2)))
+    assert [(found[:3], shared) for found, shared in seen] == [((n, 2, 8), False) for n in (0, 1)]
+    assert seen[1][0][3] == seen[0][0][3] + 1
+    assert list(Plan(Stream(lambda e: [1]), **options).loader(workers=2)) == [(None, False)]
+
+
+@pytest.mark.parametrize("mode", ["rb", "r+b", "temporary"])
+def test_forked_workers_seek_in_a_file_without_moving_each_other(tmp_path, mode):
+    records = np.arange(100).repeat(1024).tobytes()  # each as large as the file's buffer
+    (tmp_path / "records").write_bytes(records)
+
+    def read(index):
+        file.seek(8192 * index)
+        time.sleep(0.001)
+        return np.frombuffer(file.read(8), np.int64)[0]
+
+    with (
+        tempfile.NamedTemporaryFile()
+        if mode == "temporary"
+        else open(tmp_path / "records", mode) as file
+    ):
+        if mode == "temporary":
+            file.write(records)
+        plan = Plan(Made(100, read), batch_size=5)
+        plan.batch(0)
+        for step, batch in enumerate(plan.loader(workers=2)):
+            assert batch.tolist() == plan.batch(step).tolist() == plan.indices(step).tolist()
+
+
+def test_workers_need_no_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    plan = Plan(Made(8, large), batch_size=4)
+    assert same(list(plan.loader(workers=1)), list(plan.loader()))
+
+
+def test_what_a_transform_starts_can_be_terminated():
+    def terminated(_):
+        with subprocess.Popen(["sleep", "10"]) as process:
+            process.terminate()
+        return process.returncode
+
+    assert list(Plan([0], batch_size=1, transform=terminated).loader(workers=1)) == [
+        -signal.SIGTERM
+    ]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_shared_memory_stays_shared_and_held_generators_keep_their_keys(method):
+    def check():
+        multiprocessing.set_start_method(method, force=True)
+        level, count = torch.zeros(2).share_memory_(), multiprocessing.RawValue("i")
+        rng = np.random.default_rng()
+        data = Made(2, lambda _, view=level[1:]: (level[0] + view[0] + count.value, rng.random()))
+        first, second = Plan(range(2), batch_size=2), Plan(data, batch_size=2)
+        with Pool(1, 120) as pool:
+            if method == "fork":
+                next(batches(pool, first))
+            assert next(batches(pool, second))[0].tolist() == [0, 0]
+            level += 1
+            count.value = 1
+            assert same(next(batches(pool, second)), second.batch(0))
+
+    with started(check) as child:
+        child.result()
+
+
+FORKSERVER = """
+import multiprocessing, time
+from paceline import Plan
+multiprocessing.set_start_method("forkserver")
+list(Plan(range(2), batch_size=2).loader(workers=1))
+own = multiprocessing.Process(target=time.sleep, args=(20,))
+own.start()
+own.terminate()
+own.join()
+print(own.exitcode)
+"""
+
+
+def test_the_users_own_children_of_a_forkserver_can_be_terminated():
+    assert output_of("-c", FORKSERVER) == "-15\n"
+
+
+UNGUARDED = """
+import multiprocessing, sys
+from paceline import Plan
+multiprocessing.set_start_method(sys.argv[1], force=True)
+list(Plan(list(range(10**6)), batch_size=2).loader(workers=1))  # more than a pipe holds
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_script_without_a_main_guard_is_told_of_it_by_child_and_parent(tmp_path, method):
+    (tmp_path / "script.py").write_text(UNGUARDED)
+    with python(tmp_path / "script.py", method) as process:
+        errors = [line for line in process.communicate()[1].splitlines() if "Error: " in line]
+    assert "from its top" in errors[0] and "a worker" in errors[-1]
+    assert all('if __name__ == "__main__":' in line for line in (errors[0], errors[-1]))
 
 
 SCRIPT = """

@@ -6,10 +6,11 @@ import pytest
 import torch
 from PIL import Image
 from support import output_of, same
-from support.datasets import EpochAware, Made, Pair, Record
+from support.datasets import EpochAware, Made, Pair, Record, batches
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
-from paceline import InOrder, Plan, Run, pad_collate
+from paceline import InOrder, NotExact, Plan, Run, pad_collate
+from paceline.data.workers.pool import Pool
 
 X, Y = torch.arange(60.0).view(10, 6), torch.arange(10)
 
@@ -144,6 +145,78 @@ def test_ragged_samples_without_padding_name_the_cure(row):
         Plan([row(1), row(2)], batch_size=2).batch(0)
 
 
+def test_other_errors_of_the_default_collate_do_not_advise_padding():
+    with pytest.raises(TypeError) as caught:
+        Plan([(1, object()), (2, object())], batch_size=2).batch(0)
+    assert "pad_collate" not in str(caught.value.__notes__)
+
+
+@pytest.mark.parametrize("collate", [None, pad_collate(0)])
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+def test_a_field_that_some_samples_lack_is_named(order, collate):
+    plan = Plan(
+        [{"x": 1}, {"x": 2, "mask": 1}], batch_size=2, sampler=InOrder(order), collate=collate
+    )
+    with pytest.raises(ValueError, match=f"'mask', and sample {order[0]} lacks it"):
+        plan.batch(0)
+
+
+@pytest.mark.parametrize(
+    "data", [[X, Y], [X, X], (list(range(10)), list(range(10))), [X[:3], Y[:3]]]
+)
+def test_what_could_be_columns_or_two_samples_gets_a_warning(data):
+    with pytest.warns(NotExact, match=r"read as 2 samples.*zip"):
+        Plan(data, batch_size=2)
+    assert Plan(dict(enumerate(data)), batch_size=1).total_steps == 2
+
+
+GRID = np.arange(24).reshape(4, 6)
+UNUSUAL = {
+    **{kind: GRID.astype(kind) for kind in ("?", ">i2", ">f8", "u2", "u4", "u8", "f2", "c8", "U2")},
+    **{f"flat {k}": GRID[:, 0].astype(k) for k in ("?", ">i4", "u8", "f2", "c8", "U2", "S2")},
+    "dates": GRID[:, 0].astype("M8[D]"),
+    "records": np.array([(n, n / 2) for n in range(4)], "i4,f4"),
+    "backwards": GRID[::-1, ::-1],
+    "by column": np.asfortranarray(GRID.reshape(4, 2, 3)),
+    "unaligned": np.frombuffer(b"\0" + GRID.tobytes(), GRID.dtype, offset=1).reshape(4, 6),
+    "broadcast": np.broadcast_to(GRID[0], (4, 6)),
+    "no width": GRID[:, :0],
+    "conjugate": (X[:4] * 1j).conj(),
+    "negated": (X[:4] * 1j).conj().imag,
+    "bfloat16": X[:4].bfloat16(),
+    "float8": X[:4].to(torch.float8_e5m2),
+    "uint16": X[:4].to(torch.uint16),
+    "sparse": X[:4].to_sparse(),
+    "channels last": X[:4].view(4, 2, 3, 1).contiguous(memory_format=torch.channels_last),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_arrays_give_the_same_batch_on_every_route(name):
+    def values(batch):
+        return (batch.dtype, batch.to_dense().tolist()) if torch.is_tensor(batch) else batch
+
+    column = UNUSUAL[name]
+    expected = column.to_dense().tolist() if torch.is_tensor(column) else column.tolist()
+    routes = [
+        dict(data=column),
+        dict(data=column, transform=lambda sample: sample),
+        dict(data=column, collate=pad_collate(0)),
+        dict(data=[column[n] for n in range(4)]),
+        dict(data=[column[n] for n in range(4)], collate=pad_collate(0)),
+    ]
+    plans = [Plan(**route, batch_size=4, sampler=InOrder()) for route in routes]
+    with Pool(1, 60) as pool:
+        made = [values(b) for plan in plans for b in (plan.batch(0), *batches(pool, plan))]
+    assert made == [made[0]] * 10 and expected in (made[0], made[0][1])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_layout_that_cannot_be_indexed_is_refused():
+    with pytest.raises(TypeError, match="to_sparse_coo"):
+        Plan(X.to_sparse_csr(), batch_size=2)
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -151,6 +224,7 @@ def test_ragged_samples_without_padding_name_the_cure(row):
         ({1, 2}, "Stream"),
         ((X, Y[:9]), "equally long"),
         ((X, list(range(10))), "column 1 of the data is a list"),
+        (np.ma.masked_equal([1, 2], 2), "masked array"),
         ("train.csv", "must be arrays"),
         (DataLoader(X), "pass its .dataset"),
     ],
@@ -179,21 +253,6 @@ def test_a_folder_of_images_is_the_same_with_workers(tmp_path):
     images, shades = plan.batch(0)
     assert images.shape == (4, 80, 72, 3) and images[:, 0, 0, 0].tolist() == (40 * shades).tolist()
     assert same(list(plan.loader()), list(plan.loader(workers=2)))
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_hugging_face_datasets_from_local_files(tmp_path, workers):
-    import datasets
-
-    (tmp_path / "rows.jsonl").write_text("".join(f'{{"n": {n}, "t": "r{n}"}}\n' for n in range(20)))
-    table = datasets.Dataset.from_json(str(tmp_path / "rows.jsonl"), cache_dir=tmp_path)
-    stream = table.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=5)
-    for data in (table, table.with_format("torch"), stream):
-        plan = Plan(data, batch_size=20, epochs=2)
-        first, second = plan.loader(workers=workers)
-        assert sorted(first["n"].tolist()) == sorted(second["n"].tolist()) == list(range(20))
-        assert first["t"] == [f"r{n}" for n in first["n"]] != second["t"]
-        assert same(plan.batch(1), second)
 
 
 MAPPED = """

@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from paceline.data.plan import feed_of
+
 Pair = namedtuple("Pair", "x y")
 
 
@@ -67,3 +69,10 @@ def fatal(marker, bad, index):
 def stuck(index):
     time.sleep(60 * (index == 5))
     return index
+
+
+def batches(pool, plan, **options):
+    """A plan's batches through a pool of the test's own."""
+    feed = feed_of(plan)
+    slices = (spec.for_rank(0, 1) for spec in feed.specs())
+    return (batch for _, (batch,) in pool.read(feed.reader, slices, **options))

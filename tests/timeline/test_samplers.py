@@ -7,6 +7,8 @@ from support import chance_of
 from torch.utils import data as torch_data
 
 from paceline import InOrder, Plan, Shuffle, Stream, TokenBudget, Weighted
+from paceline.timeline import samplers
+from paceline.timeline.keys import uniform
 
 
 def batches(plan, epoch=None):
@@ -166,3 +168,27 @@ def test_a_list_is_a_sampler_or_one_for_each_epoch(options, expected):
 def test_a_bad_sampler_is_refused_with_its_place(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Plan(torch.arange(4), batch_size=2, epochs=2, sampler=make())
+
+
+@given(
+    st.lists(st.sampled_from([0.0, 1.0, 1 + 2**-52, 1 + 2**-51, 7.5, np.inf, np.nan]), min_size=1)
+)
+def test_the_quick_sort_is_a_stable_argsort_across_blocks(values):
+    values = np.array(values)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(samplers, "_BLOCK", 3)
+        order = samplers._sorted_by(len(values), values.__getitem__)
+    assert order.tolist() == np.argsort(values, kind="stable").tolist()
+
+
+def test_weights_are_summed_across_blocks_as_in_one_pass():
+    weights = uniform(1, 0, 200_000)
+    assert np.array_equal(Weighted(weights)._totals, np.cumsum(weights / weights.max()))
+
+
+def test_only_a_long_sort_asks_for_a_line_of_progress(monkeypatch):
+    monkeypatch.setattr(samplers, "_SLOW", 1000)
+    ones = [1] * 1000
+    assert samplers.slow_work(TokenBudget(ones, 9)) == "TokenBudget is sorting 1,000 samples"
+    assert samplers.slow_work(Weighted(ones, replacement=False))
+    assert not any(map(samplers.slow_work, [Weighted(ones), TokenBudget([1], 9), Shuffle()]))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from paceline.data.sources.indexed import Columns, open_source
+from paceline.data.sources.arrays import Columns
+from paceline.data.sources.indexed import open_source
 from paceline.data.sources.stream import Stream
 
 DATA_ARGUMENTS = ("n", "labels", "data_source")

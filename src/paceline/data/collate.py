@@ -57,11 +57,39 @@ def collate(samples: Sequence[Any], allocate: Allocate | None = None) -> Any:
             return torch.frombuffer(array("q", samples), dtype=torch.int64)
         except TypeError:  # some are floats
             return torch.tensor(samples)
-    if kind is np.ndarray and first.dtype.kind in "biufc":
-        return torch.from_numpy(np.ascontiguousarray(np.stack(samples)))
+    if isinstance(first, np.ndarray | np.generic) and not isinstance(first, str | bytes):
+        stacked = native(np.stack(samples) if first.ndim else np.array(samples))
+        return torch.from_numpy(stacked) if stacked.dtype.kind in "biufc" else stacked.tolist()
     if kind is tuple or kind is list:
         return [collate(column, allocate) for column in _columns(samples)]
     return _by_field(samples, lambda _, column: collate(column, allocate))
+
+
+def native(array: Any) -> np.ndarray:
+    """The same values in the layout and byte order that torch can take."""
+    return np.asarray(
+        array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None, "C"
+    )
+
+
+def lengths_differ(samples: Sequence[Any]) -> bool:
+    """Whether the samples hold sequences that `pad_collate` would bring to one length."""
+    if all(map(_is_sequence, samples)):
+        return len(set(map(len, samples))) > 1
+    parts = [fields(sample) or {} for sample in samples]
+    common = [name for name in parts[0] if all(name in part for part in parts)] if parts else []
+    return any(lengths_differ([part[name] for part in parts]) for name in common)
+
+
+def copied(value: Any) -> Any:
+    """A copy of the containers, tensors and arrays in a value. Other objects stay shared."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy("K")
+    if type(value) in (list, tuple, dict) or dataclasses.is_dataclass(type(value)):
+        return rebuild(value, {name: copied(part) for name, part in (fields(value) or {}).items()})
+    return value
 
 
 def _plain(tensor: torch.Tensor) -> bool:
@@ -77,8 +105,17 @@ def _columns(samples: Sequence[Any]) -> Any:
 def _by_field(samples: Sequence[Any], join: Callable[[Any, Sequence[Any]], Any]) -> Any:
     first = samples[0]
     if (names := fields(first)) is None:
-        return default_collate(samples)  # type: ignore[arg-type]
+        is_numpy = isinstance(first, np.ndarray | np.generic) and not isinstance(first, str | bytes)
+        return collate(samples) if is_numpy else default_collate(samples)  # type: ignore[arg-type]
     parts: list[Any] = [sample if type(sample) is dict else fields(sample) for sample in samples]
+    for place, part in enumerate(parts):
+        if part is not None and part.keys() != names.keys():
+            name = min(part.keys() ^ names.keys(), key=str)
+            has, lacks = (0, place) if name in names else (place, 0)
+            raise ValueError(
+                f"sample {has} of the batch has the field {name!r}, and sample {lacks} lacks it; "
+                "give all samples the same fields, or pass a collate of your own"
+            )
     joined = {name: join(name, [part[name] for part in parts]) for name in names}
     return rebuild([] if type(first) is tuple else first, joined)
 
@@ -102,7 +139,11 @@ def pad_collate(pad_value: float | Mapping[Any, float] = 0) -> Callable[[Sequenc
 def _pad(pad_value: Any, samples: Sequence[Any]) -> Any:
     by_name = isinstance(pad_value, Mapping)
     if all(map(_is_sequence, samples)):
-        rows = [torch.as_tensor(s.copy() if isinstance(s, np.ndarray) else s) for s in samples]
+        rows = [
+            torch.as_tensor(native(s).copy() if isinstance(s, np.ndarray) else s) for s in samples
+        ]
+        if rows[0].is_sparse and len({row.shape for row in rows}) == 1:
+            return torch.stack(rows)
         dtype = max(rows, key=lambda row: (len(row) > 0, row.is_floating_point())).dtype
         rows = [row.to(dtype) for row in rows]
         return pad_sequence(rows, batch_first=True, padding_value=0 if by_name else pad_value)
@@ -114,7 +155,9 @@ def _pad(pad_value: Any, samples: Sequence[Any]) -> Any:
 
 
 def _is_sequence(value: Any) -> bool:
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0 and value.dtype.kind in "biufc"
+    if isinstance(value, torch.Tensor):
         return value.ndim > 0
     return isinstance(value, list) and all(isinstance(x, int | float | np.number) for x in value)
 

@@ -1,18 +1,25 @@
 """From a spec to its batch. `Plan.batch`, loaders, workers and runs all come through here."""
 
+import warnings
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from contextlib import suppress
+from copy import copy
 from typing import Any
 
-import torch
-from threadpoolctl import ThreadpoolController
-
-from paceline.data import generators
-from paceline.data.collate import Allocate, collate
-from paceline.data.seeding import Seed, Seeder
-from paceline.data.sources.indexed import Columns, Samples, open_source, tell_epoch
+from paceline.data import changes
+from paceline.data.collate import Allocate, collate, copied, lengths_differ
+from paceline.data.held_generators import HeldGenerators
+from paceline.data.sources.arrays import Columns
+from paceline.data.sources.datasets import Samples, tell_epoch
+from paceline.data.sources.indexed import open_source, warn_if_columns
 from paceline.data.spec import BatchSpec
+from paceline.data.threads import one_thread
 from paceline.timeline.keys import key, words
+from paceline.timeline.not_exact import NotExact
+
+Piece = tuple[int, int, Any]  # an epoch, a position in it, and the items from there on
+
+_MOST_ATTEMPTS = 8  # at one batch, while it keeps making generators
 
 # Whose turn it last was to call set_epoch. Two plans can share a dataset, as for training and
 # validation, and each must find it at its own epoch without paying for a call on every batch.
@@ -20,7 +27,11 @@ _last_told: list[object] = [None, None]
 
 
 class Reader:
-    """Makes batches as a pure function of their spec. What it keeps between specs is only cache."""
+    """Makes batches as a pure function of their spec. What it keeps between specs is only cache.
+
+    An error in reading or transforming a sample of indexed data has that sample's index as its
+    attribute `paceline_index`.
+    """
 
     def __init__(
         self,
@@ -30,19 +41,53 @@ class Reader:
         seed: int,
     ) -> None:
         self._data, self._transform, self._collate, self.seed = data, transform, collate, seed
-        self._varies = callable(data) and not hasattr(data, "__len__")
-        self._source = None if data is None or self._varies else open_source(data)
-        self._source_epoch: int | None = None
-        self._sizes: dict[int, int] = {}  # as counted, of data that is made for each epoch
-        self._token = object()
-        self._untouched = transform is None and collate is None
-        self._seeder = Seeder(repeatable=data is not None or self._untouched)
-        fixed = self._source if self._untouched else None
-        self._gather = fixed.gather if isinstance(fixed, Columns) else None
+        self._sizes: dict[int, int] = {}  # by epoch, as counted; a fixed size is that of epoch 0
+        self._open()
+        warn_if_columns(data)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        given = self._data, self._transform, self._collate, self.seed
-        return Reader, given, {"_sizes": self._sizes}
+    def _open(self) -> None:
+        """Make all that is cache."""
+        data = self._dataset = self._data
+        self._varies = callable(data) and not hasattr(data, "__len__")
+        source = self._source = None if data is None or self._varies else open_source(data)
+        if source is not None and self.has_fixed_size:
+            self._sizes.setdefault(0, len(source))
+        self._source_epoch: int | None = None  # the last that it was made for, or told of
+        self._searched_epoch: int | None = None
+        self._token = object()
+        self._held: HeldGenerators | None = None
+        self._is_first = True
+        self._untouched = self._transform is None and self._collate is None
+        self._gather = source.gather if self._untouched and isinstance(source, Columns) else None
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._data, self._transform, self._collate, self.seed, self._sizes
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._data, self._transform, self._collate, self.seed, self._sizes = state
+        self._open()
+
+    def reload(self) -> None:
+        """Open the data again, as it is now. It must be as long as it was."""
+        if self._data is None:
+            self._open()
+            return
+        epoch, fresh = self._source_epoch or 0, copy(self)  # a copy opens the data for itself
+        fresh._check_size(epoch, fresh.size(epoch))
+        vars(self).update(vars(fresh))
+
+    def _check_size(self, epoch: int, size: int) -> None:
+        if self._sizes.setdefault(epoch, size) != size:
+            raise ValueError(
+                f"the data for epoch {epoch} has {size} samples, but had {self._sizes[epoch]} when "
+                "the plan counted it; its length must stay the same, so to use more or fewer of "
+                "its samples, change the plan's sampler"
+            )
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """What the user gave, by the names that messages use."""
+        return {"dataset": self._data, "transform": self._transform, "collate": self._collate}
 
     @property
     def on_device(self) -> bool:
@@ -59,26 +104,34 @@ class Reader:
         """Whether a batch is a copy of rows, with none of the user's code to run."""
         return self._gather is not None
 
+    def dataset(self, epoch: int) -> Any:
+        """The data of this epoch as the user gave or made it, or None for a stream."""
+        if self._varies:
+            self.source(epoch)
+        return self._dataset
+
     def source(self, epoch: int) -> Columns | Samples:
         """The data of this epoch, told of the epoch."""
         if self._varies and epoch != self._source_epoch:
-            self._source = self._source_epoch = None  # frees the old one first
-            with generators.keyed(key(self.seed, "data", epoch)):
-                data = self._data(epoch)
-            self._source, self._source_epoch = open_source(data), epoch
+            self._source = self._source_epoch = self._dataset = self._held = None  # frees the old
+            held = HeldGenerators(data=self._data)
+            with changes.excused(), held.keyed(key(self.seed, "data", epoch)):
+                self._dataset = self._data(epoch)
+            self._source, self._source_epoch = open_source(self._dataset), epoch
             _last_told.clear()
+            if not self._sizes:
+                warn_if_columns(self._dataset)
         assert self._source is not None
         source = self._source
         if isinstance(source, Samples) and source.listens and _last_told != [self._token, epoch]:
-            with generators.keyed(key(self.seed, "set_epoch", epoch)):
+            held = self._generators(self._searched_epoch)
+            with changes.excused(), held.keyed(key(self.seed, "set_epoch", epoch)):
                 tell_epoch(source.dataset, epoch)
             _last_told[:] = self._token, epoch
-        if self._varies and self._sizes.setdefault(epoch, len(source)) != len(source):
-            raise ValueError(
-                f"the data for epoch {epoch} has {len(source)} samples, but had "
-                f"{self._sizes[epoch]} when the plan counted it; the function must give the same "
-                "data whenever it is asked for the same epoch"
-            )
+            self._source_epoch, self._searched_epoch = epoch, None
+            self._sizes.setdefault(epoch, len(source))
+        if self._varies:
+            self._check_size(epoch, len(source))
         return source
 
     def size(self, epoch: int) -> int:
@@ -90,91 +143,149 @@ class Reader:
         if self._gather is not None:
             return self._gather(spec.items, allocate)
         pieces = spec.pieces()
-        if self._varies and self._untouched and len(pieces) == 1:
-            source = self.source(pieces[0][0])
+        if self._untouched and (len(pieces) == 1 or not self._varies):
+            source = None if self._data is None else self.source(pieces[0][0])
             if isinstance(source, Columns):
                 return source.gather(spec.items, allocate)
-        threads = torch.get_num_threads()
+            if source is None or source.is_plain:  # none of the user's code runs
+                with suppress(LookupError):  # the long way says which sample is missing
+                    samples = spec.items if source is None else source.stored(spec.items)
+                    return self._collated(spec, samples, allocate)
         try:
-            if threads > 1:  # workers have one, and a sum over more threads rounds differently
-                _use_threads(1)
-            return self._seeder.run(partial(self._make, spec, pieces, allocate))
+            with changes.excused(), one_thread():
+                return self._seeded_batch(spec, pieces, allocate)
         except StopIteration as error:  # it would end the caller's loop in silence
             notes = getattr(error, "__notes__", [])
-            raise RuntimeError(" ".join(["StopIteration was raised", *notes])) from error
-        finally:
-            if threads > 1:
-                _use_threads(threads)
+            instead = RuntimeError(" ".join(["StopIteration was raised", *notes]))
+            if hasattr(error, "paceline_index"):
+                vars(instead)["paceline_index"] = error.paceline_index
+            raise instead from error
 
-    def _make(
-        self,
-        spec: BatchSpec,
-        pieces: list[tuple[int, int, Any]],
-        allocate: Allocate | None,
-        seed: Seed | None,
-    ) -> Any:
-        samples = self._samples(spec, *pieces[0], seed)
+    def _generators(self, epoch: int | None) -> HeldGenerators:
+        """Those that the current source, the transform and the collate hold just now."""
+        if self._held is None:
+            dataset = self._source.dataset if isinstance(self._source, Samples) else None
+            self._held = HeldGenerators(**self.parts | {"dataset": dataset})
+        elif epoch != self._searched_epoch:
+            self._held.search()
+        else:
+            self._held.find_new()
+        self._searched_epoch = epoch
+        return self._held
+
+    def _seeded_batch(self, spec: BatchSpec, pieces: list[Piece], allocate: Allocate | None) -> Any:
+        samples = self._seeded(spec, pieces[0], self._samples)
         if len(pieces) > 1:
-            samples = [*samples, *self._samples(spec, *pieces[1], seed)]
-        if seed:
-            seed(key(self.seed, "collate", *pieces[0][:2]))
+            samples = [*samples, *self._seeded(spec, pieces[1], self._samples)]
+        if self._collate is None:
+            batch = self._collated(spec, samples, allocate)
+        else:
+            batch = self._seeded(spec, pieces[0], self._own_collate, samples)
+        self._is_first = False
+        return batch
+
+    def _seeded(
+        self, spec: BatchSpec, piece: Piece, make: Callable[..., Any], given: Any = None
+    ) -> Any:
+        """`make(spec, piece, given, seed)`, which leaves every generator as it was.
+
+        A generator that the user's code makes on first use has been drawn from before it could be
+        seeded. Only then is the work done again, once in each process.
+        """
+        source = None
+        if given is None:
+            source = None if self._data is None else self.source(piece[0])
+            given = piece[2] if source is None else None
+            if isinstance(source, Samples) and source.is_plain:
+                with suppress(LookupError):
+                    given = source.stored(piece[2])
+        held = self._generators(piece[0])
+        spare = copied(given) if self._is_first else None  # `make` may change them in place
+        for attempt in range(_MOST_ATTEMPTS):
+            saved = held.save()
+            try:
+                made = make(spec, piece, given, held.seed)
+            finally:
+                held.restore(saved)
+            if (new := held.find_new(again=attempt > 0)) is None:
+                break
+            if given is not None and spare is None:
+                warnings.warn(
+                    f"the random generator {new} was made during {spec}, too late to be seeded "
+                    "for it, so that batch will not repeat; make the generator in __init__",
+                    NotExact,
+                    stacklevel=2,
+                )
+                break
+            given = copied(spare)
+        return made
+
+    def _own_collate(
+        self, spec: BatchSpec, piece: Piece, samples: Any, seed: Callable[[int], None]
+    ) -> Any:
+        seed(key(self.seed, "collate", *piece[:2]))
+        return self._collated(spec, samples, None)
+
+    def _collated(self, spec: BatchSpec, samples: Any, allocate: Allocate | None) -> Any:
         try:
-            return self._collate(samples) if self._collate else collate(samples, allocate)
+            return collate(samples, allocate) if self._collate is None else self._collate(samples)
         except Exception as error:
             error.add_note(f"while collating {spec}")
-            if not self._collate:
+            if self._collate is None and lengths_differ(samples):
                 error.add_note("Sequences of unequal length need collate=pad_collate(0).")
             raise
 
     def _samples(
-        self, spec: BatchSpec, epoch: int, position: int, items: Any, seed: Seed | None
+        self, spec: BatchSpec, piece: Piece, given: Any, seed: Callable[[int], None]
     ) -> Any:
-        source = None if self._data is None else self.source(epoch)
-        # Either `given` holds the samples, or it holds what to ask of `dataset`.
-        dataset, given = None, items
+        """The transformed samples of a piece. They are `given`, or else read from the source."""
+        epoch, position, items = piece
+        source, dataset = self._source, None  # with a `dataset`, `given` holds what to ask of it
         if isinstance(source, Columns):
             given = source.rows(items)
         elif source is not None and source.reads_batches:
-            if seed:
-                seed(key(self.seed, "getitems", epoch, position))
-            try:
-                given = source.dataset.__getitems__(source.keys(items))
-            except Exception as error:
-                error.add_note(f"while reading {spec}")
-                raise
-        elif source is not None:
+            given = self._batch_of(source, spec, piece, seed)
+        elif source is not None and given is None:
             dataset, given = source.dataset, source.keys(items)
         transform = self._transform
         if dataset is None and transform is None:
             return given
 
-        left = turns = iter(given)
-        if seed:
-            keys = words(key(self.seed, "sample", epoch), position, position + len(items))
-            turns = _seeded(left, keys.tolist(), seed)
+        keys = words(key(self.seed, "sample", epoch), position, position + len(items)).tolist()
+        samples: list[Any] = []
         try:
-            if dataset is not None and transform is None:
-                return [dataset[index] for index in turns]
-            return [transform(turn if dataset is None else dataset[turn]) for turn in turns]  # type: ignore[misc]
+            for sample in _each_seeded(given, keys, seed):
+                sample = sample if dataset is None else dataset[sample]
+                samples.append(sample if transform is None else transform(sample))
         except Exception as error:
-            at = len(items) - sum(1 for _ in left) - 1
+            at = len(samples)
             place = f"stream position {position + at}" if source is None else f"index {items[at]}"
             error.add_note(f"while reading step {spec.step}, epoch {epoch}, {place}")
+            if source is not None:
+                vars(error)["paceline_index"] = int(items[at])
+            raise
+        return samples
+
+    def _batch_of(
+        self, source: Samples, spec: BatchSpec, piece: Piece, seed: Callable[[int], None]
+    ) -> Any:
+        epoch, position, items = piece
+        seed(key(self.seed, "getitems", epoch, position))
+        try:
+            return source.dataset.__getitems__(source.keys(items))
+        except Exception as error:
+            error.add_note(f"while reading {spec}")
+            for index, own in zip(items.tolist(), source.keys(items), strict=True):
+                try:
+                    source.dataset.__getitems__([own])
+                except Exception:
+                    error.add_note(f"Index {index} fails by itself.")
+                    vars(error)["paceline_index"] = index
+                    break
             raise
 
 
-def _seeded(items: Any, keys: list[int], seed: Seed) -> Iterator[Any]:
+def _each_seeded(items: Any, keys: list[int], seed: Callable[[int], None]) -> Iterator[Any]:
     for item, own in zip(items, keys, strict=False):
         seed(own)
         yield item
-
-
-def _use_threads(count: int) -> None:
-    """Unlike torch.set_num_threads, this does not change how MKL works from then on."""
-    for pool in _openmp_pools():
-        pool.set_num_threads(count)
-
-
-@cache
-def _openmp_pools() -> list[Any]:
-    return list(ThreadpoolController().select(user_api="openmp").lib_controllers)

@@ -1,6 +1,6 @@
 """Samplers: for one epoch, how many samples, and which at these positions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from paceline.timeline.shuffle import Permutation
 # `TokenBudget` sorts lengths that it has stretched at random by up to this share. Without that,
 # samples of distinct lengths would meet the same neighbours in every epoch.
 _JITTER = 0.1
+_BLOCK = 2**16  # long arrays are worked on in pieces that stay in the processor's cache
+_SLOW = 5_000_000  # sorting so many takes about a second
 
 
 class Draw(NamedTuple):
@@ -96,6 +98,36 @@ class _Scored(_Candidates):
 
 def _freeze(sampler: object, **fields: object) -> None:
     vars(sampler).update(fields)
+
+
+def _blocks(count: int) -> Iterator[slice]:
+    return (slice(start, min(start + _BLOCK, count)) for start in range(0, count, _BLOCK))
+
+
+def _sorted_by(count: int, values_of: Callable[[slice], NDArray[np.float64]]) -> Indices:
+    """A stable argsort of `count` numbers that are not negative, given block by block.
+
+    Sorting integers is many times as fast as an argsort. So each holds a number's leading bits,
+    which order as the number does, above its place. Ties in those bits are settled afterwards.
+    """
+    values, packed = np.empty(count), np.empty(count, np.uint64)
+    bits = count.bit_length()
+    for block in _blocks(count):
+        values[block] = np.abs(values_of(block))  # clears the sign of -0.0 and of NaN
+        places = np.arange(block.start, block.stop, dtype=np.uint64)
+        packed[block] = values[block].view(np.uint64) >> (bits - 1) << bits | places
+    packed.sort()
+    start = 0
+    while start < count:
+        last = packed[min(start + _BLOCK, count) - 1] | (2**bits - 1)
+        stop = start + int(np.searchsorted(packed[start:], last, side="right"))  # splits no tie
+        piece = packed[start:stop]
+        same = (piece[1:] ^ piece[:-1]) >> bits == 0
+        tied = np.flatnonzero(np.append(same, False) | np.append(False, same))
+        piece &= 2**bits - 1
+        piece[tied] = piece[tied][np.argsort(values[piece[tied]], kind="stable")]
+        start = stop
+    return packed.view(np.int64)
 
 
 # A sampler's repr is part of a run's fingerprint, so its wording is part of the folder format.
@@ -181,9 +213,10 @@ class Weighted:
         indices: Any = None,
     ) -> None:
         weights = vector("weights", weights).astype(np.float64, copy=False)
-        if (bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+        if not (weights.min() >= 0 and weights.max() < np.inf):
+            bad = np.argmax(~np.isfinite(weights) | (weights < 0))
             raise ValueError(
-                f"weights[{bad[0]}] is {weights[bad[0]]}; it must be finite and not negative"
+                f"weights[{bad}] is {weights[bad]}; it must be finite and not negative"
             )
         candidates = _Scored(indices, "weights", weights)
         scores = candidates.scores
@@ -197,18 +230,29 @@ class Weighted:
                 f"samples is {samples}, but only {possible} weights are above 0; "
                 "ask for fewer, or draw with replacement"
             )
-        totals = np.cumsum(scores / scores.max()) if replacement else None
+        totals = None
+        if replacement:  # the weights are needed no more, so their sums take their memory
+            totals, largest, before = scores, scores.max(), 0.0
+            del candidates.scores
+            for block in _blocks(len(totals)):
+                shares = totals[block] / largest
+                shares[0] += before
+                before = np.cumsum(shares, out=totals[block])[-1]
         _freeze(self, _candidates=candidates, _samples=samples, _totals=totals)
 
     def _draw(self, population: int, key: int) -> Draw:
         count = self._candidates.count(population)
 
+        def waits(block: slice) -> NDArray[np.float64]:
+            # Efraimidis and Spirakis: order by exponential waiting times, with weights as rates.
+            rates: NDArray[np.float64] = self._candidates.scores[block]
+            with np.errstate(divide="ignore", invalid="ignore"):
+                return -np.log1p(-uniform(key, block.start, block.stop)) / rates
+
         @cache
         def race() -> Indices:
-            # Efraimidis and Spirakis: order by exponential waiting times, with weights as rates.
-            with np.errstate(divide="ignore", invalid="ignore"):
-                waits = -np.log1p(-uniform(key, 0, count)) / self._candidates.scores
-            return np.argsort(waits, kind="stable")[: self._samples]
+            order = _sorted_by(count, waits)
+            return order if self._samples == count else order[: self._samples].copy()
 
         def between(start: int, stop: int) -> Indices:
             if self._totals is None:
@@ -257,25 +301,38 @@ class TokenBudget:
 
     def _draw(self, population: int, key: int) -> Draw:
         count = self._candidates.count(population)
-        lengths = np.maximum(self._candidates.scores, 1)
-        order = np.argsort(lengths * (1 + _JITTER * uniform(key, 0, count)), kind="stable")
-        batches = np.split(order, self._cuts(lengths[order]))
-        turns = Permutation(len(batches), mix(key, count)).between(0, len(batches))
-        batches = [batches[turn] for turn in turns]
-        indices = self._candidates.at(np.concatenate(batches))
-        bounds = np.cumsum([0, *map(len, batches)])
-        return Draw(count, lambda start, stop: indices[start:stop], bounds)
+        lengths = self._candidates.scores
 
-    def _cuts(self, lengths: Indices) -> list[int]:
-        """Where to cut a row of lengths so that each piece is as long as the budget allows."""
-        cuts = [0]
-        while (start := cuts[-1]) < len(lengths):
-            longest = np.maximum.accumulate(
-                lengths[start : start + self._max_tokens // lengths[start]]
-            )
-            fits = longest * np.arange(1, len(longest) + 1) <= self._max_tokens
-            cuts.append(start + int(np.count_nonzero(fits)))
-        return cuts[1:-1]
+        def stretched(block: slice) -> NDArray[np.float64]:
+            stretch = 1 + _JITTER * uniform(key, block.start, block.stop)
+            return np.maximum(lengths[block], 1) * stretch  # type: ignore[no-any-return]
+
+        order = _sorted_by(count, stretched)
+        cuts = np.array(self._cuts(order))
+        turns = Permutation(len(cuts) - 1, mix(key, count)).between(0, len(cuts) - 1)
+        bounds = np.append(0, np.cumsum(np.diff(cuts)[turns]))
+        shifts = cuts[turns] - bounds[:-1]  # from a batch's place in the epoch to that in `order`
+
+        def between(start: int, stop: int) -> Indices:
+            positions = np.arange(start, stop)
+            batches = np.searchsorted(bounds, positions, side="right") - 1
+            return self._candidates.at(order[positions + shifts[batches]])
+
+        return Draw(count, between, bounds)
+
+    def _cuts(self, order: Indices) -> list[int]:
+        """Where batches start and end in `order`, if each is as long as the budget allows."""
+        cuts, size, room = [0], 0, self._max_tokens
+        for block in _blocks(len(order)):
+            lengths = np.maximum(self._candidates.scores[order[block]], 1)
+            for most in (self._max_tokens // lengths).tolist():  # samples in a batch with this one
+                if most < room:
+                    room = most
+                if size >= room:
+                    cuts.append(cuts[-1] + size)
+                    size, room = 0, most
+                size += 1
+        return [*cuts, len(order)]
 
     def __repr__(self) -> str:
         return f"TokenBudget({self._candidates.text}, max_tokens={self._max_tokens})"
@@ -312,3 +369,14 @@ class Recorded:
 
 
 Sampler = InOrder | Shuffle | Weighted | TokenBudget | Recorded
+
+
+def slow_work(sampler: Sampler) -> str | None:
+    """Words for a line of progress, if drawing an epoch from this sampler takes seconds."""
+    if isinstance(sampler, TokenBudget) or (
+        isinstance(sampler, Weighted) and sampler._totals is None
+    ):
+        count = len(sampler._candidates.scores)
+        if count >= _SLOW:
+            return f"{type(sampler).__name__} is sorting {count:,} samples"
+    return None

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from paceline.data.collate import collate, emptied
-from paceline.data.sources.indexed import Columns, open_source, tell_epoch
+from paceline.data.sources.arrays import Columns
+from paceline.data.sources.datasets import tell_epoch
+from paceline.data.sources.indexed import open_source
 from paceline.timeline.checks import Indices, integer, vector
 from paceline.timeline.keys import key, mix
 

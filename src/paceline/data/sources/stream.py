@@ -7,8 +7,8 @@ from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
-from paceline.data import generators
-from paceline.data.sources.indexed import tell_epoch
+from paceline.data.held_generators import HeldGenerators
+from paceline.data.sources.datasets import tell_epoch
 from paceline.timeline.checks import integer
 from paceline.timeline.keys import key
 from paceline.timeline.shuffle import shuffle_buffer
@@ -56,7 +56,7 @@ def _same(dataset: Iterable[Any], epoch: int) -> Iterable[Any]:
 
 
 class Reading:
-    """One pass over one epoch, with global generators of its own that nothing else disturbs."""
+    """One pass over one epoch, with generator states of its own that nothing else disturbs."""
 
     def __init__(
         self, stream: Stream, seed: int, epoch: int, before: "Reading | None" = None
@@ -65,11 +65,12 @@ class Reading:
         self.position = 0  # of the next sample to hand out
         self.length: int | None = None  # known once the end has been seen
         self._ahead: deque[Any] = deque()
-        with generators.keyed(key(seed, "stream", epoch)):
+        self._held = HeldGenerators(stream=stream.factory)
+        with self._held.keyed(key(seed, "stream", epoch)):
             iterable = stream.factory(epoch)
             tell_epoch(iterable, epoch)
             self._source = self._samples = iter(iterable)
-            self._generators = generators.save()
+            self._generators = self._held.save()
         # A file or a user's own iterator may have been rewound. Python's cannot be.
         one_shot = type(self._source).__module__ in ("builtins", "itertools")
         if before is not None and before._source is self._source and one_shot:
@@ -84,8 +85,8 @@ class Reading:
             self._ahead.popleft()
             self.position += 1
         if self.length is None and self.position + len(self._ahead) < stop:
-            callers = generators.save()
-            generators.restore(self._generators)
+            callers = self._held.save()
+            self._held.restore(self._generators)
             try:
                 for _ in islice(self._samples, max(keep_from - self.position, 0)):
                     self.position += 1
@@ -95,8 +96,8 @@ class Reading:
                 error.add_note(f"while reading epoch {self.epoch}, stream position {place}")
                 raise
             finally:
-                self._generators = generators.save()
-                generators.restore(callers)
+                self._generators = self._held.save()
+                self._held.restore(callers)
             if self.position + len(self._ahead) < stop:
                 self.length = self.position + len(self._ahead)
             if self.length == 0:

@@ -1,33 +1,32 @@
 """Worker processes that prefetch batches for the loop, in order."""
 
-import multiprocessing
 import pickle
 import signal
-import sys
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import count
-from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
-from multiprocessing.util import Finalize
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
+from paceline.data.changes import Snapshot
 from paceline.data.collate import Allocate
 from paceline.data.reader import Reader
 from paceline.data.spec import BatchSpec, Slice
-from paceline.data.workers.transport import Slot, dumps, unpack
-from paceline.data.workers.worker import PARENTS_SIGNALS, serve
+from paceline.data.workers.files import offsets_of_open_files
+from paceline.data.workers.main_guard import ADVICE
+from paceline.data.workers.process import Task, Worker, forks
+from paceline.data.workers.transport import PickledData, unpack
+from paceline.data.workers.worker import Setup
 
 TIMEOUT = 600.0  # seconds that the loop waits for one batch, by default
 
 _PREFETCH = 2  # steps that each worker makes ahead, as DataLoader's prefetch_factor
-_SLOTS = 0 if sys.platform == "win32" else 8  # for each worker; one takes memory only once used
+_POLL = 0.1  # seconds
 _MOST_DEATHS = 3
 _MOST_SENT = 64 * 2**20  # forked workers get larger data sooner by being forked again
 
@@ -36,73 +35,11 @@ class WorkerTraceback(Exception):
     """Carries the traceback of an error in a worker, as the cause of that error in the parent."""
 
 
-@dataclass(eq=False)
-class _Task:
-    reader: Reader
-    specs: list[BatchSpec]
-    worker: "_Worker"
-    slot: int | None
-    deaths: int = 0
-    batches: list[Any] | None = None
-    error: BaseException | None = None
+class _Copy(NamedTuple):
+    """The workers' copy of a reader."""
 
-    def __str__(self) -> str:
-        return "; ".join(map(str, self.specs))
-
-
-class _Worker:
-    """A place in the pool. Its slots and tasks outlive any one process."""
-
-    def __init__(self) -> None:
-        self.slots = [Slot() for _ in range(_SLOTS)]
-        self.free = list(range(_SLOTS))
-        self.tasks: deque[_Task] = deque()
-        self.process: Any = None
-        self.connection: Any = None
-
-    def start(self, readers: dict[int, Any]) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
-        process = multiprocessing.Process(
-            target=serve, args=(theirs, readers, self.slots), name="paceline-worker", daemon=True
-        )
-        with _signals_held(), theirs:
-            process.start()
-        self.process = process
-        # At exit, multiprocessing would send SIGTERM, which workers ignore, and wait for ever.
-        self.stop = Finalize(self, _end, args=(process, self.connection), exitpriority=10)
-
-    def send(self, kind: str, message: Any) -> None:
-        with suppress(OSError):  # a dead worker is noticed, and replaced, when its answer is due
-            self.connection.send((kind, message))
-
-    def release(self, slot: int | None) -> None:
-        if slot is not None:
-            self.free.append(slot)
-
-
-def _end(process: Any, connection: Any) -> None:
-    process.kill()
-    process.join()
-    connection.close()
-
-
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """A child inherits the mask, so no signal can end it before it has set them aside."""
-    if sys.platform == "win32":
-        yield
-        return
-    if not _forks():
-        resource_tracker.ensure_running()  # starting it later would lift the mask
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, PARENTS_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _forks() -> bool:
-    return multiprocessing.get_start_method() == "fork"
+    number: int
+    snapshot: Snapshot
 
 
 class Pool:
@@ -110,9 +47,10 @@ class Pool:
 
     def __init__(self, workers: int, timeout: float) -> None:
         self.size, self._timeout = workers, timeout
-        self._workers: list[_Worker] = []
-        self._names: WeakKeyDictionary[Reader, int] = WeakKeyDictionary()
+        self._workers: list[Worker] = []
+        self._copies: WeakKeyDictionary[Reader, _Copy] = WeakKeyDictionary()
         self._numbers = count()
+        self._has_dropped = False  # tasks that the workers have not been told to skip
 
     def __enter__(self) -> Self:
         return self
@@ -126,91 +64,137 @@ class Pool:
         for worker in workers:
             worker.stop()
             worker.tasks.clear()
-        self._names.clear()
+        self._copies.clear()
 
     def read(
-        self, reader: Reader, slices: Iterator[Slice], allocate: Allocate | None = None
+        self,
+        reader: Reader,
+        slices: Iterator[Slice],
+        allocate: Allocate | None = None,
+        while_waiting: Callable[[], object] | None = None,
     ) -> Iterator[tuple[Slice, list[Any]]]:
-        """Each slice with its microbatches, in order. `allocate` serves those read in place."""
+        """Each slice with its microbatches, in order. The iterator may be dropped at any point.
+
+        `allocate` serves those that are read in place. `while_waiting` is called ten times a
+        second while a worker keeps the loop waiting, and may raise to end the iterator.
+        """
         if not self.size or reader.on_device:
             return ((s, [reader.read(spec, allocate) for spec in s.microbatches]) for s in slices)
-        return self._prefetch(reader, slices)
+        return self._prefetch(reader, slices, while_waiting)
+
+    def stale(self, reader: Reader) -> str | None:
+        """An attribute, such as "dataset.level", that has changed since workers got their copy."""
+        copy = self._copies.get(reader)
+        return None if copy is None else copy.snapshot.changed()
+
+    def reload(self, reader: Reader) -> None:
+        """Make all later batches from the data as it is now. It calls `reader.reload`."""
+        reader.reload()
+        if self._copies.pop(reader, None):
+            self._drop([task for w in self._workers for task in w.tasks if task.reader is reader])
+            # A pickle would leave out what classes and modules hold.
+            self._introduce(reader, restart=forks())
 
     def _prefetch(
-        self, reader: Reader, slices: Iterator[Slice]
+        self, reader: Reader, slices: Iterator[Slice], while_waiting: Callable[[], object] | None
     ) -> Iterator[tuple[Slice, list[Any]]]:
-        queue: deque[tuple[Slice, _Task]] = deque()
+        queue: deque[tuple[Slice, Task]] = deque()
         failure: Exception | None = None
-        while True:
-            try:
-                while failure is None and len(queue) <= _PREFETCH * self.size:
-                    own = next(slices)
-                    queue.append((own, self._submit(reader, own.microbatches)))
-            except Exception as error:  # it belongs to a later step, so it waits for its turn
-                failure = error
-            if queue:
-                own, task = queue.popleft()
-                yield own, self._result(task)
-            elif failure is None or isinstance(failure, StopIteration):
-                return
-            else:
-                raise failure
+        try:
+            while True:
+                copy = self._copies.get(reader)
+                if queue and (copy is None or queue[0][1].copy != copy.number):  # it was reloaded
+                    queue = deque((own, self._submit(reader, own.microbatches)) for own, _ in queue)
+                try:
+                    while failure is None and len(queue) <= _PREFETCH * self.size:
+                        own = next(slices)
+                        queue.append((own, self._submit(reader, own.microbatches)))
+                except Exception as error:  # it belongs to a later step, so it waits for its turn
+                    failure = error
+                if not queue:
+                    break
+                self._wait_for(queue[0][1], while_waiting)
+                yield _taken(*queue.popleft())
+        finally:
+            self._drop([task for _, task in queue])
+        if failure is not None and not isinstance(failure, StopIteration):
+            raise failure
 
-    def _submit(self, reader: Reader, specs: list[BatchSpec]) -> _Task:
-        if reader not in self._names:
-            self._introduce(reader)
+    def _drop(self, tasks: list[Task]) -> None:
+        """It sends nothing, for the garbage collector may call it in the middle of a message."""
+        for task in tasks:
+            task.is_dropped = self._has_dropped = True
+            task.batches = None
+
+    def _submit(self, reader: Reader, specs: list[BatchSpec]) -> Task:
+        if self._has_dropped:
+            self._has_dropped = False
+            for worker in self._workers:
+                worker.send("dropped", [task.number for task in worker.tasks if task.is_dropped])
+        if reader not in self._copies:
+            self._introduce(reader, restart=not self._workers)
         worker = min(self._workers, key=lambda worker: len(worker.tasks))
-        task = _Task(reader, specs, worker, worker.free.pop() if worker.free else None)
-        self._send(task)
+        task = Task(next(self._numbers), reader, self._copies[reader].number, specs)
+        task.slot = worker.free.pop() if worker.free else None
+        worker.send_task(task)
         worker.tasks.append(task)
         return task
 
-    def _send(self, task: _Task) -> None:
-        task.worker.send("task", (self._names[task.reader], task.slot, dumps(task.specs)))
-
-    def _introduce(self, reader: Reader) -> None:
+    def _introduce(self, reader: Reader, *, restart: bool) -> None:
         """Give the workers a plan's data, and let them forget the plans that are gone."""
-        name = next(self._numbers)
-        if not self._workers:
-            self._names[reader] = name
-            readers = self._readers()
-            for _ in range(self.size):
-                worker = _Worker()
-                worker.start(readers)
-                self._workers.append(worker)
+        data = None
+        if not restart:
+            with suppress(Exception if forks() else ()):  # type: ignore[arg-type]
+                data = _pickled(reader)
+        number = next(self._numbers)
+        self._copies[reader] = _Copy(number, Snapshot(**reader.parts))
+        if data is None or data.shared or (forks() and len(data.pickled) > _MOST_SENT):
+            self._workers = self._workers or [Worker() for _ in range(self.size)]
+            try:
+                self._restart(self._workers)
+            except BaseException:
+                self.close()
+                raise
             return
-        pickled = None
-        with suppress(Exception if _forks() else ()):  # type: ignore[arg-type]
-            pickled = _pickled(reader)
-        message = dict.fromkeys(self._names.values()) | {name: pickled}
-        self._names[reader] = name
+        kept = dict.fromkeys(copy.number for copy in self._copies.values())
         for worker in self._workers:
-            if pickled is None or (_forks() and len(pickled) > _MOST_SENT):
-                self._restart(worker)
-            else:
-                worker.send("readers", message)
+            worker.send("readers", kept | {number: data.pickled})
 
-    def _readers(self) -> dict[int, Any]:
-        return {n: reader if _forks() else _pickled(reader) for reader, n in self._names.items()}
+    def _restart(self, workers: list[Worker]) -> None:
+        """Give these workers new processes, which take over the tasks that are still wanted."""
+        readers = {copy.number: reader for reader, copy in self._copies.items()}
+        forked = readers if forks() else {}
+        # Pickles follow by pipe: `start` would wait for ever to hand them to a process that dies.
+        sent = {} if forks() else {n: _pickled(reader) for n, reader in readers.items()}
+        shared = {number: data.shared for number, data in sent.items()}
+        offsets = offsets_of_open_files(forked.values()) if forked else {}
+        for worker in workers:
+            worker.stop()
+            place = self._workers.index(worker)
+            worker.start(Setup(place, self.size, worker.slots, forked, shared, offsets))
+        for worker in workers:
+            if sent:
+                worker.send("readers", {number: data.pickled for number, data in sent.items()})
+            for task in list(worker.tasks):
+                if task.is_dropped:
+                    worker.tasks.remove(task)
+                    worker.release(task.slot)
+                else:
+                    worker.send_task(task)
 
-    def _restart(self, worker: _Worker) -> None:
-        worker.stop()
-        worker.start(self._readers())
-        for task in worker.tasks:
-            self._send(task)
-
-    def _result(self, task: _Task) -> list[Any]:
-        waited = 0.0
-        while task.batches is None:
-            if task.error is not None:
-                raise task.error
+    def _wait_for(self, task: Task, while_waiting: Callable[[], object] | None) -> None:
+        waited = polled = 0.0
+        while task.batches is None and task.error is None:
             if waited > self._timeout:
                 raise TimeoutError(
                     f"a worker timed out after {self._timeout:g} s on {task}; "
                     "if it is only slow, raise worker_timeout"
                 )
+            if while_waiting is not None and waited >= polled + _POLL:
+                polled = waited
+                while_waiting()
             started = time.monotonic()
-            ready = wait([w.connection for w in self._workers if w.tasks], timeout=0.5)
+            ready = wait([w.connection for w in self._workers if w.tasks], timeout=_POLL)
             # A process that was suspended (Ctrl-Z) must not count that time against its workers.
             waited += min(time.monotonic() - started, 1.0)
             for worker in self._workers:
@@ -218,45 +202,58 @@ class Pool:
                     self._receive(worker)
                 elif not ready and worker.tasks and not worker.process.is_alive():
                     self._replace(worker)
-        batches, task.batches = task.batches, None
-        return batches
 
-    def _receive(self, worker: _Worker) -> None:
+    def _receive(self, worker: Worker) -> None:
         try:
-            made, answer = worker.connection.recv()
+            kind, answer = worker.connection.recv()
         except (EOFError, OSError):
             self._replace(worker)
             return
+        if kind == "started":
+            worker.has_started = True
+            return
         task = worker.tasks.popleft()
         release = partial(worker.release, task.slot)
-        if made:
+        if task.is_dropped:
+            release()
+        elif kind == "made":
             slot = None if task.slot is None else worker.slots[task.slot]
             # A user who keeps batches keeps their slots. Before those run out, hand out copies.
             task.batches = unpack(answer, slot, release, copy=len(worker.free) < _PREFETCH)
         else:
             release()
-            error = task.error = pickle.loads(answer[0])
-            error.__cause__ = WorkerTraceback(f"\n\n{answer[1]}")
+            error = task.error = pickle.loads(answer.pickled)
+            vars(error).update(answer.attributes)
+            error.__cause__ = WorkerTraceback(f"\n\n{answer.traceback}")
 
-    def _replace(self, worker: _Worker) -> None:
+    def _replace(self, worker: Worker) -> None:
         worker.process.join(1)
-        code, task = worker.process.exitcode, worker.tasks[0]
-        how = f"exit status {code}" if (code or 0) >= 0 else f"signal {signal.Signals(-code).name}"
+        code, task = worker.process.exitcode or 0, worker.tasks[0]
+        how = f"exit status {code}" if code >= 0 else f"signal {signal.Signals(-code).name}"
+        if code > 0 and not (worker.has_started or forks()):
+            self.close()
+            raise RuntimeError(f"a worker died as it started ({how}); its error is above. {ADVICE}")
         task.deaths += 1
-        if task.deaths < _MOST_DEATHS:
-            warnings.warn(f"a worker died ({how}); a new one makes {task} again", stacklevel=1)
-        else:
+        if task.deaths >= _MOST_DEATHS:
             worker.release(worker.tasks.popleft().slot)
             task.error = RuntimeError(
                 f"a worker died {task.deaths} times ({how}) on {task}; "
                 "run with workers=0 to see why"
             )
-        self._restart(worker)
+        elif not task.is_dropped:
+            warnings.warn(f"a worker died ({how}); a new one makes {task} again", stacklevel=1)
+        self._restart([worker])
 
 
-def _pickled(reader: Reader) -> bytes:
+def _taken(own: Slice, task: Task) -> tuple[Slice, list[Any]]:
+    if task.error is not None:
+        raise task.error
+    return own, task.batches or []
+
+
+def _pickled(reader: Reader) -> PickledData:
     try:
-        return dumps(reader)
+        return PickledData.of(reader)
     except Exception as error:
         error.add_note("Workers that are not forked need data, transform and collate to pickle.")
         raise

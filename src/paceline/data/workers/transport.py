@@ -10,11 +10,15 @@ import weakref
 from collections.abc import Callable
 from math import prod
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 import torch
+
+from paceline.data import generators
+from paceline.data.changes import is_shared
+from paceline.data.contents import GENERATORS
 
 # Smaller arrays travel in the pickle, so labels that the user keeps do not hold on to a slot.
 _LEAST_SHARED = 16 * 1024
@@ -47,7 +51,7 @@ class Slot:
 
 
 def _anonymous_file() -> int:
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # only on Linux, and not in conda-forge's Python
         return os.memfd_create("paceline")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
@@ -128,7 +132,8 @@ class _BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj()
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
+    special = special or tensor.is_conj() or tensor.is_neg()
     return tensor.is_cpu and tensor.layout is torch.strided and not special and tensor.numel() > 0
 
 
@@ -143,7 +148,15 @@ def _tensor(memory: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.
 
 
 class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    shared: list[Any] | None = None  # collects what must not be copied
+
     def reducer_override(self, value: Any) -> Any:
+        if self.shared is not None and is_shared(value):
+            self.shared.append(value)
+            return _shared, (len(self.shared) - 1,)
+        # A copy of a global generator, as within `random.random`, would not be seeded with it.
+        if isinstance(value, GENERATORS) and (name := generators.global_name(value)):
+            return generators.global_named, (name,)
         if isinstance(value, np.memmap) and value.filename and value.size:
             whole = value
             while isinstance(whole.base, np.memmap):
@@ -163,3 +176,35 @@ def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     _DataPickler(file, protocol=5).dump(value)
     return file.getvalue()
+
+
+class PickledData(NamedTuple):
+    """A pickle, and the shared tensors and multiprocessing objects that it refers to.
+
+    Those can be handed to a process only as it starts.
+    """
+
+    pickled: bytes
+    shared: list[Any]
+
+    @classmethod
+    def of(cls, value: Any) -> "PickledData":
+        file = io.BytesIO()
+        pickler = _DataPickler(file, protocol=5)
+        pickler.shared = []
+        pickler.dump(value)
+        return cls(file.getvalue(), pickler.shared)
+
+    def load(self) -> Any:
+        shared = self.shared
+
+        class Unpickler(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                found = super().find_class(module, name)
+                return shared.__getitem__ if found is _shared else found
+
+        return Unpickler(io.BytesIO(self.pickled)).load()
+
+
+def _shared(number: int) -> Any:
+    raise pickle.UnpicklingError("only PickledData.load can find a shared object")

@@ -1,0 +1,54 @@
+"""Map-style datasets, which give one sample at a time or, with `__getitems__`, one batch."""
+
+from typing import Any
+
+from torch.utils.data import BatchSampler, ConcatDataset, Subset
+
+from paceline.timeline.checks import Indices
+
+
+class Samples:
+    """Anything with `__len__` and `__getitem__`."""
+
+    on_device = False
+
+    def __init__(self, dataset: Any, subset: Indices | None) -> None:
+        self.dataset = dataset
+        self.listens = bool(_listeners(dataset))
+        self.is_plain = type(dataset) in (list, tuple, range, dict)  # reading runs no user code
+        self._subset = subset
+        # An inherited __getitems__ knows nothing of a subclass's __getitem__.
+        owner = next(c for c in type(dataset).__mro__ if _reads(c) or c is object)
+        self.reads_batches = callable(vars(owner).get("__getitems__"))
+
+    def __len__(self) -> int:
+        return len(self.dataset if self._subset is None else self._subset)
+
+    def keys(self, indices: Indices) -> list[int]:
+        """The arguments for the dataset's `__getitem__`."""
+        return (indices if self._subset is None else self._subset[indices]).tolist()  # type: ignore[no-any-return]
+
+    def stored(self, indices: Indices) -> list[Any]:
+        """The samples of a plain container."""
+        return list(map(self.dataset.__getitem__, self.keys(indices)))
+
+
+def _reads(kind: type) -> bool:
+    return "__getitem__" in vars(kind) or "__getitems__" in vars(kind)
+
+
+def tell_epoch(data: Any, epoch: int) -> None:
+    """Call `set_epoch` where it exists."""
+    for listener in _listeners(data):
+        listener.set_epoch(epoch)
+
+
+def _listeners(data: Any) -> list[Any]:
+    """What has a `set_epoch`, looking inside torch's own wrappers."""
+    if hasattr(data, "set_epoch"):
+        return [data]
+    if isinstance(data, ConcatDataset):
+        return [listener for dataset in data.datasets for listener in _listeners(dataset)]
+    if isinstance(data, Subset):
+        return _listeners(data.dataset)
+    return _listeners(data.sampler) if isinstance(data, BatchSampler) else []
