@@ -12,8 +12,8 @@ from paceline.store.control import Status
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 
 SECTIONS = {
-    "Plans": "Plan by_step Stream Shuffle InOrder Weighted TokenBudget holdout kfold RotatingFolds Tasks "
-    "Episodes pad_collate",
+    "Plans": "Plan by_step Stream Shuffle InOrder Weighted TokenBudget holdout kfold "
+    "RotatingFolds Tasks Episodes pad_collate",
     "Intervals": "every per_epoch at Interval",
     "Runs": "Run Step fit load Stretched PlanChanged NotExact",
     "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest RewindOnSpike",

@@ -67,7 +67,7 @@ def _tensor(tensor: torch.Tensor) -> Iterator[Any]:
 def sampled_digest(value: Any, depth: int = 0) -> int:
     """A quick digest of what an object holds: of a long array or list, only some entries count."""
     if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
-        entries = value[:: len(value) // _SAMPLED + 1] if value.ndim == 1 else ()
+        entries: Any = value[:: len(value) // _SAMPLED + 1] if value.ndim == 1 else ()
         return digest([len(value), getattr(value, "_version", 0), entries])
     if isinstance(value, list | tuple):
         entries = value[:: len(value) // (_SAMPLED >> 4 * (depth + 1) or 1) + 1]

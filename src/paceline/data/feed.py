@@ -56,7 +56,7 @@ class Feed(Protocol):
         """A feed in which other samples take the place of these."""
 
     def outdated(self, epoch: int) -> str | None:
-        """The setting, if any, that would now give another answer than the plan has for this epoch."""
+        """The setting, if any, that would now answer otherwise for this epoch."""
 
     def iterates(self, value: Any) -> bool:
         """Whether this very object is the stream that it reads."""

@@ -1,5 +1,6 @@
 """The shape of each epoch of indexed data, from the user's samplers and functions."""
 
+import sys
 from collections.abc import Iterable, Sized
 from copy import copy
 from itertools import islice
@@ -8,10 +9,10 @@ from typing import Any
 from paceline.data import generators
 from paceline.data.digest import sampled_digest
 from paceline.data.reader import Reader
-from paceline.data.sources.indexed import tell_epoch
+from paceline.data.sources.datasets import tell_epoch
 from paceline.timeline.checks import ENDLESS, ByEpoch
 from paceline.timeline.keys import key
-from paceline.timeline.samplers import Recorded, Sampler, Shuffle
+from paceline.timeline.samplers import OWN, Recorded, Sampler, Shuffle, inputs_of, slow_work
 from paceline.timeline.segments import Shape
 from paceline.timeline.timeline import Timeline
 
@@ -81,6 +82,8 @@ class IndexShapes:
 
     def _shape(self, number: int) -> Shape:
         population, sampler = self._reader.size(number), self._sampler(number)
+        if work := slow_work(sampler):
+            print(f"paceline: {work} for epoch {number}", file=sys.stderr, flush=True)
         draw = sampler._draw(population, key(self._reader.seed, "order", number))
         settings = self._samplers, self._batch_size, self._max_steps
         steady = (
@@ -107,7 +110,7 @@ class IndexShapes:
 
 def _input_of(sampler: Any) -> int:
     """What a torch sampler holds, or the arrays that one of paceline's has copied."""
-    return sampled_digest(sampler._given() if isinstance(sampler, Sampler) else sampler)
+    return sampled_digest(inputs_of(sampler) if isinstance(sampler, OWN) else sampler)
 
 
 def _by_epoch(sampler: Any, *, batched: bool) -> ByEpoch:

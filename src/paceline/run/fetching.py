@@ -24,7 +24,7 @@ class _AskedToEnd(Exception):
 
 
 class Fetcher:
-    """Starts afresh, and so discards what was prefetched, whenever the plan or the position moves."""
+    """It discards what was prefetched whenever the plan or the position moves."""
 
     def __init__(
         self,

@@ -53,7 +53,7 @@ def under_plan(
         remedy = "no finished step would change, so reopen=True lets the run go on with it"
         if altered is not None:
             change = difference(old, new, timeline.epochs_touched(altered + 1)) or change
-            remedy = f"step {altered} is finished and would change; restore the plan, or use a new folder"
+            remedy = f"step {altered} is finished, and would change; use a new folder for this plan"
         raise PlanChanged(f"the plan is not the one that this run has had: {change}; {remedy}")
     replanned = {key for each in changes for key in each} & {"batch_size", "sampler"}
     for key in (k for k in sorted(replanned) if _values(old, k) != _values(new, k)):

@@ -276,9 +276,9 @@ class RewindOnSpike:
             raise FloatingPointError(f"{found}, the rule's first; there is nothing to go back to")
         if sum(at > step - self.window for at in given.spikes) >= self.tries:
             raise FloatingPointError(
-                f"{found}, after {self.tries} rewinds that did not get {self.window} steps further, "
-                "so single batches are not the cause; rewind further with `paceline rewind`, and "
-                "lower the learning rate"
+                f"{found}, after {self.tries} rewinds that did not get {self.window} steps "
+                "further, so single batches are not the cause; go further back with `paceline "
+                "rewind`, and lower the learning rate"
             )
         given.ask("rewind", step=step, spike=step)
         given.ask("skip", steps=[[step, step + 1]])

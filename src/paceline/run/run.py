@@ -12,6 +12,7 @@ import torch
 
 from paceline.data.feed import Feed
 from paceline.data.plan import Plan, feed_of, plan_of
+from paceline.data.workers.main_guard import check_main_guard
 from paceline.data.workers.pool import TIMEOUT, Pool
 from paceline.run.checkpoint import state as states
 from paceline.run.checkpoint.user_state import UserState
@@ -167,6 +168,7 @@ class Run:
             raise RuntimeError("a Run can be entered only once; make a new one to go on")
         self._thread = threading.current_thread()
         current, session = self._current, self._session
+        check_main_guard()
         check_stream_is_not_in(self.state, current.feed)
         with ExitStack() as stack:
             self._ranks = Ranks()
@@ -404,7 +406,7 @@ class Run:
         """
         self._entered()
         self._current.feed.reader.reload()
-        self._pool.reload()
+        self._pool.reload(self._current.feed.reader)
         self._fetcher.discard()
 
     def _following(self, command: str) -> int:

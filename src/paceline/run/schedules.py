@@ -34,7 +34,7 @@ class _Ramp(NamedTuple):
 
 
 class Stretched:
-    """A scheduler that follows `replan`: the rest of its schedule is spread over the rest of the run.
+    """A scheduler that follows `replan`, by spreading its rest over the rest of the run.
 
     The rate does not jump, and the last update has the rate that it would have had. While the plan
     is unchanged, it does nothing. Use it and put it in the state like the scheduler itself.
@@ -90,7 +90,7 @@ class Stretched:
         return [deepcopy(group["lr"]) for group in self._groups()]
 
     def state_dict(self) -> Any:
-        """The scheduler's own. The run keeps the rest, so a checkpoint loads with or without this."""
+        """The scheduler's own. The run keeps the rest, so a bare scheduler can load it too."""
         return self.scheduler.state_dict()
 
     def load_state_dict(self, state_dict: Any) -> None:
@@ -181,8 +181,8 @@ class Schedules:
                 if counts[0] != counts[1]:
                     self._warnings.once(
                         name,
-                        f"from step {step} the plan has another length, but state[{name!r}] goes on "
-                        "with the schedule that was made for the first; wrap it as "
+                        f"from step {step} the plan has another length, but state[{name!r}] goes "
+                        "on with the schedule that was made for the first; wrap it as "
                         "paceline.Stretched(scheduler), so that it ends with the run",
                     )
 

@@ -239,7 +239,8 @@ class Session:
 
     def _carry_out(self, requests: list[Request]) -> list[Request]:
         """All but the saving. The plan changes first, for that may put off its end."""
-        current, life, done = self._current, self._life, []
+        current, life = self._current, self._life
+        done: list[Request] = []
         if rewinds := [request for request in requests if request.command == "rewind"]:
             requests, done = self._rewind(rewinds, requests)
         changes = [request for request in requests if request.command in CHANGES]
@@ -262,7 +263,7 @@ class Session:
 
     @contextmanager
     def _refusing(self, request: Request) -> Iterator[None]:
-        """A command from outside that cannot be carried out is answered so, and training goes on."""
+        """Refuse a command from outside if the block fails, and let training go on."""
         try:
             yield
         except Exception as error:
@@ -273,7 +274,7 @@ class Session:
     def _rewind(
         self, rewinds: list[Request], requests: list[Request]
     ) -> tuple[list[Request], list[Request]]:
-        """Go back as far as any of these asks. Return the requests that still hold, and the done."""
+        """Go back as far as any of these asks. Return the requests that remain, and those done."""
         current = self._current
         step = current.next_step
         request = min(

@@ -1,4 +1,4 @@
-"""The arrays that a change carries, such as a sampler's weights, as files that the journal names."""
+"""The arrays of a change, such as a sampler's weights, as files that the journal names."""
 
 import os
 import re

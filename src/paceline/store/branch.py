@@ -99,7 +99,7 @@ def _copy_until(source: Folder, target: Folder, step: int) -> Checkpoint:
         wanted = {
             each.name: each for each in reversed(named) if each.name and each.order <= start.order
         }
-        opened = {name: _opened(each, stack) for name, each in {**wanted, None: start}.items()}
+        opened = {name: _opened(each, stack) for name, each in [*wanted.items(), (None, start)]}
         # While the start is still there, so is every snapshot of its time, unless one was moving.
         if {(c.name, c.order) for c in current} != {
             (c.name, c.order) for c in checkpoints.listed(source)

@@ -209,7 +209,7 @@ class Control:
         """The answer of a run that ended without giving one. What it has journalled holds."""
         for entry in journal.read(self._folder.journal):
             if entry.get("id") == id:
-                return int(entry.get("to", entry["step"]))
+                return int(entry["to" if "to" in entry else "step"])
         raise RuntimeError(f"the run in {self.path} did not answer: it is {_gone(self.status())}")
 
 

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 from paceline.timeline.checks import Indices, integer
-from paceline.timeline.samplers import Draw, InOrder, Shuffle, TokenBudget, Weighted
+from paceline.timeline.samplers import OWN, Draw, from_data
 from paceline.timeline.segments import ByStep, Shape
 from paceline.timeline.timeline import Settings, Timeline
 
@@ -20,7 +20,6 @@ Change = dict[str, Any]
 Load = Callable[[Any], Any]  # reads the arrays that a change names by file
 
 BOUNDS = ("epochs", "steps", "samples")
-_SAMPLERS = {kind.__name__: kind for kind in (Shuffle, InOrder, Weighted, TokenBudget)}
 
 
 def by_step(values: Mapping[int, Any]) -> ByStep:
@@ -62,8 +61,8 @@ def checked(given: Mapping[str, Any]) -> Change:
             checked_sizes(size)._as_data() if is_table else integer("batch_size", size)
         )
     if (sampler := given.get("sampler")) is not None:
-        sampler = _made(sampler) if isinstance(sampler, dict) else sampler
-        if not isinstance(sampler, tuple(_SAMPLERS.values())):
+        sampler = from_data(sampler) if isinstance(sampler, dict) else sampler
+        if not isinstance(sampler, OWN):
             raise TypeError(
                 f"sampler is a {type(sampler).__name__}; the journal can hold only paceline's "
                 "own: Shuffle, Weighted, TokenBudget, or InOrder(indices) for any other order"
@@ -149,15 +148,11 @@ def check_has_effect(timeline: Timeline, change: Change) -> None:
         raise ValueError("the sampler fixes its own batches; change the sampler, not batch_size")
 
 
-def _made(data: Mapping[str, Any]) -> Any:
-    return _SAMPLERS[data["kind"]]._from_data(data)
-
-
 def _sampler(data: Mapping[str, Any], load: Load | None) -> Any:
     if load is None:
-        return _made(data)
+        return from_data(data)
     if data["length"] is None or data["kind"] == "TokenBudget":
-        return _made(load(data))
+        return from_data(load(data))
     return _Stored(data, load)
 
 
@@ -171,7 +166,7 @@ class _Stored:
         self._data, self._load = data, load
 
     def _draw(self, population: int, key: int) -> Draw:
-        draw = cache(lambda: _made(self._load(self._data))._draw(population, key))
+        draw = cache(lambda: from_data(self._load(self._data))._draw(population, key))
 
         def between(start: int, stop: int) -> Indices:
             return draw().between(start, stop)  # type: ignore[no-any-return]

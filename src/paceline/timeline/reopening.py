@@ -48,7 +48,7 @@ class _Rows:
     """A fingerprint's row for each epoch."""
 
     def __init__(self, fingerprint: Fingerprint) -> None:
-        self._rows = [*fingerprint["by_epoch"], {}]
+        self._rows: list[dict[str, Any]] = [*fingerprint["by_epoch"], {}]
         self.ends = list(accumulate(row["epochs"] for row in fingerprint["by_epoch"]))
 
     def at(self, epoch: int) -> dict[str, Any]:

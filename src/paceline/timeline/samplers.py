@@ -1,14 +1,15 @@
 """Samplers: for one epoch, how many samples, and which at these positions."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.timeline.checks import Indices, integer, naturals, vector
+from paceline.timeline.checks import Indices, flag, integer, naturals, vector
 from paceline.timeline.keys import digest, mix, uniform
 from paceline.timeline.shuffle import Permutation
 
@@ -34,6 +35,7 @@ class _Candidates:
         self.listed: range | Indices | None = None
         self.largest = -1
         self.text = ""
+        self.inputs = [_weakly(indices)]
         if indices is None:
             return
         if not (isinstance(indices, range) and indices and indices.start >= 0 < indices.step):
@@ -49,6 +51,18 @@ class _Candidates:
         else:
             self.largest = int(indices.max())
             self.text = f"indices=<{len(indices)} listed, {digest(indices)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "inputs": []}
+
+    def as_data(self, sampler: Any, length: int | None = None, **arguments: Any) -> dict[str, Any]:
+        """Its sampler as plain data and arrays. `length` is an epoch's, if not one of each."""
+        indices: Any = self.listed
+        if isinstance(indices, range):
+            indices = {"range": [int(n) for n in (indices.start, indices.stop, indices.step)]}
+        length = length or (None if self.listed is None else len(self.listed))
+        described = {"kind": type(sampler).__name__, "text": repr(sampler), "length": length}
+        return described | {"arguments": arguments | {"indices": indices}}
 
     def count(self, population: int) -> int:
         if self.listed is None:
@@ -94,6 +108,17 @@ class _Scored(_Candidates):
                 f"there are {self._population} {self._name}, but the data has {population} samples"
             )
         return super().count(population)
+
+
+def _weakly(given: Any) -> Callable[[], Any]:
+    """The user's own array or list, for as long as the user can still change it."""
+    return (
+        (lambda: given)
+        if isinstance(given, list)
+        else weakref.ref(given)
+        if hasattr(given, "ndim")
+        else type(None)
+    )
 
 
 def _freeze(sampler: object, **fields: object) -> None:
@@ -156,6 +181,9 @@ class InOrder:
             lambda start, stop: self._candidates.at(np.arange(start, stop, dtype=np.int64)),
         )
 
+    def _as_data(self) -> dict[str, Any]:
+        return self._candidates.as_data(self)
+
     def __repr__(self) -> str:
         return f"InOrder({self._candidates.text})"
 
@@ -181,6 +209,9 @@ class Shuffle:
         count = self._candidates.count(population)
         order = Permutation(count, key)
         return Draw(count, lambda start, stop: self._candidates.at(order.between(start, stop)))
+
+    def _as_data(self) -> dict[str, Any]:
+        return self._candidates.as_data(self)
 
     def __repr__(self) -> str:
         return f"Shuffle({self._candidates.text})"
@@ -212,6 +243,7 @@ class Weighted:
         replacement: bool = True,
         indices: Any = None,
     ) -> None:
+        given, replacement = weights, flag("replacement", replacement)
         weights = vector("weights", weights).astype(np.float64, copy=False)
         if not (weights.min() >= 0 and weights.max() < np.inf):
             bad = np.argmax(~np.isfinite(weights) | (weights < 0))
@@ -219,6 +251,7 @@ class Weighted:
                 f"weights[{bad}] is {weights[bad]}; it must be finite and not negative"
             )
         candidates = _Scored(indices, "weights", weights)
+        candidates.inputs.append(_weakly(given))
         scores = candidates.scores
         possible = int(np.count_nonzero(scores))
         if not possible:
@@ -262,6 +295,15 @@ class Weighted:
 
         return Draw(self._samples, between)
 
+    def _as_data(self) -> dict[str, Any]:
+        samples, totals = self._samples, self._totals
+        if totals is None:
+            weights = self._candidates.scores
+            return self._candidates.as_data(
+                self, samples, weights=weights, samples=samples, replacement=False
+            )
+        return self._candidates.as_data(self, samples, cumulative_weights=totals, samples=samples)
+
     def __repr__(self) -> str:
         return (
             f"Weighted({self._candidates.text}, samples={self._samples}, "
@@ -290,6 +332,7 @@ class TokenBudget:
 
     def __init__(self, lengths: Any, max_tokens: int, indices: Any = None) -> None:
         candidates = _Scored(indices, "lengths", naturals("lengths", lengths))
+        candidates.inputs.append(_weakly(lengths))
         max_tokens = integer("max_tokens", max_tokens)
         longest = candidates.scores.argmax(0, keepdims=True)
         if candidates.scores[longest[0]] > max_tokens:
@@ -334,6 +377,23 @@ class TokenBudget:
                 size += 1
         return [*cuts, len(order)]
 
+    def _fits(self, indices: Indices, batch_size: int) -> Any:
+        """Which of these of its samples can be in a batch of this size, as a mask."""
+        places = indices
+        if isinstance(listed := self._candidates.listed, range):
+            places = (indices - listed.start) // listed.step
+        elif listed is not None:
+            places = self._sorter[listed.searchsorted(indices, sorter=self._sorter)]
+        return self._candidates.scores[places] * batch_size <= self._max_tokens
+
+    @cached_property
+    def _sorter(self) -> Any:
+        return np.argsort(np.asarray(self._candidates.listed))
+
+    def _as_data(self) -> dict[str, Any]:
+        lengths = self._candidates.scores
+        return self._candidates.as_data(self, lengths=lengths, max_tokens=self._max_tokens)
+
     def __repr__(self) -> str:
         return f"TokenBudget({self._candidates.text}, max_tokens={self._max_tokens})"
 
@@ -369,6 +429,28 @@ class Recorded:
 
 
 Sampler = InOrder | Shuffle | Weighted | TokenBudget | Recorded
+
+
+OWN = InOrder, Shuffle, Weighted, TokenBudget
+
+
+def from_data(data: Mapping[str, Any]) -> Any:
+    """The sampler whose `_as_data` gave this."""
+    arguments = dict(data["arguments"])
+    if isinstance(indices := arguments["indices"], dict):
+        arguments["indices"] = range(*indices["range"])
+    if (totals := arguments.pop("cumulative_weights", None)) is None:
+        return {kind.__name__: kind for kind in OWN}[data["kind"]](**arguments)
+    # The sums themselves are kept, for the differences between them would round otherwise.
+    sampler = Weighted(np.diff(totals, prepend=0), **arguments)
+    _freeze(sampler, _totals=np.asarray(totals, np.float64))
+    sampler._candidates.text = data["text"].removeprefix("Weighted(").rpartition(", samples=")[0]
+    return sampler
+
+
+def inputs_of(sampler: Any) -> list[Any]:
+    """The user's arrays and lists that one of paceline's samplers has copied."""
+    return [each() for each in sampler._candidates.inputs]
 
 
 def slow_work(sampler: Sampler) -> str | None:

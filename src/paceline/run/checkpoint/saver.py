@@ -5,9 +5,10 @@ import shutil
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -25,7 +26,8 @@ from paceline.store.folder import Folder
 from paceline.timeline.changes import Change
 
 
-class _Save(NamedTuple):
+@dataclass(frozen=True)
+class _Save:
     folder: Folder
     files: dict[str, Any]
     shards: dict[str, Any]

@@ -130,12 +130,12 @@ class RankBatcher:
 
     def _failed(self, error: Exception | None) -> ReadFailed:
         kind, index = type(error).__name__, getattr(error, "paceline_index", None)
-        own = error and Failure(self.ranks.rank, kind, f"{kind}: {error}"[:500], index)
+        own = Failure(self.ranks.rank, kind, f"{kind}: {error}"[:500], index) if error else None
         return ReadFailed(list(filter(None, self.ranks.gather(own))), error)
 
     def _compared(self, specs: Iterator[BatchSpec]) -> Iterator[BatchSpec]:
-        """Refuse a stream that gives each rank other samples: each would keep a part of its part."""
-        if self.ranks.size > 1 and self.reader.reads_stream:
+        """Refuse a stream that differs by rank: each would keep only a part of its own part."""
+        if self.ranks.size > 1 and self.reader.parts["dataset"] is None:
             first = None
             try:
                 first = next(specs, None)
@@ -143,10 +143,10 @@ class RankBatcher:
                 digests = self.ranks.gather(first and digest(first.items))
             if first is not None and len(set(digests)) > 1:
                 raise ValueError(
-                    f"at step {first.step} the ranks get different samples from the stream, so most "
-                    "would be lost; paceline splits each batch by rank itself, so every rank must "
-                    "read the same: remove split_dataset_by_node or split_by_node (for WebDataset, "
-                    "pass nodesplitter=None), and shuffle with Stream(shuffle=) or a fixed seed"
+                    f"at step {first.step} the ranks get different samples from the stream, so "
+                    "many would be lost; paceline splits each batch by rank itself, so every rank "
+                    "must read the same: remove split_dataset_by_node or split_by_node (WebDataset "
+                    "takes nodesplitter=None), and shuffle with Stream(shuffle=) or a fixed seed"
                 )
             yield from filter(None, [first])
         yield from specs

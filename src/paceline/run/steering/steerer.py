@@ -137,7 +137,9 @@ def merged(by_rank: list[list[Request]]) -> list[Request]:
     """Every rank's requests, each once. Ranks that change the plan must agree on how."""
     if len(by_rank) == 1:
         return by_rank[0]
-    requests, seen, changes = [], set[str](), {}
+    requests: list[Request] = []
+    seen: set[str] = set()
+    changes: dict[tuple[str, ...], int] = {}  # the first rank that asked for these
     for rank, theirs in enumerate(by_rank):
         texts = [json.dumps(r, default=lambda array: array.tolist()) for r in theirs]
         pairs = list(zip(theirs, texts, strict=True))
