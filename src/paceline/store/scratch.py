@@ -33,3 +33,8 @@ class Instructions:
     def record(self, rank: int) -> Path:
         """A line of JSON for the start, one for each step, and one for the end."""
         return Path(self.records, f"rank-{rank}.jsonl")
+
+
+def moved(path: Path) -> Path:
+    """The scratch folder that stands in for this run folder, or else the path itself."""
+    return MOVED.get(path.resolve(), path) if MOVED else path

@@ -57,7 +57,8 @@ def of_repeat(first: Difference, again: Record) -> Cause:
         "The loop uses something unseeded that is not in the state, such as a generator of its "
         "own, a second model or the clock.",
         "Draw from torch.rand, np.random or random themselves, which are seeded for every step, "
-        "and seed whatever is made before the loop.",
+        "and seed whatever is made before the loop. If the value only records a time, give it a "
+        "name that says so, such as step_time.",
     )
     if not again.end["gpu"]:
         return unseeded

@@ -16,6 +16,7 @@ _MEASURED = re.compile(
     r"|latency|eta|dt|ms|s|secs?|seconds?|minutes?|hours?|started|speed|throughput|[fistq]ps|mfu"
     r"|t?flops|mem|memory|rss|pid"
 )
+_SMALL = re.compile(r"-?\d\d?(\.\d+)?(e-\d+)?")  # unlike the reading of a clock
 _COMPUTED = re.compile(r"loss(es)?|acc|accuracy|error|perplexity|reward|score")
 
 
@@ -108,16 +109,27 @@ class Measurements:
             return False
         if each.name.startswith(tuple(self._unbroken.start["trained"])):
             return False
-        words = [word.lower() for word in _WORD.findall(each.name)]
+        words = _words(each.name)
         named = any(map(_MEASURED.fullmatch, words))
-        is_array = any((value or "").startswith("#") for value in (each.expected, each.found))
-        is_result = not named and (is_array or _COMPUTED.fullmatch("".join(words[-1:])))
-        # A result must be the same, though a clock may decide when it is logged.
-        if is_result and (each.kind != "logged" or None not in (each.expected, each.found)):
-            return False
-        is_new = each.kind == "logged" and each.name not in self._logged
-        varies = is_new or _family(each.name) in self._varying
-        return bool(varies + named + self._unbroken.end["clock"] >= 2)
+        clock: bool = self._unbroken.end["clock"]
+        varies = _family(each.name) in self._varying
+        if each.kind == "logged" and None in (each.expected, each.found):
+            # A clock may decide when any value is logged.
+            return (varies or each.name not in self._logged) + named + clock >= 2
+        if any((value or "").startswith("#") for value in (each.expected, each.found)):
+            return named and varies  # a tensor or an array is seldom a time
+        if named:
+            return varies or clock
+        # With no name to go by, only weights that stay the same can vouch for it.
+        is_result = _COMPUTED.fullmatch("".join(words[-1:])) or not self._unbroken.start["trained"]
+        is_drawn = each.kind == "start" and _SMALL.fullmatch(each.expected or "")
+        return varies and clock and not (is_result or is_drawn)
+
+
+def _words(name: str) -> list[str]:
+    """Those of a logged name, or of the last key in a place that is text."""
+    *_, last = name, *re.findall(r"\['(.*?)'\]", name)
+    return [word.lower() for word in _WORD.findall(last)]
 
 
 def _family(name: str) -> str:

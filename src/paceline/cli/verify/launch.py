@@ -1,6 +1,7 @@
 """Starting the user's command once, and seeing that it ends."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -16,6 +17,11 @@ _GRACE = 5  # seconds in which a launcher such as torchrun can end its ranks
 def launch(command: Sequence[str], timeout: float, given: Instructions, output: Path) -> int | None:
     """The command's exit status, or None if it went `timeout` seconds without recording a step."""
     environment = os.environ | given.environment() | {"PYTHONUNBUFFERED": "1"}
+    if shutil.which(command[0]) is None:
+        raise ValueError(
+            f"{command[0]} is not a program; give the whole command, as in "
+            "paceline verify -- python train.py"
+        )
     with output.open("wb") as file:
         # With no input and no terminal, a prompt fails at once, where it would wait unseen.
         process = subprocess.Popen(

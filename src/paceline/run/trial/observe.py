@@ -28,7 +28,9 @@ _LIBRARIES = (
     str(Path(__file__).parents[2]),
 )
 _MEASURES = re.compile(
-    rb"^\s*(import|from) [\w, ]*\b(time|timeit|datetime|psutil|resource)\b|\.elapsed_time\(", re.M
+    rb"^\s*(import|from) [\w, ]*\b(time|timeit|datetime|psutil|resource)\b"
+    rb"|\.elapsed_time\(|memory_(allocated|reserved)\(",
+    re.M,
 )
 
 

@@ -101,6 +101,7 @@ class Trial:
             self._write(error=f"{type(error).__name__}: {error}")
             return
         status = error.args[0] if isinstance(error, CutShort) else "left"
+        timers = run._current.clock.saved()["timers"]
         self._write(
             status=status,
             next_step=run.next_step,
@@ -108,7 +109,7 @@ class Trial:
             rows=run.history() if self._rank == 0 else [],
             rereads=self._instructions.reread and _rereads_differ(run),
             clock=observe.script_reads_clock(),
-            timers=list(run._current.clock.saved()["timers"]),
+            timers=[text for text, timer in timers.items() if timer["last"] >= 0],
             gpu=torch.cuda.is_initialized(),  # type: ignore[no-untyped-call]
         )
         _exit()
