@@ -87,7 +87,7 @@ def variables(loop: FrameType, state: Mapping[str, Any]) -> dict[str, str]:
                 found[name] = repr(value)
             elif isinstance(value, torch.Tensor | np.ndarray):
                 found[name] = f"#{digest(value.reshape(-1)[:_MOST_PARTS])}"
-            elif len(value) <= _MOST_PARTS and not isinstance(value, str):
+            elif isinstance(value, dict | list | tuple | set | deque) and len(value) <= _MOST_PARTS:
                 found[name] = f"#{digest(list(value) if isinstance(value, deque) else value)}"
     return found
 
@@ -115,12 +115,11 @@ def carried_gradients(state: Mapping[str, Any]) -> Iterator[list[bool]]:
         yield found
 
 
-def place_in_script(frame: FrameType) -> str | None:
-    """The line of the user's own code that has led to this frame, as in `train.py:12`."""
-    at: FrameType | None = frame
-    while at is not None and not _is_users(at.f_code.co_filename):
-        at = at.f_back
-    return at and f"{Path(at.f_code.co_filename).name}:{at.f_lineno}"
+def script_frame(frame: FrameType | None) -> FrameType | None:
+    """The frame of the user's own code that has led to this one, as through `fit` or `tqdm`."""
+    while frame is not None and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
 
 
 def script_reads_clock() -> bool:

@@ -71,7 +71,7 @@ class Trial:
 
     def watch(self, run: "Run", steps: Iterator[Step]) -> Iterator[Step]:
         """The steps, with a record of each. When the run is over, this does not return."""
-        loop, stop = sys._getframe(1), self._instructions.stop
+        loop, stop = observe.script_frame(sys._getframe(1)), self._instructions.stop
         if self._run is None:
             self._start(run, loop)
         if run is not self._run:
@@ -82,7 +82,7 @@ class Trial:
                 self._cut(run)
             _steady(step._context.clock)
             seen = {"step": step.index, "epoch": step.epoch, **observe.batch(step)}
-            if step.index in (self._first_step, *self._instructions.resumes):
+            if loop and step.index in (self._first_step, *self._instructions.resumes):
                 seen["variables"] = observe.variables(loop, run.state)
             with observe.carried_gradients(run.state) as carried:
                 yield step
@@ -114,7 +114,7 @@ class Trial:
         )
         _exit()
 
-    def _start(self, run: "Run", loop: FrameType) -> None:
+    def _start(self, run: "Run", loop: FrameType | None) -> None:
         self._run, self._first_step = run, run.next_step
         if dist.is_available() and dist.is_initialized():
             self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
@@ -126,7 +126,7 @@ class Trial:
         self._write(
             **self._given[run.path],
             ranks=self._ranks,
-            place=observe.place_in_script(loop),
+            place=loop and f"{Path(loop.f_code.co_filename).name}:{loop.f_lineno}",
             first_step=run.next_step,
             first_epoch=first_epoch,
             trained=observe.trained(run.state),
@@ -162,12 +162,12 @@ def _rereads_differ(run: "Run") -> bool:
 def _exit() -> NoReturn:
     """End the process, without running any more of the script."""
     if dist.is_available() and dist.is_initialized():
-        rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
+        store: Any = dist.distributed_c10d._get_default_store()
         dist.barrier()  # a launcher may kill the other ranks as soon as one has gone
-        while isinstance(store, dist.PrefixStore):
+        while hasattr(store, "underlying_store"):
             store = store.underlying_store
-        if rank == 0 and isinstance(store, dist.FileStore):
-            # Its destructor would do this, and the next start cannot meet in a used file.
+        if dist.get_rank() == 0 and hasattr(store, "path"):
+            # A FileStore's destructor would do this, and the next start cannot meet in a used file.
             Path(store.path).unlink(missing_ok=True)
     sys.stdout.flush()
     sys.stderr.flush()
