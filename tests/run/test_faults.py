@@ -13,7 +13,7 @@ import pytest
 import torch
 from support import is_gone, output_of, same, until, with_tmpfs
 from support.processes import started
-from support.training import files_in, make_plan, make_state, on_step, train
+from support.training import reseal, files_in, make_plan, make_state, on_step, train
 
 import paceline
 from paceline import Control, Plan, Run
@@ -156,10 +156,8 @@ def test_opening_a_folder_runs_no_code_from_it(tmp_path):
 
     train(tmp_path / "run", steps=1)
     path = tmp_path / "run/checkpoints/step-000001"
-    index = checkpoints.verify(path)
-    checkpoints.staging_for(path).mkdir()
-    torch.save({"model": Trap()}, checkpoints.staging_for(path) / "state.pt")
-    checkpoints.publish(path, index)
+    torch.save({"model": Trap()}, path / "state.pt")
+    reseal(path)
     with pytest.raises(Exception, match="Weights only"):
         train(tmp_path / "run")
     assert not (tmp_path / "ran").exists()

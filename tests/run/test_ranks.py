@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from support import same, until
 from support.processes import on_ranks, started_ranks
-from support.training import X, Y, crash, make_plan, make_state, on_step, train
+from support.training import reseal, X, Y, crash, make_plan, make_state, on_step, train
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -192,9 +192,8 @@ def test_sharded_state_loads_on_any_number_of_ranks_and_runs_no_code(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    index = checkpoints.verify(newest)
     (newest / ".metadata").write_bytes(pickle.dumps(Trap()))
-    checkpoints.duplicate(newest, newest, index)
+    reseal(newest)
     with pytest.raises(ValueError, match="mkdir; it is refused"):
         paceline.load(path, {"model": model}, at=6)
     assert not (tmp_path / "ran").exists()

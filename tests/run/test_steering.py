@@ -219,18 +219,20 @@ def test_malformed_commands_are_refused_and_training_goes_on(tmp_path):
     assert (control.status().status, paceline.load(tmp_path, {})) == ("stopped", at)
 
 
-def test_a_sender_does_not_wait_for_an_answer_that_cannot_be_written(tmp_path):
+def test_a_sender_gets_a_true_answer_from_a_run_whose_disk_is_full(tmp_path):
     def loop():
         with Run(tmp_path, Plan(range(10**9), batch_size=1), {}, progress=False) as run:
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # no file can grow any more
             (tmp_path / "full").touch()
             for _ in run:
+                run.knob("knob", 0)
                 time.sleep(0.002)
 
     with started(loop):
         until((tmp_path / "full").exists)
-        with pytest.raises(RuntimeError, match="took resume, but could not write its answer"):
-            Control(tmp_path).resume()
+        with pytest.raises(ValueError, match="set was refused"):  # it cannot be journalled
+            Control(tmp_path).set(knob=1)
+        assert Control(tmp_path).pause() == Control(tmp_path).resume() > 0
 
 
 def test_a_command_that_timed_out_or_was_left_over_stops_nothing(tmp_path):

@@ -10,6 +10,8 @@ from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import OneCycleLR
 
 from paceline import Plan, Run
+from paceline.store import checkpoints
+from paceline.store.checkpoint_writer import seal, staging_for
 
 _GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(30, 6, generator=_GENERATOR)
@@ -88,3 +90,11 @@ def crash(run):
 
 def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def reseal(path):
+    """Give a checkpoint whose files were edited the checksums of what they now hold."""
+    index = checkpoints.read_index(path)
+    path.rename(staging_for(path))
+    seal(path, index)
+    staging_for(path).rename(path)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from paceline.cli import steering, training, verify
+from paceline.cli import changing, steering, training, verify
 from paceline.config.errors import ConfigError, is_refusal
 from paceline.store.text import printable
 from paceline.store.version import __version__
@@ -18,7 +18,7 @@ class _InOrder(click.Group):
 
 @click.group(
     cls=_InOrder,
-    commands=[*training.COMMANDS, verify.verify, *steering.COMMANDS],
+    commands=[*training.COMMANDS, verify.verify, *steering.COMMANDS, *changing.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="paceline %(version)s")

@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from paceline.store.control import LIVE, Status
+from paceline.store.control import LIVE, Control, Status
 from paceline.store.folder import Folder
 from paceline.store.text import printable
 
@@ -39,6 +39,8 @@ def as_text(status: Status) -> str:
         "time": spent,
         "process": process,
         "checkpoint": "" if status.checkpoint is None else f"at step {status.checkpoint}",
+        "plan": _plan(status.plan),
+        "mirror": pairs(status.mirror or {}),
         "metrics": pairs(status.metrics),
         "rates": pairs(status.rates),
         "set": pairs(status.settings),
@@ -65,7 +67,32 @@ def branched(folder: Path, start: int) -> str:
     config = Folder(folder).config
     command = shlex.join(["paceline", "train", str(config)])
     how = f"train it with: {command}" if config.exists() else "point your script at it"
-    return printable(f"{folder} will start at step {start}; {how}")
+    lines = [f"{folder} will start at step {start}; {how}"]
+    if reopened := Control(folder).journal()[-1].get("reopened_at"):
+        lines.append(
+            f"It has the plan that held at that step. Its parent was reopened with another at step "
+            f"{' and '.join(map(str, reopened))}; to follow it, do the same there, with reopen=True"
+        )
+    return "\n".join(map(printable, lines))
+
+
+def command(purpose: str, *words: object) -> str:
+    """A hint, with a command that can be pasted into a shell."""
+    return printable(f"{purpose}: {shlex.join(['paceline', *map(str, words)])}")
+
+
+def _plan(plan: Mapping[str, Any]) -> str:
+    """The plan in force, with what has been changed and skipped."""
+    phrases = {
+        "batch_size": "batch size {}",
+        "epochs": "epochs: {}",
+        "sampler": "{}",
+        "changed_at": "last changed at step {}",
+        "skipped_steps": "skipped steps: {}",
+        "skipped_samples": "skipped samples: {}",
+    }
+    known = {key: value for key, value in plan.items() if value or (key, value) == ("changed_at", 0)}
+    return ", ".join(phrase.format(known[key]) for key, phrase in phrases.items() if key in known)
 
 
 def _clock(seconds: float) -> str:

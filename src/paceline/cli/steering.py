@@ -11,26 +11,17 @@ from typing import Any
 import click
 
 from paceline.cli import report
+from paceline.cli.options import PATH, key_values, run_argument, timeout_option
 from paceline.store import branch
 from paceline.store.control import Control
 from paceline.store.extras import missing_extra
 from paceline.store.text import printable
 
-_PATH = click.Path(path_type=Path)
-_run = click.argument("run", type=_PATH)
-_new = click.argument("new", type=_PATH)
-_timeout = click.option(
-    "--timeout",
-    type=click.FloatRange(min=0),
-    default=60.0,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long to wait for the current step to end.",
-)
+_new = click.argument("new", type=PATH)
 
 
 @click.command
-@_run
+@run_argument
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def status(run: Path, as_json: bool) -> None:
     """Show a run's status, step and latest metrics."""
@@ -39,33 +30,33 @@ def status(run: Path, as_json: bool) -> None:
 
 
 @click.command
-@_run
-@_timeout
+@run_argument
+@timeout_option
 def pause(run: Path, timeout: float) -> None:
     """Pause a live run after its current step."""
     print(f"paused at step {Control(run, timeout).pause()}")
 
 
 @click.command
-@_run
-@_timeout
+@run_argument
+@timeout_option
 def resume(run: Path, timeout: float) -> None:
     """Continue a paused run."""
     print(f"resumed at step {Control(run, timeout).resume()}")
 
 
 @click.command
-@_run
-@_timeout
+@run_argument
+@timeout_option
 def stop(run: Path, timeout: float) -> None:
     """Save a checkpoint and stop a live run. Start it again to resume."""
     print(f"stopped at step {Control(run, timeout).stop()}")
 
 
 @click.command
-@_run
+@run_argument
 @click.argument("name", required=False)
-@_timeout
+@timeout_option
 def snapshot(run: Path, name: str | None, timeout: float) -> None:
     """Save a checkpoint of a live run that is never deleted automatically.
 
@@ -75,9 +66,9 @@ def snapshot(run: Path, name: str | None, timeout: float) -> None:
 
 
 @click.command("set")
-@_run
+@run_argument
 @click.argument("settings", nargs=-1, required=True, metavar="KEY=VALUE...")
-@_timeout
+@timeout_option
 def set_(run: Path, settings: Sequence[str], timeout: float) -> None:
     """Change lr, lr_scale, weight_decay or a knob of a live run.
 
@@ -85,31 +76,12 @@ def set_(run: Path, settings: Sequence[str], timeout: float) -> None:
     """
     control = Control(run, timeout)
     knobs = control.status().knobs
-    values = {}
-    for setting in settings:
-        key, equals, text = (part.strip() for part in setting.partition("="))
-        if not (key and equals):
-            raise click.UsageError(f"{setting!r} is not KEY=VALUE; write it like lr=1e-3")
-        if key in values:
-            raise click.UsageError(f"{key!r} is given twice")
-        values[key] = _value(text, is_text=isinstance(knobs.get(key), str))
+    values = key_values(settings, texts=[key for key in knobs if isinstance(knobs[key], str)])
     print(f"set {report.pairs(values)} at step {control.set(**values)}")
 
 
-def _value(text: str, *, is_text: bool) -> Any:
-    """Parse a value from the command line. The run validates it."""
-    if text.lower() in ("none", "null"):
-        return None
-    if is_text:
-        return text
-    for number in (int, float):
-        with suppress(ValueError):
-            return number(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
-
-
 @click.command
-@_run
+@run_argument
 @_new
 @click.option(
     "--step",
@@ -123,7 +95,7 @@ def fork(run: Path, new: Path, step: int) -> None:
 
 
 @click.command
-@_run
+@run_argument
 @_new
 def replay(run: Path, new: Path) -> None:
     """Create a run that repeats another from step 0, with its settings."""
@@ -132,8 +104,8 @@ def replay(run: Path, new: Path) -> None:
 
 
 @click.command
-@_run
-@click.option("-o", "--output", type=_PATH, help="A file. By default, standard output.")
+@run_argument
+@click.option("-o", "--output", type=PATH, help="A file. By default, standard output.")
 def export(run: Path, output: Path | None) -> None:
     """Write the metrics of any run, live or dead, as CSV."""
     control = Control(run)
@@ -154,7 +126,7 @@ def export(run: Path, output: Path | None) -> None:
 
 
 @click.command
-@click.argument("folder", type=_PATH)
+@click.argument("folder", type=PATH)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), help="0 takes any free port.")
 def ui(folder: Path, host: str, port: int | None) -> None:

@@ -74,6 +74,13 @@ def _rule(given: Any, where: Where) -> Any:
     return rule
 
 
+def _by_step(given: Any) -> Any:
+    """`{0: 64, 2000: 256}` is short for a call of `by_step`."""
+    if isinstance(given, dict) and given and all(str(step).isdecimal() for step in given):
+        return {"_target_": "paceline.by_step", "values": {int(k): v for k, v in given.items()}}
+    return given
+
+
 def _named_validations(given: Any) -> Any:
     """Expand the short forms: an interval for a validation, and one validation with no name."""
     if not isinstance(given, dict) or given.keys() & {key.name for key in fields(Validation)}:
@@ -98,9 +105,10 @@ class Data(Section):
 class PlanKeys(Section):
     """Each key is passed to `Plan` as the argument of the same name."""
 
-    batch_size: ByEpoch | None = None
+    batch_size: Annotated[ByEpoch, BeforeValidator(_by_step)] | None = None
     epochs: Count | None = None
     steps: Count | None = None
+    samples: Count | None = None
     seed: Integer = 0
     sampler: Samplers | None = None
     drop_last: Flag = False
@@ -134,6 +142,8 @@ class RunKeys(Section):
     reopen: Flag = False
     sinks: ListOf[Target] | None = None
     progress: Flag | None = None
+    skip_errors: NonNegative = 0
+    mirror: Text | None = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.store.files import write_json
+from paceline.store.scratch import moved
 
 FORMAT = 2  # the newest. A folder stays in format 1 until it uses something that needs 2
 
@@ -67,7 +68,7 @@ class Folder:
                 f"{os.fspath(path)!r} is a URL, but a run's folder must be on a file system; "
                 "give a local path, and Run(..., mirror=URL) to keep a copy there"
             )
-        return Folder(Path(path).expanduser().absolute())
+        return Folder(moved(Path(path).expanduser().absolute()))
 
     @property
     def path(self) -> Path:

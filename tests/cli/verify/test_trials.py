@@ -115,3 +115,14 @@ def test_a_config_passes_and_its_folder_is_not_made(verified):
     before = "from paceline.cli.main import main; main('train job.yaml run.device=cpu'.split())"
     assert_exact(verified(before, steps=3), "steps 0 to 2")
     assert not os.path.exists("runs")
+
+
+def test_the_scripts_own_path_leads_to_the_scratch_folder(verified):
+    body = """
+        update(train(step))
+        if step.index == 0:
+            run.snapshot("best")
+        else:
+            run.log(best=load(path, state, at="best"), saved=len(Control(path).journal()) > 0)
+    """
+    assert_exact(verified(body=body, steps=3))

@@ -80,7 +80,7 @@ def make(config: Config, mistakes: Mistakes, ranks: int = 1) -> Plans:
 def _training(config: Config, data: Any, sides: SplitIndices) -> Plan:
     keys = dict(vars(config.plan))
     keys["sampler"], epochs = sampling.sampler(config.plan.sampler, data, sides, Shuffle)
-    keys["epochs"] = keys["epochs"] or (None if keys["steps"] else epochs)
+    keys["epochs"] = keys["epochs"] or (None if keys["steps"] or keys["samples"] else epochs)
     return Plan(data, **build(keys))
 
 
