@@ -1,6 +1,7 @@
 """Continual learning on split Fashion-MNIST: five tasks of two classes, one after another."""
 
 import argparse
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,8 @@ import readers
 import torch
 from fashion_mlp import mlp
 from matplotlib.figure import Figure
-from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, kl_div, pad
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from paceline import InOrder, Plan, Run, Shuffle, Tasks, Weighted, holdout
@@ -17,6 +18,7 @@ from paceline import InOrder, Plan, Run, Shuffle, Tasks, Weighted, holdout
 CLASSES_PER_TASK = 2
 SHARES = [1.0, 0.5, 0.75, 0.25, 0.6]  # how much of its training data each task gets
 BATCH_SIZES = [128, 64, 128, 32, 64]  # by task
+TEMPERATURE = 2.0  # of distillation
 
 
 def unequal_tasks(labels: Tensor, indices: np.ndarray) -> np.ndarray:
@@ -37,6 +39,24 @@ def sampler_for(task: int, tasks: Tasks, labels: Tensor, replay: int) -> Shuffle
     # Each class is drawn equally often, or new samples would far outnumber the replayed ones.
     weights = 1 / labels[indices].bincount()[labels[indices]]
     return Weighted(weights, indices=indices)
+
+
+def resize_head(model: nn.Sequential, optimizer: torch.optim.Optimizer, classes: int) -> None:
+    """Give the last layer so many outputs. Those that it has already keep their weights."""
+    old = model[-1]
+    model[-1] = new = nn.Linear(old.in_features, classes)
+    shared = min(classes, old.out_features)
+    with torch.no_grad():
+        new.weight[:shared], new.bias[:shared] = old.weight[:shared], old.bias[:shared]
+    for parameter in old.parameters():
+        optimizer.state.pop(parameter, None)
+    optimizer.param_groups[0]["params"] = list(model.parameters())
+
+
+def distillation(model: nn.Module, teacher: nn.Module, images: Tensor, classes: int) -> Tensor:
+    """How far the model's answers among the first `classes` have moved from the teacher's."""
+    ours, theirs = (net(images / 255)[:, :classes] / TEMPERATURE for net in (model, teacher))
+    return kl_div(ours.log_softmax(1), theirs.softmax(1), reduction="batchmean") * TEMPERATURE**2
 
 
 def summary(accuracies: list[float], task: int) -> dict[str, float]:
@@ -73,13 +93,16 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--incremental", choices=["class", "task"], default="class")
     parser.add_argument("--replay", type=int, default=0, help="samples to remember of each class")
     parser.add_argument("--reset-optimizer", action="store_true", help="at the start of each task")
+    parser.add_argument("--grow-head", action="store_true", help="add outputs with each task")
+    parser.add_argument("--distill", action="store_true", help="from the model before this task")
     parser.add_argument("--score-on", choices=["test", "validation"], default="test")
     args = parser.parse_args(argv)
     if args.replay < 0:
         parser.error(f"--replay is {args.replay}; it must be at least 0")
     # The plan cannot see every option, so each combination gets a folder of its own.
-    reset = "-reset" if args.reset_optimizer else ""
-    folder = args.dir or Path(f"runs/{args.incremental}-replay{args.replay}{reset}-{args.score_on}")
+    chosen = {"-reset": args.reset_optimizer, "-grow": args.grow_head, "-distill": args.distill}
+    flags = "".join(name for name, is_chosen in chosen.items() if is_chosen)
+    folder = args.dir or Path(f"runs/{args.incremental}-replay{args.replay}{flags}-{args.score_on}")
 
     images, labels = readers.fashion_mnist(args.data, "train")
     train, held_out = holdout(len(labels), 0.05)
@@ -106,10 +129,25 @@ def main(argv: list[str] | None = None) -> None:
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
     scheduler = CosineAnnealingLR(optimizer, plan.total_steps, eta_min=1e-4)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    def begin(task: int) -> None:
+        if args.distill and task:
+            state["teacher"] = deepcopy(model).eval().requires_grad_(False)
+        if args.grow_head:
+            resize_head(model, optimizer, (task + 1) * CLASSES_PER_TASK)
+
+    def rebuild(steps: int) -> None:
+        """Give the state the shapes that it has after so many steps. The run loads the values."""
+        if steps:
+            for task in range(tasks.task_of(plan.locate(steps - 1)[0]) + 1):
+                begin(task)
 
     def score(batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         images, labels = batch
         logits = model(images / 255)
+        to_come = len(tasks) * CLASSES_PER_TASK - logits.shape[1]  # classes with no output yet
+        logits = pad(logits, (0, to_come), value=-torch.inf)
         if args.incremental == "task":
             # The model is told each sample's task, and answers with that task's head: its outputs.
             heads = logits.unflatten(1, (len(tasks), CLASSES_PER_TASK))
@@ -118,13 +156,16 @@ def main(argv: list[str] | None = None) -> None:
         correct = logits.argmax(1) == labels
         return {"loss": cross_entropy(logits, labels), "accuracy": correct.float().mean()}
 
-    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-    with Run(folder, plan, state, checkpoint="epoch") as run:
+    with Run(folder, plan, state, checkpoint="epoch", rebuild=rebuild) as run:
         for step in run:
             task, epoch_in_task = divmod(step.epoch, args.epochs_per_task)
-            if args.reset_optimizer and step.starts_epoch and epoch_in_task == 0:
-                optimizer.state.clear()  # resets Adam, and leaves the scheduler attached
+            if step.starts_epoch and epoch_in_task == 0:
+                begin(task)
+                if args.reset_optimizer:
+                    optimizer.state.clear()  # resets Adam, and leaves the scheduler attached
             loss = score(step.batch)["loss"]
+            if teacher := state.get("teacher"):
+                loss = loss + distillation(model, teacher, step.batch[0], task * CLASSES_PER_TASK)
             run.log(loss=loss, task=task, **run.rates())
             optimizer.zero_grad()
             loss.backward()

@@ -15,7 +15,7 @@ SECTIONS = {
     "Plans": "Plan Stream Shuffle InOrder Weighted TokenBudget holdout kfold RotatingFolds Tasks "
     "Episodes pad_collate",
     "Intervals": "every per_epoch at Interval",
-    "Runs": "Run Step fit load PlanChanged NotExact",
+    "Runs": "Run Step fit load Trainable PlanChanged NotExact",
     "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest",
     "Steering": "Control Status",
     "Integrations": "PlanDataModule TensorBoardSink",

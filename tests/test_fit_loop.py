@@ -1,11 +1,14 @@
 from functools import partial
 
 import pytest
+import schedulefree
 import torch
 from support import same
-from torch.optim import SGD, lr_scheduler
+from support.processes import on_ranks
+from torch.nn.functional import mse_loss
+from torch.optim import LBFGS, SGD, lr_scheduler
 
-from paceline import EarlyStopping, InOrder, Plan, Run, fit
+from paceline import EarlyStopping, InOrder, KeepBest, Plan, Run, fit, load
 
 
 def fitted(plan, scheduler=None, path=None, state=None, loss=None, **options):
@@ -105,6 +108,80 @@ def test_overflows_are_logged_the_schedule_ends_on_time_and_the_scaler_is_saved(
     assert same(train(tmp_path), expected)
 
 
+def test_batches_that_collate_has_emptied_are_skipped(recwarn):
+    def readable(samples):
+        return torch.tensor(left) if (left := [s for s in samples if s > 0]) else None
+
+    def train(weigh):
+        plan = Plan([0.0, 0.0, 0.0, 3.0], batch_size=2, sampler=InOrder(), collate=readable)
+        weight = torch.zeros((), requires_grad=True)
+        optimizer = SGD([weight], lr=1)
+        state = {"optimizer": optimizer, "scheduler": lr_scheduler.ExponentialLR(optimizer, 0.5)}
+        with Run(None, plan, state, weigh=weigh) as run:
+            fit(run, lambda x: (weight * x).mean(), validation=plan, weigh=weigh)
+        return [(row.get("loss"), row.get("val_loss")) for row in run.history()]
+
+    assert train(lambda batch: 0 if batch is None else len(batch)) == [(None, None), (0, -4.5)]
+    assert not recwarn.list
+    with pytest.raises(ValueError, match=r"collate gave None; .* weigh="):
+        train(None)
+
+
+def line(path, optimizer, stop=None, wrap=lambda model: model, microbatch_size=None, **options):
+    """Fit y = 3x + 1. Return the weights, and the rows."""
+    x = torch.linspace(-1, 2, 15).double().unsqueeze(1)
+    torch.manual_seed(0)
+    model = wrap(torch.nn.Linear(1, 1).double())
+    plan = Plan((x, 3 * x + 1), batch_size=5, epochs=3)
+    state = {"model": model, "optimizer": optimizer(model.parameters())}
+    with Run(path, plan, state, reopen=True, microbatch_size=microbatch_size) as run:
+        fit(
+            run,
+            lambda batch: mse_loss(model(batch[0]), batch[1]),
+            validation=Plan((x, 3 * x + 1), batch_size=15),
+            callback=lambda run, step, stats: step.index == stop and run.stop(),
+            **options,
+        )
+    return [parameter.item() for parameter in model.parameters()], run.history()
+
+
+def test_lbfgs_gets_a_closure_over_all_microbatches_and_ranks(tmp_path):
+    lbfgs = partial(LBFGS, max_iter=2, line_search_fn="strong_wolfe")
+    weights, rows = expected = line(None, lbfgs)
+    assert weights == pytest.approx([3, 1], abs=0.01)
+    line(tmp_path, lbfgs, stop=0)
+    assert line(tmp_path, lbfgs) == expected
+    options = dict(wrap=torch.nn.parallel.DistributedDataParallel, microbatch_size=2)
+    for _, theirs in on_ranks(2, lambda rank: line(None, lbfgs, **options)):
+        assert theirs[:2] == [pytest.approx(row) for row in rows[:2]]
+
+
+SCHEDULE_FREE = {
+    "AdamW": partial(schedulefree.AdamWScheduleFree, lr=0.5),
+    "closure": partial(schedulefree.SGDScheduleFreeClosure, lr=0.1),
+    "wrapper": lambda parameters: schedulefree.ScheduleFreeWrapper(SGD(parameters, lr=0.1)),
+}
+
+
+@pytest.mark.parametrize("optimizer", SCHEDULE_FREE.values(), ids=SCHEDULE_FREE)
+def test_schedule_free_weights_resume_and_the_best_are_those_validated(tmp_path, optimizer):
+    rules = [KeepBest("val_loss")]
+    line(tmp_path, optimizer, stop=3, rules=rules)
+    weights, rows = line(tmp_path, optimizer, rules=rules)
+    assert (weights, rows) == line(None, optimizer)
+    assert weights == line(None, optimizer, validate="step")[0]
+    model, x = torch.nn.Linear(1, 1).double(), torch.linspace(-1, 2, 15).double().unsqueeze(1)
+    best = rows[load(tmp_path, {"model": model}, at="best") - 1]["val_loss"]
+    assert mse_loss(model(x), 3 * x + 1).item() == pytest.approx(best)
+
+
+def test_a_schedule_free_optimizer_leaves_the_average_of_its_iterates():
+    weight = torch.zeros((), requires_grad=True)
+    with Run(None, ones(), {"optimizer": schedulefree.SGDScheduleFree([weight], lr=1)}) as run:
+        fit(run, lambda x: (weight * x).mean(), validation=ones())
+    assert run.history()[-1]["val_loss"] == pytest.approx(-(1 + 2 + 3 + 4) / 4)
+
+
 def test_bf16_and_compile_reach_the_loss():
     def loss(model, x):
         out = model(x[:, None])
@@ -125,8 +202,22 @@ def test_bf16_and_compile_reach_the_loss():
         ({"precision": "fp16"}, "GradScaler"),
         ({"precision": "fp8"}, "bf16"),
         ({"clip_norm": 0}, "above 0"),
+        ({"clip_norm": float("nan")}, "clip_norm is nan"),
+        ({"clip_value": "1"}, "clip_value is '1'"),
+        ({"clip_value": True}, "clip_value is True"),
+        ({"compile": "false"}, "compile is 'false'"),
+        ({"precision": []}, "precision is"),
+        ({"validation": [ones()]}, "validation is a list"),
+        ({"validation": {"val": ones()}}, r"validation\['val'\] is a Plan"),
+        ({"validate": "often"}, "validate: "),
+        ({"schedule": None}, "schedule: "),
+        ({"score": 1}, "score is 1"),
+        ({"weigh": "tokens"}, "weigh is 'tokens'"),
+        ({"callback": []}, "callback is a list"),
+        ({"monitor": None}, "monitor is None"),
+        ({"rules": KeepBest("loss")}, "rules is a KeepBest"),
     ],
 )
 def test_senseless_options_are_refused_before_training(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         fitted(ones(), **options)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from paceline.data.sources.stream import Stream as Stream
     from paceline.fit_loop import fit as fit
     from paceline.run.checkpoint.loading import load as load
+    from paceline.run.checkpoint.trainable import Trainable as Trainable
     from paceline.run.rules import EarlyStopping as EarlyStopping
     from paceline.run.rules import KeepBest as KeepBest
     from paceline.run.rules import RequireFinite as RequireFinite
@@ -45,6 +46,7 @@ _MODULES = {
     "run.rules": ["EarlyStopping", "KeepBest", "RequireFinite", "Threshold", "TimeLimit"],
     "run.run": ["Run"],
     "run.checkpoint.loading": ["load"],
+    "run.checkpoint.trainable": ["Trainable"],
     "run.step": ["Step"],
     "store.control": ["Control"],
     "timeline.fingerprint": ["PlanChanged"],

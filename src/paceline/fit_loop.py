@@ -1,6 +1,9 @@
 """A ready-made loop. It uses only the public surface, so copy it when you need another."""
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -8,6 +11,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paceline.data.plan import Plan
+from paceline.run.fit_arguments import check_fit
 from paceline.run.rules import Rule
 from paceline.run.run import Run
 from paceline.run.step import Step
@@ -39,6 +43,9 @@ def fit(
 ) -> None:
     """Train the state's "optimizer", and step its "scheduler" if it has one, to the run's end.
 
+    An optimizer that needs a closure, such as LBFGS, gets one. A schedule-free optimizer is in
+    eval mode between updates, so that its averaged weights are validated and saved.
+
     Args:
         run: A run that has been entered. Its microbatches give gradient accumulation.
         loss: A function from a batch to its mean loss, or to a dict of means with one named "loss".
@@ -63,38 +70,49 @@ def fit(
     >>> round(model.weight.item(), 2)
     3.0
     """
-    _check(run.state, precision, clip_norm, clip_value)
-    if isinstance(validation, Plan):
-        validation = {"val": (validation, validate)}
+    check_fit(**locals())
+    validations = {"val": (validation, validate)} if isinstance(validation, Plan) else validation
+    validations = validations or {}
     forward = _prepared(run, loss, precision, compile)
     judge = _prepared(run, score, precision, compile) if score else forward
     scaler = run.state.get("scaler") or torch.amp.GradScaler(enabled=False)
+    clip = partial(_clip, clip_norm, clip_value)
 
-    for step in run:
-        optimizer, scheduler = run.state["optimizer"], run.state.get("scheduler")
-        stats: Stats = {}
+    def backward(step: Step, optimizer: Any) -> Stats:
+        """Compute the step's gradient. Return this rank's means."""
+        means: Stats = {}
         optimizer.zero_grad()
         for batch, weight in step.microbatches:
             values = forward(batch)
             scaler.scale(values["loss"] * weight).backward()
             share = weight / step.weight if step.weight else 1.0
             for name, value in values.items():
-                stats[name] = stats.get(name, 0) + torch.as_tensor(value).detach() * share
+                means[name] = means.get(name, 0) + torch.as_tensor(value).detach() * share
+        return means
 
-        stats |= run.rates()
-        if len(step.microbatches):  # a step with nothing to weigh has no gradient
-            stats |= _update(optimizer, scaler, clip_norm, clip_value)
+    for step in run:
+        optimizer = run.state["optimizer"]
+        scheduler: Any = run.state.get("scheduler")
+        stats: Stats = run.rates()
+        with _train_mode(optimizer):
+            if not len(step.microbatches):  # a weightless batch has no gradient
+                optimizer._opt_called = True  # or the scheduler would warn that it comes too early
+            elif _needs_closure(type(getattr(optimizer, "optimizer", optimizer))):
+                stats = _update_by_closure(step, optimizer, scaler, backward, clip) | stats
+            else:
+                stats = backward(step, optimizer) | stats
+                stats |= _update(optimizer, scaler, clip)
 
-        for prefix, (plan, interval) in (validation or {}).items():
+        for prefix, (plan, interval) in validations.items():
             if step.due(interval):
                 epoch = step.epoch % plan.epochs
                 scores = run.evaluate(judge, plan, epoch=epoch, weigh=weigh)
                 stats |= {f"{prefix}_{name}": value for name, value in scores.items()}
 
-        if isinstance(scheduler, ReduceLROnPlateau):
+        if isinstance(getattr(scheduler, "scheduler", scheduler), ReduceLROnPlateau):
             if monitor in stats:
                 scheduler.step(_over_ranks(stats[monitor]))
-            elif all(step.due(interval) for _, interval in (validation or {}).values()):
+            elif "loss" in stats and all(step.due(due) for _, due in validations.values()):
                 raise ValueError(f"monitor is {monitor!r}, but there are only {list(stats)}")
         elif scheduler is not None and step.due(schedule):
             # The schedule follows the steps, even those whose update an overflow has skipped.
@@ -107,18 +125,9 @@ def fit(
             run.check(*rules)
 
 
-def _update(
-    optimizer: Any, scaler: Any, clip_norm: float | None, clip_value: float | None
-) -> Stats:
+def _update(optimizer: Any, scaler: Any, clip: Callable[[Any, Any], Stats]) -> Stats:
     """Clip the gradients and step the optimizer."""
-    stats: Stats = {}
-    if clip_norm is not None or clip_value is not None:
-        scaler.unscale_(optimizer)
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        if clip_norm is not None:
-            stats["grad_norm"] = clip_grad_norm_(parameters, clip_norm)
-        if clip_value is not None:
-            clip_grad_value_(parameters, clip_value)
+    stats = clip(optimizer, scaler)
     scale = scaler.get_scale()
     scaler.step(optimizer)
     scaler.update()
@@ -126,6 +135,59 @@ def _update(
         stats["skipped"] = int(scaler.get_scale() < scale)
         optimizer._opt_called = True  # or the scheduler would warn that it is stepped too early
     return stats
+
+
+def _clip(norm: float | None, value: float | None, optimizer: Any, scaler: Any) -> Stats:
+    stats: Stats = {}
+    if norm is not None or value is not None:
+        scaler.unscale_(optimizer)
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if norm is not None:
+            stats["grad_norm"] = clip_grad_norm_(parameters, norm)
+        if value is not None:
+            clip_grad_value_(parameters, value)
+    return stats
+
+
+@cache
+def _needs_closure(kind: Any) -> bool:
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _update_by_closure(
+    step: Step,
+    optimizer: Any,
+    scaler: Any,
+    backward: Callable[[Step, Any], Stats],
+    clip: Callable[[Any, Any], Stats],
+) -> Stats:
+    """Let the optimizer ask for the gradient as often as it likes. Return the first values."""
+    if scaler.is_enabled():
+        raise ValueError('an optimizer that needs a closure cannot use a GradScaler; use "bf16"')
+    passes = []
+
+    def closure() -> torch.Tensor:
+        passes.append(backward(step, optimizer) | clip(optimizer, scaler))
+        # A line search must see the global batch's loss, or the ranks would part ways.
+        return torch.tensor(_over_ranks(passes[-1]["loss"] * step.weight), dtype=torch.float64)
+
+    optimizer.step(closure)
+    return passes[0]
+
+
+@contextmanager
+def _train_mode(optimizer: Any) -> Iterator[None]:
+    """A schedule-free optimizer swaps the model's weights with its mode.
+
+    That rounds them. So it is done at every step, or validating and saving would change the result.
+    """
+    has_modes = hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+    if has_modes:
+        optimizer.train()
+    yield
+    if has_modes:
+        optimizer.eval()
 
 
 def _prepared(run: Run, loss: Loss, precision: Any, compile: bool) -> Callable[[Any], Stats]:
@@ -140,6 +202,11 @@ def _prepared(run: Run, loss: Loss, precision: Any, compile: bool) -> Callable[[
         )
 
     def forward(batch: Any) -> Stats:
+        if batch is None:
+            raise ValueError(
+                "collate gave None; to skip such batches, give the Run and fit weigh=, "
+                "a function that counts the samples left in a batch"
+            )
         with torch.autocast(device.type, _DTYPES[precision], enabled=precision is not None):
             values = function(batch)
         return dict(values) if isinstance(values, Mapping) else {"loss": values}
@@ -154,17 +221,3 @@ def _over_ranks(value: Any) -> float:
     total = value.clone()
     torch.distributed.all_reduce(total)
     return float(total) / torch.distributed.get_world_size()
-
-
-def _check(state: Mapping[str, Any], precision: Any, *limits: float | None) -> None:
-    if "optimizer" not in state:
-        raise ValueError(f'fit needs an "optimizer" in the state, which has {list(state)}')
-    if precision not in _DTYPES:
-        raise ValueError(f'precision is {precision!r}; it must be "bf16", "fp16" or None')
-    if precision == "fp16" and "scaler" not in state:
-        raise ValueError(
-            'fp16 needs state["scaler"] = torch.amp.GradScaler(device), to save it too'
-        )
-    for name, limit in zip(("clip_norm", "clip_value"), limits, strict=True):
-        if limit is not None and not limit > 0:
-            raise ValueError(f"{name} is {limit}; it must be above 0")

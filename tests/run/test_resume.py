@@ -1,7 +1,5 @@
 import json
 import shutil
-from collections import Counter, defaultdict, deque
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +19,6 @@ from support.training import (
     train,
     update,
 )
-from torch import nn
 from torch.optim import lr_scheduler
 
 import paceline
@@ -135,125 +132,6 @@ def test_a_longer_plan_may_not_refill_a_short_batch_that_is_finished(tmp_path):
     train(tmp_path, plan=make_plan(batch_size=8, span_epochs=True))
     with pytest.raises(PlanChanged, match="step 11 is finished"):
         train(tmp_path, plan=make_plan(batch_size=8, span_epochs=True, epochs=4), reopen=True)
-
-
-def test_an_edited_rate_is_never_ignored_in_silence(tmp_path, recwarn):
-    for _ in range(2):
-        train(tmp_path, steps=3, state=make_state(make_plan(), lr=1e-4))
-    assert not recwarn.list
-    with pytest.warns(
-        UserWarning, match=r"checkpoint's value is used; `paceline set .* optimizer.lr=0.001`"
-    ):
-        train(tmp_path, state=make_state(make_plan(), lr=1e-3))
-
-
-def test_a_new_optimizer_in_the_live_state_is_the_one_saved(tmp_path):
-    def renew(run):
-        run.state["optimizer"] = torch.optim.AdamW(
-            run.state["model"].parameters(), betas=(0.5, 0.9)
-        )
-
-    train(tmp_path / "a", on_step(3, renew), steps=4)
-    state = make_state(make_plan())
-    paceline.load(tmp_path / "a", state)
-    assert state["optimizer"].param_groups[0]["betas"] == (0.5, 0.9)
-
-
-def test_plain_dicts_and_numpy_values_round_trip_in_place(tmp_path):
-    values = {
-        "array": np.arange(6, dtype=np.uint16).reshape(2, 3),
-        "scalar": np.float64(0.1),
-        "texts": np.array(["a", "bc"]),
-        "nested": [(1, b"x"), {np.int64(3): None}, {"__paceline__": 1}],
-        "collections": [{1, 2}, deque([1], maxlen=2), Counter("aab"), defaultdict(list, a=[1])],
-        "generator": np.random.default_rng(1).bit_generator.state,
-        "tensor": torch.ones(2, dtype=torch.bfloat16),
-    }
-    with Run(tmp_path, make_plan(), {"mine": values}):
-        pass
-    mine = {"stale": 1}
-    with Run(tmp_path, make_plan(), {"mine": mine}):
-        assert same(mine, values) and mine["collections"][1].maxlen == 2
-
-
-def test_the_scripts_own_names_for_what_is_in_a_plain_dict_outlast_every_resume(tmp_path):
-    def stretch(path, steps):
-        seen, recent, tags, counts = [], deque(maxlen=2), set(), Counter()
-        total, table, constant = torch.zeros(()), np.zeros(3), torch.ones(1).expand(3)
-        named = dict(seen=seen, recent=recent, tags=tags, total=total, constant=constant)
-        mine = {
-            **named,
-            "sparse": torch.eye(2).to_sparse(),
-            "deep": {"counts": counts, "table": table},
-        }
-        with Run(path, make_plan(), {"mine": mine}) as run:
-            for step in run.take(steps):
-                seen.append(step.index)
-                recent.append(step.index)
-                tags.add(step.epoch)
-                counts[step.epoch] += 1
-                table[step.epoch] += total.add_(step.index).item()
-        return [seen, recent, tags, counts, total, table]
-
-    stretch(tmp_path, 2)
-    stretch(tmp_path, 5)
-    assert same(stretch(tmp_path, 99), stretch(None, 99))
-
-
-def test_what_the_loop_replaced_in_a_plain_dict_is_not_written_into(tmp_path):
-    for _ in range(3):
-        first, classes = {"weight": torch.zeros(2)}, [0, 1]
-        mine = {"best": first, "classes": classes, "weight": first["weight"]}
-        with Run(tmp_path, make_plan(), {"mine": mine}) as run:
-            assert same([first, classes], [{"weight": torch.zeros(2)}, [0, 1]])
-            for step in run.take(1):
-                mine["weight"] = mine["weight"] + 1
-                mine["best"], mine["classes"] = {"weight": mine["weight"] * 2}, [step.index]
-    assert same(mine["best"], {"weight": torch.full((2,), 6.0)})
-
-
-def test_parameters_in_a_plain_dict_stay_those_of_the_optimizer(tmp_path):
-    for _ in range(2):
-        mine = {"scale": nn.Parameter(torch.zeros(())), "more": [nn.Parameter(torch.zeros(()))]}
-        optimizer = torch.optim.SGD([mine["scale"], *mine["more"]], lr=1)
-        with Run(tmp_path, make_plan(), {"mine": mine, "optimizer": optimizer}) as run:
-            for _ in run.take(3):
-                (mine["scale"] - mine["more"][0]).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-    assert (mine["scale"].item(), mine["more"][0].item()) == (-6, 6)
-
-
-def test_a_value_that_could_not_be_loaded_fails_at_the_first_save(tmp_path):
-    state = make_state(make_plan()) | {"mine": {"files": [Path("x")]}}
-    with pytest.raises(TypeError, match=r"state\['mine'\]\['files'\]\[0\] is a \w*Path"):
-        train(tmp_path, state=state, checkpoint="2 steps")
-    assert Control(tmp_path).status().next_step == 2
-
-
-@pytest.mark.parametrize(
-    "names", [["model", "optimizer"], ["model", "optimizer", "scheduler", "x"]]
-)
-def test_a_state_with_other_entries_is_refused(tmp_path, names):
-    train(tmp_path, steps=2)
-    state = make_state(make_plan())
-    with pytest.raises(KeyError, match=r"'scheduler', which the state lacks|state has 'x'"):
-        train(tmp_path, state={name: state.get(name, {}) for name in names})
-
-
-def test_weights_load_without_paceline_and_whether_or_not_they_were_wrapped(tmp_path):
-    def wrapped(model):
-        model[0] = torch.compile(model[0], backend="eager")
-        return torch.compile(nn.DataParallel(model), backend="eager")
-
-    plain, dressed = make_state(make_plan()), make_state(make_plan(), wrapped)
-    weights, _ = train(tmp_path / "plain")
-    paceline.load(tmp_path / "plain", {"model": dressed["model"]})
-    with Run(tmp_path / "dressed", make_plan(), dressed):
-        pass
-    saved = torch.load(tmp_path / "dressed/checkpoints/step-000000/state.pt", weights_only=True)
-    plain["model"].load_state_dict(saved["model"])
-    assert same(dict(plain["model"].state_dict()), weights)
 
 
 def test_keep_prunes_checkpoints_but_no_snapshot_and_a_name_is_replaced(tmp_path):

@@ -27,12 +27,14 @@ class Originals:
         return [place for place, value in _contents(state, "") if self._objects.get(place) is value]
 
 
-def _contents(mapping: Mapping[Any, Any], within: str) -> Iterator[tuple[str, Any]]:
+def _contents(
+    mapping: Mapping[Any, Any], within: str, parents: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
     for key, value in mapping.items():
         if isinstance(value, _MUTABLE):
             yield (place := place_of(key, within)), value
-            if isinstance(value, dict):
-                yield from _contents(value, place)
+            if isinstance(value, dict) and id(value) not in parents:  # encoding refuses a cycle
+                yield from _contents(value, place, (*parents, id(value)))
 
 
 def place_of(key: Any, within: str = "") -> str:
@@ -76,7 +78,11 @@ def _restored(live: Any, saved: Any, place: str, kept: Container[str]) -> Any:
         (live.update if isinstance(live, set) else live.extend)(saved)
         return live
     if isinstance(live, np.ndarray) and live.flags.writeable and _alike(live, saved):
+        if isinstance(live, np.ma.MaskedArray):
+            live.soften_mask().fill_value = saved.fill_value  # a hard mask would refuse values
         live[...] = saved
+        if getattr(saved, "hardmask", False):
+            np.ma.harden_mask(live)
         return live
     return saved
 

@@ -1,6 +1,5 @@
 """The user's state: from live objects to plain data, and from a checkpoint back into them."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from paceline.run.checkpoint import codec, dicts
-from paceline.run.distributed.wrappers import imported, plain_name
+from paceline.run.checkpoint import codec, dicts, metrics, optimizers, weights
+from paceline.run.checkpoint.trainable import DIGESTS, Trainable
+from paceline.run.distributed.wrappers import imported, plain_name, unwrapped
 
 STATE_FILE = "state.pt"
 
@@ -48,27 +49,24 @@ def replicated(state: Mapping[str, Any]) -> list[str]:
 def capture(state: Mapping[str, Any]) -> dict[str, Any]:
     """Each entry's state dict. Tensors are still the live ones."""
     check(state)
-    return {name: _state_dict(value) for name, value in state.items()}
+    return {name: _state_dict(value) for name, value in state.items()} | metrics.capture(state)
 
 
 def _state_dict(value: Any) -> Any:
     if not _is_stateful(value):
-        return dict(value)
-    saved = value.state_dict()
+        return value if type(value) is dict else dict(value)
     if isinstance(value, nn.Module):
-        return _renamed(saved, {key: plain_name(value, key) for key in _keys(saved)})
-    return saved
+        return weights.plain(value)
+    if isinstance(scheduler := unwrapped(value), LRScheduler):
+        return optimizers.scheduler_state(scheduler)
+    if _is_schedule_free_wrapper(value):
+        return value.state_dict() | {"train_mode": value.train_mode}
+    return value.state_dict()
 
 
-def _keys(weights: Any) -> list[str]:
-    return [*weights, *getattr(weights, "_metadata", ())]
-
-
-def _renamed(weights: Any, names: dict[str, str]) -> Any:
-    renamed: Any = OrderedDict((names.get(key, key), value) for key, value in weights.items())
-    versions = getattr(weights, "_metadata", {})
-    renamed._metadata = {names.get(key, key): value for key, value in versions.items()}
-    return renamed
+def _is_schedule_free_wrapper(value: Any) -> bool:
+    """Its mode says which of two sets of weights the model holds, and its state dict lacks it."""
+    return isinstance(value, imported("schedulefree", "ScheduleFreeWrapper"))
 
 
 def read(path: Path, state: Mapping[str, Any], *, rank: int = 0) -> dict[str, Any]:
@@ -79,7 +77,9 @@ def read(path: Path, state: Mapping[str, Any], *, rank: int = 0) -> dict[str, An
     if missing := [name for name in state if name not in saved]:
         raise KeyError(f"state has {missing[0]!r}, but {path} holds only {list(saved)}")
     sharded = imported("torch.distributed.tensor", "DTensor")
-    live = {name: _state_dict(v) for name, v in state.items() if isinstance(v, nn.Module)}
+    live = {
+        name: _state_dict(v) for name, v in state.items() if isinstance(v, nn.Module) and sharded
+    }
     shards: dict[str, torch.Tensor] = {}
 
     def tensor(where: codec.Path, value: Any) -> Any:
@@ -99,6 +99,8 @@ def read(path: Path, state: Mapping[str, Any], *, rank: int = 0) -> dict[str, An
         return shards[name]
 
     decoded = {name: codec.decode(saved[name], tensor, (name,)) for name in state}
+    if metrics.ENTRY in saved:
+        decoded[metrics.ENTRY] = codec.decode(saved[metrics.ENTRY], lambda _, value: value)
     if shards:
         from paceline.run.checkpoint.shards import load as load_shards
 
@@ -111,8 +113,7 @@ def _counterpart(state: Mapping[str, Any], live: dict[str, Any], where: codec.Pa
     owner = state[where[0]]
     try:
         if isinstance(owner, Optimizer):
-            parameters = [p for group in owner.param_groups for p in group["params"]]
-            return parameters[where[2]] if where[1] == "state" else None
+            return optimizers.parameters_of(owner)[where[2]] if where[1] == "state" else None
         found = live.get(where[0], owner)
         for part in where[1:]:
             found = found[part]
@@ -124,15 +125,39 @@ def _counterpart(state: Mapping[str, Any], live: dict[str, Any], where: codec.Pa
 def restore(state: Mapping[str, Any], saved: dict[str, Any], kept: Iterable[str]) -> None:
     """Load what `read` gave into the live objects. `kept` is that of `dicts.Originals`."""
     places = set(kept)
+    # If the script has given the model another dtype, the optimizer's state must follow it.
+    recast = any(_is_recast(v, saved[n]) for n, v in state.items() if isinstance(v, nn.Module))
     for name, value in state.items():
         try:
-            if isinstance(value, nn.Module):
-                names = {plain_name(value, key): key for key in _keys(value.state_dict())}
-                value.load_state_dict(_renamed(saved[name], names))
-            elif _is_stateful(value):
-                value.load_state_dict(saved[name])
+            if _is_stateful(value):
+                _load(value, saved[name])
             else:
                 dicts.fill(value, saved[name], dicts.place_of(name), places)
+            if isinstance(value, Optimizer) and not recast:
+                optimizers.undo_casts(value, saved[name])
         except Exception as error:
             error.add_note(f"while loading state[{name!r}] from its checkpoint")
             raise
+    metrics.restore(state, saved.get(metrics.ENTRY, {}))
+
+
+def _load(value: Any, saved: Any) -> None:
+    if isinstance(value, Trainable):
+        value.load_state_dict(saved)
+    elif isinstance(value, nn.Module) and DIGESTS in saved:
+        Trainable(value).load_state_dict(saved)
+    elif isinstance(value, nn.Module):
+        weights.load_plain(value, saved)
+    elif isinstance(scheduler := unwrapped(value), LRScheduler):
+        optimizers.load_scheduler(scheduler, saved)
+    else:
+        value.load_state_dict(saved)
+        if _is_schedule_free_wrapper(value):
+            value.train_mode = saved.get("train_mode", value.train_mode)
+
+
+def _is_recast(module: nn.Module, saved: Any) -> bool:
+    return any(
+        getattr(saved.get(plain_name(module, name)), "dtype", parameter.dtype) != parameter.dtype
+        for name, parameter in module.named_parameters()
+    )

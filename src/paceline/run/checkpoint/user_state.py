@@ -6,34 +6,85 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from paceline.run.checkpoint import script
+from paceline.run.checkpoint import codec, flags, script
 from paceline.run.checkpoint import state as states
 from paceline.run.checkpoint.dicts import Originals
+from paceline.run.checkpoint.layout import difference, layout
 from paceline.run.distributed.ranks import Ranks
+from paceline.run.distributed.wrappers import unwrapped
+from paceline.timeline.not_exact import Warnings
+
+_REBUILD = "Run(rebuild=fn), where fn(step) makes the state as it is after so many steps"
 
 
 class UserState:
     """Remembers how the script made the state, to tell that from what the loop has changed."""
 
     def __init__(self, state: dict[str, Any], rebuild: Callable[[int], object] | None) -> None:
+        if not (rebuild is None or callable(rebuild)):
+            raise TypeError(f"rebuild is {rebuild!r}; it must be a function of the step")
         self.state, self._rebuild = state, rebuild
         self._script = script.hyperparameters(state)
         self._originals = Originals(state)
+        self._warnings = Warnings()
 
     def enter(self, *, saves: bool) -> None:
         """Called on every rank as the run is entered, before anything is written or loaded."""
+        if saves:
+            codec.check(states.capture(self.state))
+        self._entries = set(self.state)
+        self._flags = flags.Flags(self.state)
+        self._layout = layout(self.state) if saves else None
 
     def index(self, step: int) -> dict[str, Any]:
         """Its part of checkpoint.json."""
-        kept = self._originals.kept(self.state)
-        return {"entries": list(self.state), "kept": kept, "script": self._script}
+        change = None if self._layout is None else difference(self._layout, layout(self.state))
+        if change and self._rebuild is None:
+            self._warnings.once(
+                "rebuild",
+                f"by step {step} the loop has changed the state ({change}), so its checkpoints "
+                f"will not fit the objects that the script makes; to resume, pass {_REBUILD}",
+            )
+        return {
+            "entries": list(self.state),
+            "kept": self._originals.kept(self.state),
+            "script": self._script,
+            "classes": script.classes(self.state),
+            "changed": change,
+            "flags": self._flags.changes(),
+            "gradients": flags.with_gradients(self.state),
+        }
 
     def load(self, path: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool) -> None:
-        """Load a checkpoint into the live objects."""
+        """Load a checkpoint into the live objects, which may be ahead of it."""
+        for name in self.state.keys() - self._entries - set(index["entries"]):
+            del self.state[name]  # the loop has added it since
+        if self._rebuild is not None:
+            self._rebuild(index["step"])
+        try:
+            self._load_entries(path, index, ranks, reopen=reopen)
+        except (KeyError, RuntimeError, ValueError) as error:
+            if change := index.get("changed"):
+                remedy = f"rebuild({index['step']}) must do the same"
+                remedy = remedy if self._rebuild else f"pass {_REBUILD}"
+                hint = f"the loop had changed the state ({change}), so {remedy}"
+                error.args = (f"{' '.join(map(str, error.args)).rstrip('. ')}; {hint}",)
+            raise
+        if "flags" in index:
+            self._flags.restore(index["flags"])
+            flags.reset_gradients(self.state, index["gradients"])
+        if ranks.rank == 0:
+            loaded = script.hyperparameters(self.state)
+            script.warn_of_edits(self._script, index["script"], loaded, path.parent.parent)
+        self._script = self._script | index["script"]
+
+    def _load_entries(
+        self, path: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool
+    ) -> None:
         if absent := [name for name in index["entries"] if name not in self.state]:
             raise KeyError(
                 f"{path} holds {absent[0]!r}, which the state lacks; "
-                "put it in the state before entering the run"
+                "put it in the state before entering the run, or add it in rebuild"
             )
         same_ranks = index["ranks"] == ranks.size
         if not same_ranks and any(name.startswith("rank-") for name in index["files"]):
@@ -44,12 +95,9 @@ class UserState:
             )
         saved = states.read(path, self.state, rank=ranks.rank if same_ranks else 0)
         resized = script.resized(self.state, saved) if reopen else []
+        others = {name: value for name, value in self.state.items() if name not in resized}
+        script.check_classes(others, saved, index.get("classes", {}))
         with ExitStack() as stack:
             for name in resized:
-                stack.enter_context(script.caught_up(self.state[name], saved[name]))
-            others = {name: value for name, value in self.state.items() if name not in resized}
+                stack.enter_context(script.caught_up(unwrapped(self.state[name]), saved[name]))
             states.restore(others, saved, index["kept"])
-        if ranks.rank == 0:
-            loaded = script.hyperparameters(self.state)
-            script.warn_of_edits(self._script, index["script"], loaded, path.parent.parent)
-        self._script = index["script"]

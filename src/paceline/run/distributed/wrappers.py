@@ -1,4 +1,4 @@
-"""Modules inside torch.compile, DistributedDataParallel and fully_shard."""
+"""Modules and optimizers inside wrappers: torch.compile, DDP, fully_shard, Accelerate, Fabric."""
 
 import sys
 import warnings
@@ -10,6 +10,24 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+
+class Wrapper(nn.Module):
+    """Stands for the module inside it, and adds nothing to the names in a checkpoint."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.training = module, module.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
 
 
 def imported(module: str, name: str) -> Any:
@@ -30,17 +48,56 @@ def sharded_in(state: Mapping[str, Any]) -> list[Any]:
     return modules_in(state, kind) if kind else []
 
 
+def named_modules_in(state: Mapping[str, Any]) -> Iterator[tuple[str, nn.Module]]:
+    """Every module under a name such as "model.0", which wrappers share with what they hold."""
+    for entry, root in state.items():
+        if isinstance(root, nn.Module):
+            for name, module in root.named_modules():
+                yield f"{entry}.{plain_name(root, name)}".removesuffix("."), module
+
+
+def named_parameters_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The parameters of the state's modules and optimizers, each once."""
+    names: dict[torch.Tensor, str] = {}
+    for prefix, module in named_modules_in(state):
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            names.setdefault(parameter, name)
+    for entry, value in state.items():
+        if isinstance(value, Optimizer):
+            for number, parameter in enumerate(p for g in value.param_groups for p in g["params"]):
+                names.setdefault(parameter, f"{entry}.params.{number}")
+    return {name: parameter for parameter, name in names.items()}
+
+
 def plain_name(module: nn.Module, key: str) -> str:
-    """A key of `module.state_dict()`, as it would be with no wrapper at any depth."""
+    """A key of `module.state_dict()`, or a submodule's name, as with no wrapper at any depth."""
     compiled = imported("torch._dynamo.eval_frame", "OptimizedModule")
+    fabric = imported("lightning.fabric.wrappers", "_FabricModule")
     kept = []
-    current: nn.Module | None = module
+    current: Any = module
     for part in key.split("."):
-        wraps = isinstance(current, DistributedDataParallel | nn.DataParallel) and part == "module"
-        if not (wraps or (isinstance(current, compiled) and part == "_orig_mod")):
+        if isinstance(current, fabric) and part not in current._modules:
+            current = current.module  # its state dict is that of the module inside
+        if isinstance(current, DistributedDataParallel | nn.DataParallel | Wrapper):
+            wraps = part == "module"
+        else:
+            wraps = isinstance(current, fabric) or (
+                isinstance(current, compiled) and part == "_orig_mod"
+            )
+        if not wraps:
             kept.append(part)
-        current = None if current is None else current._modules.get(part)
+        current = current._modules[part] if part in getattr(current, "_modules", ()) else None
     return ".".join(kept)
+
+
+def unwrapped(value: Any) -> Any:
+    """The optimizer or scheduler inside Accelerate's or Fabric's wrapper. Anything else stays."""
+    if isinstance(value, imported("accelerate.scheduler", "AcceleratedScheduler")):
+        value = vars(value)["scheduler"]
+    inner = getattr(value, "optimizer", None) if isinstance(value, Optimizer) else None
+    if isinstance(inner, Optimizer) and inner.param_groups is value.param_groups:
+        return unwrapped(inner)
+    return value
 
 
 @contextmanager

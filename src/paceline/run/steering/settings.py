@@ -95,8 +95,12 @@ class Settings:
         if self._depth[id(optimizer)] > 1:
             return
         undo = self._undo[id(optimizer)] = []
+        # The state may hold a wrapper, such as Accelerate's, that shares this optimizer's groups.
+        # If the wrapper has fired the hooks too, they are overridden already.
+        due = set(map(id, optimizer.param_groups))
+        due -= {id(group) for done in self._undo.values() for group, _, _ in done}
         for label, name, number, group in self._groups():
-            if self._state[name] is optimizer:
+            if id(group) in due:
                 for field, value in _effective(self.values, name, number, group).items():
                     undo.append((group, field, old := group[field]))
                     group[field] = torch.full_like(old, value) if torch.is_tensor(old) else value

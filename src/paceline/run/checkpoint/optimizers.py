@@ -1,0 +1,49 @@
+"""Where the state dicts of optimizers and schedulers do not bring back what was saved."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Loading casts the state to each parameter's dtype, which rounds float32 sums to bf16."""
+    numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
+    for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):
+        if parameter in optimizer.state and number in saved.get("state", ()):
+            optimizer.state[parameter] = _uncast(optimizer.state[parameter], saved["state"][number])
+
+
+def _uncast(loaded: Any, saved: Any) -> Any:
+    if torch.is_tensor(loaded) and torch.is_tensor(saved):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(loaded, dict) and isinstance(saved, dict):
+        return {key: _uncast(value, saved.get(key)) for key, value in loaded.items()}
+    if type(loaded) is type(saved) and type(saved) in (list, tuple) and len(loaded) == len(saved):
+        return type(saved)(map(_uncast, loaded, saved))
+    return saved if isinstance(saved, str) else loaded  # torch takes text for a list, and ruins it
+
+
+def scheduler_state(value: Any) -> Any:
+    """A scheduler's state dict, with that of each scheduler that it holds, as a warm-up does."""
+    if isinstance(value, LRScheduler):
+        return {key: scheduler_state(item) for key, item in value.state_dict().items()}
+    return type(value)(map(scheduler_state, value)) if _holds_schedulers(value) else value
+
+
+def load_scheduler(live: Any, saved: Any) -> Any:
+    """Load what `scheduler_state` gave. Returns what belongs in the place of `live`."""
+    if isinstance(live, LRScheduler):
+        own = live.state_dict()
+        live.load_state_dict({key: load_scheduler(own.get(key), v) for key, v in saved.items()})
+        return live
+    return type(live)(map(load_scheduler, live, saved)) if _holds_schedulers(live) else saved
+
+
+def _holds_schedulers(value: Any) -> bool:
+    return type(value) in (list, tuple) and any(isinstance(item, LRScheduler) for item in value)

@@ -1,0 +1,61 @@
+from functools import partial
+
+import pytest
+import torch
+from support.resuming import assert_resumes
+from support.training import make_plan, make_state
+from torch import optim
+from torch.nn.functional import cross_entropy
+from torch.optim import lr_scheduler
+
+from paceline import Run
+
+
+def in_dtype(dtype, kind, plan):
+    model = make_state(plan)["model"].to(dtype)
+    return dict(model=model, optimizer=kind(model.parameters(), lr=0.01))
+
+
+def body(run, step):
+    model, optimizer = run.state["model"], run.state["optimizer"]
+    x, y = step.batch
+    optimizer.zero_grad()
+    cross_entropy(model(x.to(model[0].weight.dtype)), y).backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("kind", [optim.Adafactor, optim.NAdam, optim.ASGD, optim.AdamW])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_an_optimizers_state_keeps_its_own_dtype(tmp_path, kind, dtype):
+    assert_resumes(tmp_path, partial(in_dtype, dtype, kind), body)
+
+
+def test_the_state_follows_a_model_that_the_script_has_given_another_dtype(tmp_path):
+    for dtype in (torch.float32, torch.bfloat16):
+        state = in_dtype(dtype, optim.AdamW, make_plan())
+        with Run(tmp_path, make_plan(), state) as run:
+            for step in run.take(2):
+                body(run, step)
+    assert state["optimizer"].state_dict()["state"][0]["exp_avg"].dtype == torch.bfloat16
+
+
+class WarmUp(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, after):
+        self.after = after
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch < 2:
+            return [0.01]
+        self.after.step()
+        return self.after.get_last_lr()
+
+
+def test_a_scheduler_that_holds_another_resumes(tmp_path):
+    def make(plan):
+        state = in_dtype(torch.float32, optim.SGD, plan)
+        after = lr_scheduler.StepLR(state["optimizer"], 3)
+        return state | {"scheduler": WarmUp(state["optimizer"], after)}
+
+    state = assert_resumes(tmp_path, make)
+    assert state["scheduler"].after.optimizer is state["optimizer"]
