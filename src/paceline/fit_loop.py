@@ -22,6 +22,7 @@ Stats = dict[str, Any]
 
 _MOST_SHAPES = 32
 _DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_signature = cache(inspect.signature)
 
 
 def fit(
@@ -97,7 +98,7 @@ def fit(
         with _train_mode(optimizer):
             if not len(step.microbatches):  # a weightless batch has no gradient
                 optimizer._opt_called = True  # or the scheduler would warn that it comes too early
-            elif _needs_closure(type(getattr(optimizer, "optimizer", optimizer))):
+            elif _needs_closure(optimizer):
                 stats = _update_by_closure(step, optimizer, scaler, backward, clip) | stats
             else:
                 stats = backward(step, optimizer) | stats
@@ -149,9 +150,9 @@ def _clip(norm: float | None, value: float | None, optimizer: Any, scaler: Any) 
     return stats
 
 
-@cache
-def _needs_closure(kind: Any) -> bool:
-    closure = inspect.signature(kind.step).parameters.get("closure")
+def _needs_closure(optimizer: Any) -> bool:
+    inner = getattr(optimizer, "optimizer", optimizer)  # of Accelerate's or Fabric's wrapper
+    closure = _signature(type(inner).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
 

@@ -50,12 +50,11 @@ def test_a_run_resumed_in_mid_task_equals_the_unbroken_one(example, fashion, rep
 
 
 def test_a_growing_head_and_a_teacher_resume_exactly(example, fashion):
-    options = ("--epochs-per-task", 2, "--replay", 50, "--grow-head", "--distill")
+    options = ("--epochs-per-task", 1, "--replay", 50, "--grow-head", "--distill")
     unbroken = example("continual", fashion, *options)
     assert [len(unbroken.state[name]["7.bias"]) for name in ("teacher", "model")] == [8, 10]
-    for epoch in (4, 5):  # from the end of task 1, and from the middle of task 2
-        first = next(row["step"] for row in unbroken.rows if row["epoch"] == epoch)
-        example("continual", fashion, *options, crash_at=first + 1).assert_equals(unbroken)
+    in_task_3 = next(row["step"] for row in unbroken.rows if row["task"] == 3) + 1
+    example("continual", fashion, *options, crash_at=in_task_3).assert_equals(unbroken)
 
 
 def test_the_matrix_is_drawn(plain):

@@ -78,13 +78,17 @@ def _restored(live: Any, saved: Any, place: str, kept: Container[str]) -> Any:
         (live.update if isinstance(live, set) else live.extend)(saved)
         return live
     if isinstance(live, np.ndarray) and live.flags.writeable and _alike(live, saved):
-        if isinstance(live, np.ma.MaskedArray):
-            live.soften_mask().fill_value = saved.fill_value  # a hard mask would refuse values
-        live[...] = saved
-        if getattr(saved, "hardmask", False):
-            np.ma.harden_mask(live)
+        _fill_array(live, saved)
         return live
     return saved
+
+
+def _fill_array(live: Any, saved: Any) -> None:
+    if isinstance(live, np.ma.MaskedArray):
+        live.soften_mask().fill_value = saved.fill_value  # a hard mask would refuse values
+    live[...] = saved
+    if getattr(saved, "hardmask", False):
+        live.harden_mask()
 
 
 def _tensor(live: torch.Tensor, saved: torch.Tensor, *, is_kept: bool) -> torch.Tensor:

@@ -6,7 +6,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -59,7 +58,6 @@ def _of_scheduler(name: str, scheduler: LRScheduler) -> dict[str, Any]:
     return found
 
 
-@cache
 def _arguments(kind: Any) -> list[str]:
     """Those of its parents too, to which a subclass may pass **kwargs."""
     names = (name for each in kind.__mro__ for name in inspect.signature(each.__init__).parameters)

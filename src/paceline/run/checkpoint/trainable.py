@@ -48,7 +48,7 @@ class Trainable(Wrapper):
         # Filled at the first use, so that the script may still load or freeze weights.
         self._frozen: dict[str, _Frozen] | None = None
 
-    def state_dict(self, **options: Any) -> Any:  # type: ignore[override]
+    def state_dict(self, **options: Any) -> Any:
         """The model's state dict, with digests in place of the frozen parameters."""
         if "destination" in options:
             raise TypeError(

@@ -71,6 +71,8 @@ def named_parameters_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 def plain_name(module: nn.Module, key: str) -> str:
     """A key of `module.state_dict()`, or a submodule's name, as with no wrapper at any depth."""
+    if "module" not in key and "_orig_mod" not in key:  # every save asks for every name
+        return key
     compiled = imported("torch._dynamo.eval_frame", "OptimizedModule")
     fabric = imported("lightning.fabric.wrappers", "_FabricModule")
     kept = []
