@@ -15,7 +15,7 @@ SECTIONS = {
     "Plans": "Plan by_step Stream Shuffle InOrder Weighted TokenBudget holdout kfold "
     "RotatingFolds Tasks Episodes pad_collate",
     "Intervals": "every per_epoch at Interval",
-    "Runs": "Run Step fit load Stretched PlanChanged NotExact",
+    "Runs": "Run Step fit load Stretched Trainable PlanChanged NotExact",
     "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest RewindOnSpike",
     "Steering": "Control Status",
     "Integrations": "PlanDataModule TensorBoardSink",

@@ -49,6 +49,14 @@ def test_a_run_resumed_in_mid_task_equals_the_unbroken_one(example, fashion, rep
     resumed.assert_equals(replayed)
 
 
+def test_a_growing_head_and_a_teacher_resume_exactly(example, fashion):
+    options = ("--epochs-per-task", 1, "--replay", 50, "--grow-head", "--distill")
+    unbroken = example("continual", fashion, *options)
+    assert [len(unbroken.state[name]["7.bias"]) for name in ("teacher", "model")] == [8, 10]
+    in_task_3 = next(row["step"] for row in unbroken.rows if row["task"] == 3) + 1
+    example("continual", fashion, *options, crash_at=in_task_3).assert_equals(unbroken)
+
+
 def test_the_matrix_is_drawn(plain):
     with Image.open(plain.folder / "matrix.png") as picture:
         assert picture.size == (400, 400)

@@ -235,6 +235,7 @@ class Run:
             self._step = self._draft = None
             session.finish_step(save=checkpoint is not None and step.due(checkpoint))
             count -= 1
+        current.user.loop_left(current.next_step)
         session.report()
 
     def log(self, /, **values: Any) -> None:

@@ -85,7 +85,7 @@ class RunState:
         index, entries = start.index, start.entries
         self.plans.restore(start.changes, journal.skips(entries), index.get("stream", []))
         if start.checkpoint is not None:
-            self.user.load(start.checkpoint, index, ranks, reopen=reopen)
+            self.user.load(start.checkpoint, index, ranks, reopen=reopen, new_plan=start.new_plan)
             self.next_step, self.rules = index["step"], index["rules"]
             # A rewind does not give back the time that was spent.
             spent = (

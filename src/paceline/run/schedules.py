@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from paceline.run.distributed.wrappers import unwrapped
 from paceline.timeline.intervals import Interval, every
 from paceline.timeline.not_exact import Warnings
 from paceline.timeline.timeline import UNKNOWN_LENGTH, Timeline
@@ -57,7 +58,7 @@ class Stretched:
     """
 
     def __init__(self, scheduler: Any, every: Interval | str = "step") -> None:
-        scheduler = unwrapped(scheduler)
+        scheduler = scheduler.scheduler if isinstance(scheduler, Stretched) else scheduler
         if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
             raise TypeError(
                 f"scheduler is a {type(scheduler).__name__}; it must be a torch scheduler"
@@ -68,7 +69,7 @@ class Stretched:
         self._ramp: _Ramp | None = None
         self._calls = 0
         self._before: list[dict[str, Any]] = []  # the groups' values before the last call
-        _wrappers[id(scheduler)] = self
+        _wrappers[id(unwrapped(scheduler))] = self
 
     def __getattr__(self, name: str) -> Any:
         if name == "scheduler":  # while it is being unpickled
@@ -98,7 +99,7 @@ class Stretched:
         self.scheduler.load_state_dict(state_dict)
 
     def _groups(self) -> list[dict[str, Any]]:
-        return list(getattr(getattr(self.scheduler, "optimizer", None), "param_groups", ()))
+        return list(getattr(getattr(unwrapped(self), "optimizer", None), "param_groups", ()))
 
     def _follow(self, ramp: _Ramp | None, first: Timeline, now: Timeline, step: int) -> _Ramp:
         """Aim at the end of the plan in force, from where `ramp` has led by this step."""
@@ -118,11 +119,6 @@ class Stretched:
 
 
 _wrappers: WeakValueDictionary[int, Stretched] = WeakValueDictionary()  # by their scheduler's id
-
-
-def unwrapped(value: Any) -> Any:
-    """The scheduler inside a `Stretched`, or any other value as it is."""
-    return value.scheduler if isinstance(value, Stretched) else value
 
 
 def _values(group: dict[str, Any]) -> dict[str, Any]:

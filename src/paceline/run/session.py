@@ -57,7 +57,6 @@ class Session:
         }
         accept = partial(opening.under_plan, new=plan, plans=current.plans, reopen=reopen)
         start = ranks.first(lambda: writer.open(stack, manifest, accept))
-        settle_buckets(current.state)
         self._saver = Saver(writer, ranks, keep)
         self._reporter = Reporter(current, writer, speaks=ranks.rank == 0, progress=progress)
         stack.callback(self._reporter.close)
@@ -83,6 +82,7 @@ class Session:
         """Put the user's state, the run's own and the metrics at a checkpoint. A collective."""
         current, writer = self._current, self._writer
         current.load(start, self._ranks, reopen=reopen)
+        settle_buckets(current.state)
         self._saver.saved = self._saver.started = start.index.get("step")
         self._ranks.first(lambda: writer.begin(start))
         # A rule that remembers a best value without its snapshot would never take another.
