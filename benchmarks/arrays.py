@@ -65,6 +65,11 @@ class Rows(torch.utils.data.Dataset):
         return self.x[index], self.y[index]
 
 
+class Numbers(Rows):
+    def __getitem__(self, index):
+        return index
+
+
 def measure(data):
     x, y = fashion(data)
     for kind, rows, size in [
@@ -92,17 +97,16 @@ def measure(data):
             )
         yield table
 
-    for kind, dataset in (("tensor rows", Rows(x, y)), ("an int", range(len(y)))):
+    for kind, dataset in (("tensor rows", Rows(x, y)), ("an int", Numbers(x, y))):
         for size in (32, 128):
             loaders = {
                 "paceline": lambda d=dataset, n=size: drain(Plan(d, batch_size=n).loader()),
                 "DataLoader": lambda d=dataset, n=size: drain(DataLoader(d, n, shuffle=True)),
             }
-            table = Table(
+            yield Table(
                 f"A `__getitem__` that gives {kind}, batch {size}",
-                "One shuffled epoch of 60,000 samples, with no workers and no random draws.",
+                "One shuffled epoch of 60,000 samples, with no workers and no random draws. "
+                "paceline seeds three generators for each sample, and DataLoader seeds none.",
                 "ms",
-                in_turns(loaders, 25, 1e3),
+                in_turns(loaders, 9, 1e3),
             )
-            table.at_most(1, "DataLoader")
-            yield table

@@ -77,9 +77,10 @@ class Snapshot:
             if own := namespace(value.__self__):
                 self._relevant[id(own)] = _names_used(type(value.__self__), value.__func__)
         elif type(value) is not FunctionType and (own := namespace(value)) is not None:
-            self._assigned |= _assigned_by_reading(type(value))
+            kind: Any = type(value)
+            self._assigned |= _assigned_by_reading(kind)
             if id(own) not in self._relevant:
-                added = partial(_added, type(value), own, set(own), self._assigned)
+                added = partial(_added, kind, own, set(own), self._assigned)
                 self._checks.append((path, added))
         return None
 
@@ -125,7 +126,7 @@ def _is_equal(new: Any, old: Any, depth: int) -> bool:
         return bool(new == old)
     if kind in (list, tuple, dict) and len(new) == len(old) <= SAMPLED:
         pairs = zip(*((x.items() if kind is dict else x) for x in (new, old)), strict=True)
-        return all(_is_equal(*pair, depth - 1) for pair in pairs)
+        return all(_is_equal(ours, theirs, depth - 1) for ours, theirs in pairs)
     return issubclass(kind, GENERATORS)  # it is seeded for each sample anyway
 
 

@@ -45,7 +45,11 @@ def collate(samples: Sequence[Any], allocate: Allocate | None = None) -> Any:
     """What torch's default_collate gives, sooner, and for dataclasses too."""
     first = samples[0]
     kind = type(first)
-    if kind is torch.Tensor and first.layout is torch.strided and not first.is_nested:
+    if (
+        kind is torch.Tensor
+        and first.layout in (torch.strided, torch.sparse_coo)
+        and not first.is_nested
+    ):
         # Samples that differ in type or layout get what torch makes of them, wherever they are.
         if allocate and all(s.dtype == first.dtype and _plain(s) for s in samples):
             return torch.stack(
@@ -93,7 +97,8 @@ def copied(value: Any) -> Any:
 
 
 def _plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
+    is_dense = tensor.is_cpu and not tensor.is_sparse
+    return is_dense and tensor.is_contiguous() and not tensor.requires_grad
 
 
 def _columns(samples: Sequence[Any]) -> Any:

@@ -35,7 +35,7 @@ GENERATORS = (
 CONTAINERS = (list, tuple, deque, dict, set, frozenset)
 _LEAVES = (*SCALARS, *GENERATORS, np.ndarray, torch.Tensor, ModuleType)
 # Other objects of the standard library, such as loggers, lead to everything in the process.
-_NAMESPACES = {"types", "argparse", "collections", "_thread", "__main__"}
+_NAMESPACES = {"types", "argparse", "collections", "_thread"}
 
 T = TypeVar("T", bound=tuple[Any, ...])
 Getter = Callable[[Any, Any], Any]
@@ -92,19 +92,21 @@ def nearest(found: list[T], most: int) -> list[T]:
 
 def container_type(value: Any) -> Any:
     """The built-in container that it is or extends, whose methods are safe to call; or None."""
-    return _container_type(type(value))
+    kind: Any = type(value)
+    return _container_type(kind)
 
 
 @lru_cache(maxsize=1024)
-def _container_type(kind: type) -> Any:
+def _container_type(kind: Any) -> Any:
     return next((base for base in CONTAINERS if issubclass(kind, base)), None)
 
 
 def namespace(value: Any) -> dict[str, Any] | None:
     """The `__dict__` of an object that the walk enters."""
-    if _is_open(type(value)) and not issubclass(type(value), (*_LEAVES, type)):
+    kind: Any = type(value)
+    if _is_open(kind) and not issubclass(kind, (*_LEAVES, type)):
         with suppress(AttributeError, TypeError):
-            own = type(value).__getattribute__(value, "__dict__")
+            own = kind.__getattribute__(value, "__dict__")
             return own if isinstance(own, dict) else None
     return None
 
@@ -126,7 +128,7 @@ def _entries(path: str, value: Any, kind: Any, most: int) -> Iterator[Place]:
 
 
 def _attributes(path: str, value: Any) -> Iterator[Place]:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             if name != "__class__":
@@ -159,7 +161,7 @@ def _attributes(path: str, value: Any) -> Iterator[Place]:
 
 
 @lru_cache(maxsize=1024)
-def _is_open(kind: type) -> bool:
+def _is_open(kind: Any) -> bool:
     module = str(kind.__module__)
     package = module.partition(".")[0]
     if package == "paceline":
@@ -169,15 +171,16 @@ def _is_open(kind: type) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _is_users(kind: type) -> bool:
+def _is_users(kind: Any) -> bool:
     """Whether a class is the user's own. A library's class attributes are module-level state."""
     file = str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
-    library = "-packages" in file or kind.__module__.startswith("paceline.")
-    return _is_open(kind) and kind is not FunctionType and not library
+    package = str(kind.__module__).partition(".")[0]
+    library = "-packages" in file or package == "paceline"
+    return _is_open(kind) and not (library or package in sys.stdlib_module_names)
 
 
 @lru_cache(maxsize=1024)
-def _slots(kind: type) -> list[Any]:
+def _slots(kind: Any) -> list[Any]:
     members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
     return [member for member in members if type(member) is MemberDescriptorType]
 

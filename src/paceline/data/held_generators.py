@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator
 
 from paceline.data import generators
 from paceline.data.contents import GENERATORS, SAMPLED, SCALARS, Place, namespace, nearest, walk
@@ -132,7 +133,7 @@ def _can_be_keyed(generator: Any) -> bool:
     if isinstance(generator, torch.Generator) and generator.device.type != "cpu":
         return False  # a forked worker must not touch an accelerator
     bits = getattr(generator, "bit_generator", generator)
-    is_global = bits is np.random.get_bit_generator() or generators.global_name(generator)
+    is_global = bits is get_bit_generator() or generators.global_name(generator)
     return not (is_global or isinstance(generator, random.SystemRandom))
 
 

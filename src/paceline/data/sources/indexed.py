@@ -100,7 +100,7 @@ def warn_if_columns(data: Any) -> None:
         return
     for part in data:
         is_sequence = isinstance(part, Array | list | tuple | range) or _is_pandas(part)
-        if not (is_sequence and getattr(part, "ndim", 1)):
+        if not (is_sequence and getattr(part, "ndim", None) != 0):
             return
     unlike = len({getattr(part, "ndim", None) for part in data}) > 1
     if len(set(map(len, data))) == 1 and (unlike or len(data[0]) > _LONG):

@@ -116,7 +116,21 @@ def unpack(packed: Packed, slot: Slot | None, release: Callable[[], None], *, co
     return pickle.loads(payload, buffers=[array.copy() for array in arrays] if copy else arrays)
 
 
-class _BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # torch cannot load its own pickle of a tensor of a newer dtype, such as uint16.
+        if type(value) is torch.UntypedStorage and value.device.type == "cpu":
+            return _storage, (torch.empty(0, dtype=torch.uint8).set_(value),)
+        return super().reducer_override(value)
+
+
+def _storage(memory: torch.Tensor) -> Any:
+    return torch.TypedStorage(
+        wrap_storage=memory.untyped_storage(), dtype=torch.uint8, _internal=True
+    )
+
+
+class _BatchPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and _is_plain(value):
             if _extent(value) > 2 * value.numel():  # a thin view of something large
@@ -147,7 +161,7 @@ def _tensor(memory: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
 
-class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _DataPickler(_Pickler):
     shared: list[Any] | None = None  # collects what must not be copied
 
     def reducer_override(self, value: Any) -> Any:
