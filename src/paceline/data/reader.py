@@ -115,7 +115,7 @@ class Reader:
         if self._varies and epoch != self._source_epoch:
             self._source = self._source_epoch = self._dataset = self._held = None  # frees the old
             held = HeldGenerators(data=self._data)
-            with changes.excused(), held.keyed(key(self.seed, "data", epoch)):
+            with changes.excused(), one_thread(), held.keyed(key(self.seed, "data", epoch)):
                 self._dataset = self._data(epoch)
             self._source, self._source_epoch = open_source(self._dataset), epoch
             _last_told.clear()
@@ -125,7 +125,7 @@ class Reader:
         source = self._source
         if isinstance(source, Samples) and source.listens and _last_told != [self._token, epoch]:
             held = self._generators(self._searched_epoch)
-            with changes.excused(), held.keyed(key(self.seed, "set_epoch", epoch)):
+            with changes.excused(), one_thread(), held.keyed(key(self.seed, "set_epoch", epoch)):
                 tell_epoch(source.dataset, epoch)
             _last_told[:] = self._token, epoch
             self._source_epoch, self._searched_epoch = epoch, None

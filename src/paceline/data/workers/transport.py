@@ -125,9 +125,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _storage(memory: torch.Tensor) -> Any:
-    return torch.TypedStorage(
-        wrap_storage=memory.untyped_storage(), dtype=torch.uint8, _internal=True
-    )
+    return memory._typed_storage()  # type: ignore[no-untyped-call]
 
 
 class _BatchPickler(_Pickler):
