@@ -13,11 +13,10 @@ import pytest
 import torch
 from support import is_gone, output_of, same, until, with_tmpfs
 from support.processes import started
-from support.training import reseal, files_in, make_plan, make_state, on_step, train
+from support.training import files_in, make_plan, make_state, on_step, reseal, train
 
 import paceline
 from paceline import Control, Plan, Run
-from paceline.store import checkpoints
 
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.copyfile"}
 

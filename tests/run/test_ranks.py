@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 from support import same, until
 from support.processes import on_ranks, started_ranks
-from support.training import reseal, X, Y, crash, make_plan, make_state, on_step, train
+from support.training import X, Y, crash, make_plan, make_state, on_step, reseal, train
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import paceline
 from paceline import Control, EarlyStopping, InOrder, Plan, Run, Stream, Weighted, fit
-from paceline.store import checkpoints, spreadsheet
+from paceline.store import spreadsheet
 
 
 def shard(model):

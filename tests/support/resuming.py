@@ -1,9 +1,6 @@
 """A run in stretches, each with new objects, against the unbroken one."""
 
-import json
-
 from paceline import Run
-from paceline.run.distributed.ranks import Ranks
 from support import same
 from support.training import make_plan, update
 

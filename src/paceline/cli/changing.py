@@ -16,7 +16,9 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
 
     name = "N[-M][,...]"
 
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> list[range]:
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> list[range]:
         if re.search(r"(^|[ ,-])\d{1,3},0\d\d\b", value):
             self.fail(f"{value!r} may be one number or two; write 4000, with no comma in it")
         found = []
@@ -38,9 +40,15 @@ def replan(run: Path, changes: Sequence[str], timeout: float) -> None:
     The change holds from the next step on. epochs, steps and samples replace all earlier bounds.
     """
     control = Control(run, timeout)
-    values = {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in key_values(changes).items()}
+    values = {
+        k: int(v) if isinstance(v, float) and v.is_integer() else v
+        for k, v in key_values(changes).items()
+    }
     step, total = control.replan(**values), control.status().total_steps
-    print(f"changed {report.pairs(values)} at step {step}" + f"; the plan has {total} steps" * bool(total))
+    print(
+        f"changed {report.pairs(values)} at step {step}"
+        + f"; the plan has {total} steps" * bool(total)
+    )
 
 
 @click.command
@@ -48,7 +56,9 @@ def replan(run: Path, changes: Sequence[str], timeout: float) -> None:
 @click.option("--steps", type=_Numbers(), multiple=True, help="Steps that get other samples.")
 @click.option("--samples", type=_Numbers(), multiple=True, help="Dataset indices to replace.")
 @timeout_option
-def skip(run: Path, steps: Sequence[list[range]], samples: Sequence[list[range]], timeout: float) -> None:
+def skip(
+    run: Path, steps: Sequence[list[range]], samples: Sequence[list[range]], timeout: float
+) -> None:
     """Put other samples in the place of bad ones, in any run, live or not."""
     if not (steps or samples):
         raise click.UsageError("give --steps or --samples, as in --steps 4100-4110")
@@ -56,7 +66,11 @@ def skip(run: Path, steps: Sequence[list[range]], samples: Sequence[list[range]]
     at = Control(run, timeout).skip(listed, indices)
     print(f"skipping from step {at} on")
     if listed and (first := min(part.start for part in listed)) < at:
-        print(report.command(f"step {first} is finished; to train it again", "rewind", run, "--step", first))
+        print(
+            report.command(
+                f"step {first} is finished; to train it again", "rewind", run, "--step", first
+            )
+        )
 
 
 @click.command

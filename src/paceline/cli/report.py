@@ -91,7 +91,9 @@ def _plan(plan: Mapping[str, Any]) -> str:
         "skipped_steps": "skipped steps: {}",
         "skipped_samples": "skipped samples: {}",
     }
-    known = {key: value for key, value in plan.items() if value or (key, value) == ("changed_at", 0)}
+    known = {
+        key: value for key, value in plan.items() if value or (key, value) == ("changed_at", 0)
+    }
     return ", ".join(phrase.format(known[key]) for key, phrase in phrases.items() if key in known)
 
 

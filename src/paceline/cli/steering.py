@@ -2,11 +2,9 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib.util import find_spec
 from io import StringIO, TextIOWrapper
 from pathlib import Path
-from typing import Any
 
 import click
 

@@ -16,6 +16,7 @@ from paceline.timeline.samplers import OWN, Recorded, Sampler, Shuffle, inputs_o
 from paceline.timeline.segments import Shape
 from paceline.timeline.timeline import Timeline
 
+_SHUFFLE = Shuffle()
 _MOST_UNSIZED = 20_000_000
 _CHEAP = 4096  # samples. A sampler over more is made again only once that many have been trained on
 
@@ -99,13 +100,20 @@ class IndexShapes:
     def _sampler(self, number: int, *, again: bool = False) -> Any:
         if not self._samplers.function and hasattr(sampler := self._samplers(number), "_draw"):
             return sampler
+        if not self._samplers.function and sampler is None:
+            return order_of(self._reader.dataset(number))
         with generators.keyed(key(self._reader.seed, "sampler", number)):
             sampler = self._samplers(number)
             if sampler is None:
-                return Shuffle()
-            if isinstance(sampler, Sampler):
+                return order_of(self._reader.dataset(number))
+            if hasattr(sampler, "_draw"):
                 return sampler
             return _record(copy(sampler) if again else sampler, number)
+
+
+def order_of(data: Any) -> Any:
+    """The sampler of a plan that is given none. Data can have its own, to read in blocks."""
+    return data._order() if hasattr(type(data), "_order") else _SHUFFLE
 
 
 def _input_of(sampler: Any) -> int:
@@ -116,7 +124,7 @@ def _input_of(sampler: Any) -> int:
 def _by_epoch(sampler: Any, *, batched: bool) -> ByEpoch:
     """Tell a list by epoch from a list that is itself a sampler, of indices or of batches."""
     if sampler is None:
-        sampler = Shuffle()
+        return ByEpoch("sampler", None)
     if isinstance(sampler, type):
         raise TypeError(f"sampler is the class {sampler.__name__}; call it to make a sampler")
     if callable(sampler):

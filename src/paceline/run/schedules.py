@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from paceline.run.distributed.wrappers import unwrapped
-from paceline.timeline.intervals import Interval, every
+from paceline.timeline.intervals import Interval, every, interval_for
 from paceline.timeline.not_exact import Warnings
 from paceline.timeline.timeline import UNKNOWN_LENGTH, Timeline
 
@@ -58,12 +58,13 @@ class Stretched:
     """
 
     def __init__(self, scheduler: Any, every: Interval | str = "step") -> None:
-        scheduler = scheduler.scheduler if isinstance(scheduler, Stretched) else scheduler
+        scheduler = vars(scheduler)["scheduler"] if isinstance(scheduler, Stretched) else scheduler
         if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
             raise TypeError(
                 f"scheduler is a {type(scheduler).__name__}; it must be a torch scheduler"
             )
-        self.scheduler, self._every = scheduler, Interval.parse(every)
+        self.scheduler: Any = scheduler
+        self._every = interval_for("every", every)
         if self._every._unit == "seconds":
             raise ValueError(f'every is "{self._every}"; a schedule cannot be counted in time')
         self._ramp: _Ramp | None = None

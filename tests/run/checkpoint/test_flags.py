@@ -1,5 +1,5 @@
 import pytest
-from support.resuming import assert_resumes, go_back
+from support.resuming import assert_resumes
 from support.training import make_plan, make_state, on_step, train, update
 from torch.nn.functional import cross_entropy
 
@@ -47,7 +47,7 @@ def test_going_back_undoes_later_switches_and_entries(tmp_path):
         for step in run.take(3):
             switch(run, step)
         state["later"] = {}
-        go_back(run, 0)
+        run.rewind(0)
         assert model[0].weight.requires_grad and model[1].training and "later" not in state
 
 

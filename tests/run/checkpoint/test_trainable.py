@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import same
 from support.processes import on_ranks
-from support.resuming import assert_resumes, go_back
+from support.resuming import assert_resumes
 from support.training import make_plan, make_state, train, update
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -104,7 +104,7 @@ def test_going_back_to_before_a_weight_was_first_trained_is_refused(tmp_path):
         for step in run.take(1):
             update(run, step)
         with pytest.raises(ValueError, match="start it again"):
-            go_back(run, 0)
+            run.rewind(0)
 
 
 def test_large_frozen_weights_are_read_once_and_never_copied(tmp_path, monkeypatch):

@@ -54,7 +54,9 @@ class UserState:
             "script": self._script,
             "classes": script.classes(self.state),
             "changed": change,
-            "flags": self._left[1] if self._left and self._left[0] == step else self._flags.changes(),
+            "flags": self._left[1]
+            if self._left and self._left[0] == step
+            else self._flags.changes(),
             "gradients": flags.with_gradients(self.state),
         }
 

@@ -94,7 +94,10 @@ def plain_name(module: nn.Module, key: str) -> str:
 
 def unwrapped(value: Any) -> Any:
     """The optimizer or scheduler inside `Stretched`, or Accelerate's or Fabric's wrapper."""
-    wrappers = imported("paceline.run.schedules", "Stretched"), imported("accelerate.scheduler", "AcceleratedScheduler")
+    wrappers = (
+        imported("paceline.run.schedules", "Stretched"),
+        imported("accelerate.scheduler", "AcceleratedScheduler"),
+    )
     while isinstance(value, wrappers):
         value = vars(value)["scheduler"]
     inner = getattr(value, "optimizer", None) if isinstance(value, Optimizer) else None
