@@ -1,26 +1,37 @@
-"""Kill a run 200 times at random moments, and compare it with one that was never broken.
+"""Kill steered runs 2,000 times at random moments, and compare each with its replay.
 
-    python scripts/soak.py [--kills 200]
+    python scripts/soak.py [--kills 2000] [--seed 0]
 
-The model has dropout and batch norm, under AdamW and OneCycleLR, and the data is augmented by all
-three global generators. Each restart has another number of workers. Linux only.
+The model has dropout and batch norm, under AdamW and a stretched OneCycleLR, and the data is
+augmented by all three global generators. Runs have 1, 2 or 3 ranks, and each restart has another
+number of workers. Meanwhile commands set, snapshot, pause, replan, skip and rewind. Every process
+is forked from this one, which has imported torch once. Linux only.
 """
 
 import argparse
 import multiprocessing
+import os
 import random
+import shutil
 import sys
 import tempfile
+import time
 from collections import Counter
+from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch._dynamo  # the first optimizer would import it, in every restart
+import torch.distributed as dist
 from torch import nn
 
 import paceline
-from paceline import Plan, Run, fit
+from paceline import Control, Plan, Run, fit
+from paceline.store.branch import replay
+
+SAMPLES = 600
 
 
 def augment(sample):
@@ -30,17 +41,19 @@ def augment(sample):
 
 def make_model():
     torch.manual_seed(0)
-    hidden = [nn.Linear(64, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Dropout(0.2)]
-    return nn.Sequential(*hidden, nn.Linear(512, 10))
+    hidden = [nn.Linear(64, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Dropout(0.2)]
+    return nn.Sequential(*hidden, nn.Linear(128, 10))
 
 
-def train(path, workers):
-    torch.set_num_threads(1)
-    sys.stderr = open(path.with_suffix(".log"), "a", buffering=1)  # noqa: SIM115
+def train(path, workers, rank=0, ranks=1, meeting=None):
+    sys.stderr = open(path.with_suffix(f".{rank}.log"), "w", buffering=1)  # noqa: SIM115
     model = make_model()
-    x = torch.randn(2000, 64)
+    x = torch.randn(SAMPLES, 64)
+    if ranks > 1:
+        dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=ranks)
+        model = nn.parallel.DistributedDataParallel(model)
     data = (x, x[:, :10].argmax(1))
-    plan = Plan(data, batch_size=[16, 24, 32, 48], epochs=30, transform=augment)
+    plan = Plan(data, batch_size=[12, 24, 30], epochs=12, transform=augment, drop_last=True)
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=plan.total_steps)
     state = dict(model=model, optimizer=optimizer, scheduler=scheduler)
@@ -48,22 +61,65 @@ def train(path, workers):
         fit(
             run,
             lambda batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
-            validation=Plan(data, batch_size=500),
+            validation=Plan(data, batch_size=300),
             validate="3/epoch",
             rules=[paceline.KeepBest("val_loss")],
         )
 
 
-def attempt(path, workers, seconds=None):
-    """Train in a new process. Say whether it had to be killed."""
-    process = multiprocessing.get_context("fork").Process(target=train, args=(path, workers))
-    process.start()
-    process.join(seconds)
-    process.kill()
-    process.join()
-    if process.exitcode > 0:
-        sys.exit(path.with_suffix(".log").read_text())
-    return process.exitcode < 0
+def steer(path, chance):
+    """Send one command, whose sender may be left without an answer."""
+    control = Control(path, timeout=0.2)
+    step = control.status().next_step
+    commands = [
+        lambda: control.set(lr_scale=chance.uniform(0.5, 1.5)),
+        lambda: control.snapshot(chance.choice([None, "mine"])),
+        lambda: control.pause() + control.resume(),
+        lambda: control.replan(batch_size=chance.choice([12, 18, 24, 36])),
+        lambda: control.replan(sampler=paceline.Weighted(np.arange(SAMPLES) + step)),
+        lambda: control.replan(epochs=chance.randint(10, 14)),
+        lambda: control.skip(steps=[step + chance.randint(-3, 9)], samples=[step % SAMPLES]),
+        lambda: control.rewind(max(step - chance.randint(0, 5), 0)),
+    ]
+    chance.choice(commands)()
+
+
+def attempt(path, workers, ranks, chance=None, seen=None):
+    """Train in new processes. With a `chance`, steer and kill them. Say whether that ended them."""
+    meeting = path.with_suffix(f".{os.urandom(4).hex()}")
+    forked = multiprocessing.get_context("fork").Process
+    processes = [
+        forked(target=train, args=(path, workers, n, ranks, meeting)) for n in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    sentinels = [process.sentinel for process in processes]
+    if chance is not None:
+        # Most kills are timed from the moment when the run is live, and the rest from its start.
+        waits_for_it = chance.random() < 0.8
+        while waits_for_it and not wait(sentinels, 0.01) and not is_live(path, processes[0].pid):
+            pass
+        if chance.random() < 0.5:
+            with suppress(ValueError, RuntimeError, OSError):
+                steer(path, chance)
+                seen["commands carried out"] += 1
+        if not wait(sentinels, chance.uniform(0, 0.12)):
+            chance.shuffle(processes)
+            for process in processes:
+                process.kill()
+                time.sleep(chance.choice([0, 0.005]))  # the others may see it die
+    for process in processes:
+        process.join()
+    codes = [process.exitcode for process in processes]
+    if max(codes) > 0 <= min(codes):
+        sys.exit("\n".join(log.read_text() for log in path.parent.glob(f"{path.name}.*.log")))
+    return min(codes) < 0
+
+
+def is_live(path, pid):
+    with suppress(FileNotFoundError):
+        return Control(path).status().pid == pid
+    return False
 
 
 def outcome(path):
@@ -78,27 +134,31 @@ def outcome(path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=200)
-    kills = parser.parse_args().kills
+    parser.add_argument("--kills", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    chance, seen, workers = random.Random(0), Counter(), 0
-    with tempfile.TemporaryDirectory() as folder:
-        attempt(Path(folder, "unbroken"), 0)
-        expected = outcome(Path(folder, "unbroken"))
-        while seen["kills"] < kills:
-            path = Path(folder, f"broken-{seen['runs']}")
-            while True:
-                workers = chance.choice([n for n in range(4) if n != workers])
-                if not attempt(
-                    path, workers, chance.uniform(0, 0.8) if seen["kills"] < kills else None
-                ):
-                    break
-                seen["kills"] += 1
-                seen["in mid-save"] += any(path.glob("*/.partial-*"))
-            seen["runs"] += 1
-            seen["runs that differ"] += outcome(path) != expected
-    print(", ".join(f"{name}: {count}" for name, count in seen.items()))
-    sys.exit(seen["runs that differ"] > 0)
+    chance, seen, workers = random.Random(arguments.seed), Counter(), 0
+    folder = Path(tempfile.mkdtemp(prefix="soak-"))
+    while seen["kills"] < arguments.kills:
+        path, ranks = folder / f"run-{seen['runs']}", 1 + seen["runs"] % 3
+        while True:
+            workers = chance.choice([n for n in range(3) if n != workers])
+            if not attempt(
+                path, workers, ranks, chance if seen["kills"] < arguments.kills else None, seen
+            ):
+                break
+            seen.update(["kills", f"kills on {ranks} ranks"])
+            seen["kills in mid-save"] += any(path.glob("*/.partial-*"))
+        replay(path, again := path.with_name(f"replay-{seen['runs']}"))
+        attempt(again, 0, ranks)
+        seen["runs"] += 1
+        seen["runs that differ"] += outcome(path) != outcome(again)
+        print(", ".join(f"{name}: {count}" for name, count in sorted(seen.items())), flush=True)
+    if seen["runs that differ"]:
+        sys.exit(f"the runs are in {folder}")
+    shutil.rmtree(folder)
 
 
 if __name__ == "__main__":

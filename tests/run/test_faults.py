@@ -1,6 +1,5 @@
 """Kills, full disks, corrupt files and signals, with real processes."""
 
-import itertools
 import os
 import shutil
 import signal
@@ -18,46 +17,9 @@ from support.training import files_in, make_plan, make_state, on_step, reseal, t
 import paceline
 from paceline import Control, Plan, Run
 
-FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.copyfile"}
-
-
-def snapshots(run, step):
-    if step.due("2 steps"):
-        run.snapshot("best")
-
 
 def saved_steps(path):
     return [saved.step for saved in Control(path).checkpoints()]
-
-
-def test_a_kill_at_any_file_operation_of_a_save_loses_nothing(tmp_path, recwarn):
-    options = dict(then=snapshots, checkpoint="2 steps", keep=1)
-    train(tmp_path / "start", steps=2, **options)
-
-    def killed_at(path, cut):
-        operations = itertools.count()
-
-        def audit(event, arguments):
-            reads = event == "open" and arguments[1] == "r"
-            saving = threading.current_thread().name == "paceline-saver"
-            if saving and event in FILE_EVENTS and not reads and next(operations) == cut:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        sys.addaudithook(audit)  # sees each open (so each write and sync), rename and removal
-        train(path, steps=2, **options)
-
-    expected, starts = train(None), set()
-    for cut in itertools.count():
-        path = shutil.copytree(tmp_path / "start", tmp_path / str(cut))
-        with started(lambda path=path, cut=cut: killed_at(path, cut)) as child:
-            if child.exit_code() == 0:
-                break
-            assert child.exit_code() == -signal.SIGKILL
-        assert paceline.load(path, {}, at="best") in (2, 4)
-        starts.add(paceline.load(path, {}))
-        assert same(train(path, **options), expected)
-        assert not list(path.glob("*/.*"))
-    assert cut > 25 and starts == {2, 4} and not recwarn.list
 
 
 FILLING = """

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import TESTS, same
 from support.datasets import Made
+from support.formats import format_1_run
 from support.training import (
     Crash,
     X,
@@ -22,7 +23,7 @@ from support.training import (
 from torch.optim import lr_scheduler
 
 import paceline
-from paceline import Control, InOrder, Plan, PlanChanged, Run, Stream, TokenBudget, Weighted
+from paceline import Control, InOrder, Plan, PlanChanged, Run, Stream, Weighted
 
 PLANS = {
     "arrays": make_plan,
@@ -172,33 +173,6 @@ def test_a_folder_that_holds_something_else_is_refused_untouched(tmp_path, name,
     with pytest.raises((FileExistsError, ValueError), match=message):
         train(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [name]
-
-
-def format_1_run(path, steps):
-    """Made tests/fixtures/format-1, which is never to be made again: it stands for users' runs."""
-    lengths = [3 + n % 5 for n in range(30)]
-    samplers = [
-        paceline.Shuffle(),
-        Weighted(range(30)),
-        TokenBudget(lengths, 40),
-        InOrder(range(9)),
-    ]
-    plan = Plan((X, Y), batch_size=[7, 8, None, 4], sampler=samplers, epochs=4, seed=3)
-    state = make_state(plan) | {"mine": {"seen": np.zeros(30, int)}}
-    order = []
-    with Run(path, plan, state, checkpoint="2 steps", keep=1, progress=False) as run:
-        for step in run.take(steps):
-            order.append(step.indices.tolist())
-            state["mine"]["seen"][step.indices] += 1
-            run.log(rate=run.rates()["lr"], knob=run.knob("knob", 1))
-            state["optimizer"].step()
-            state["scheduler"].step()
-            run.check(paceline.KeepBest("knob"))
-    return (
-        order,
-        state["mine"]["seen"].tolist(),
-        [[row["rate"], row["knob"]] for row in run.history()],
-    )
 
 
 def test_a_folder_of_format_1_resumes_to_the_same_sample_order(tmp_path, recwarn):

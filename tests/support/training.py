@@ -1,5 +1,6 @@
 """A small training run with everything that makes resuming hard."""
 
+import json
 import random
 from copy import deepcopy
 
@@ -12,6 +13,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 from paceline import Plan, Run
 from paceline.store import checkpoints
 from paceline.store.checkpoint_writer import seal, staging_for
+from paceline.store.commands import SentCommand
 
 _GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(30, 6, generator=_GENERATOR)
@@ -98,3 +100,9 @@ def reseal(path):
     path.rename(staging_for(path))
     seal(path, index)
     staging_for(path).rename(path)
+
+
+def send(run, command, **arguments):
+    """Leave a command from outside for a run of this process. Return what reads its answer."""
+    token = json.loads((run.path / "lock").read_text())["token"]
+    return SentCommand(run.path / "commands", token, command, arguments, 60).answer

@@ -11,10 +11,12 @@ from paceline.store.checkpoints import Checkpoint, Index
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
 from paceline.store.journal import Entry
-from paceline.timeline.changes import BOUNDS
+from paceline.timeline.changes import BOUNDS, check_fits
 from paceline.timeline.fingerprint import Fingerprint, PlanChanged, difference
 from paceline.timeline.not_exact import NotExact
 from paceline.timeline.reopening import first_altered
+
+_CHANGED = "the plan is not the one that this run has had"
 
 
 def newest(folder: Folder) -> tuple[Checkpoint, Index] | None:
@@ -43,18 +45,23 @@ def under_plan(
     if (change := difference(old, new)) is None:
         return start
     step, changes = start.index.get("step", 0), start.changes
+    learned = start.index.get("stream", [])
     if any("end" in each for each in changes):  # the script's new end wins over the moved one
         limits = plans.first.timeline.limits
         end: dict[str, Any] = {u: getattr(limits, u) for u in BOUNDS if getattr(limits, u)}
+        try:
+            check_fits(plans.restored(changes, [], learned).timeline, {"step": step, "end": end})
+        except ValueError as error:
+            raise PlanChanged(f"{_CHANGED}: {change}; {error}") from None
         changes = [*changes, {"step": step, "end": end}]
-    timeline = plans.restored(changes, [], start.index.get("stream", [])).timeline
+    timeline = plans.restored(changes, [], learned).timeline
     altered = first_altered(old, new, timeline, step, start.index.get("samples", 0))
     if altered is not None or not reopen:
         remedy = "no finished step would change, so reopen=True lets the run go on with it"
         if altered is not None:
             change = difference(old, new, timeline.epochs_touched(altered + 1)) or change
             remedy = f"step {altered} is finished, and would change; use a new folder for this plan"
-        raise PlanChanged(f"the plan is not the one that this run has had: {change}; {remedy}")
+        raise PlanChanged(f"{_CHANGED}: {change}; {remedy}")
     replanned = {key for each in changes for key in each} & {"batch_size", "sampler"}
     for key in (k for k in sorted(replanned) if _values(old, k) != _values(new, k)):
         warnings.warn(

@@ -242,7 +242,8 @@ class Session:
         current, life = self._current, self._life
         done: list[Request] = []
         if rewinds := [request for request in requests if request.command == "rewind"]:
-            requests, done = self._rewind(rewinds, requests)
+            with self._saving():  # a state that is being left behind must not be saved
+                requests, done = self._rewind(rewinds, requests)
         changes = [request for request in requests if request.command in CHANGES]
         done += self._each([request for request in changes if request.by == "loop"])
         if life.live:
@@ -298,9 +299,8 @@ class Session:
         self._save(self._each(own), checkpoint=False)
         self._wait_for_save()
         details = origin(request) | {k: v for k, v in request.arguments.items() if k == "spike"}
-        with self._saving():
-            target = min(latest, step - 1) if own else latest
-            self.restore(self._ranks.first(lambda: self._writer.rewind(step, target, **details)))
+        target = min(latest, step - 1) if own else latest
+        self.restore(self._ranks.first(lambda: self._writer.rewind(step, target, **details)))
         current.schedules.follow(current.feed.timeline, current.next_step)
         self._reporter.say(f"rewound from step {step} to step {current.next_step}")
         # What the abandoned step asked for goes with it, unless it asked for the rewind too.

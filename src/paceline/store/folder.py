@@ -62,6 +62,8 @@ class Folder:
     @staticmethod
     def at(path: PathLike) -> "Folder":
         """The folder at this path, wherever the process moves later."""
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"path is {path!r}; it must name a folder")
         # pathlib turns "s3://bucket" into "s3:/bucket".
         if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):
             raise ValueError(

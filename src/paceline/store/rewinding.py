@@ -5,6 +5,7 @@ the folder carries it out.
 """
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from paceline.store import checkpoints, journal, metrics
@@ -72,3 +73,5 @@ def _set_aside(folder: Folder, rewind: Entry) -> None:
             remove(earlier.path)
         elif not named.exists():
             earlier.path.rename(named)
+    with suppress(OSError):  # it is not empty
+        folder.superseded.rmdir()

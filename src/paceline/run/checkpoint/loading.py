@@ -7,6 +7,7 @@ from paceline.run.checkpoint.saver import wait_for_saves
 from paceline.run.checkpoint.state import check, read, restore
 from paceline.store import checkpoints
 from paceline.store.folder import Folder, PathLike
+from paceline.timeline.checks import integer
 
 
 def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) -> int:
@@ -25,6 +26,8 @@ def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) 
     (3, {'last': 2})
     """
     check(state)
+    if not isinstance(at, str | None):
+        at = integer("at", at, least=0)
     folder = Folder.at(path)
     folder.read_manifest()
     # A loop that goes back to its best snapshot must not get the one before, by being too quick.

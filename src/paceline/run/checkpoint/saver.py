@@ -155,7 +155,7 @@ class Saver:
             written.publish(save.index, save.names)
             self.saved = save.index["step"]
             save.then()
-            with self._writer.tolerating("an old checkpoint", patience=0):
+            with self._writer.tolerating("an old checkpoint", at_once=True):
                 retried(lambda: written.prune(self._keep))
             self._writer.wake_mirror()
         except BaseException as error:

@@ -19,7 +19,10 @@ class Device:
     """Where the run computes: `device` if given, or else wherever the state's weights are."""
 
     def __init__(self, device: torch.device | str | int | None, state: Mapping[str, Any]) -> None:
-        self.target = None if device is None else torch.empty(0, device=device).device
+        try:
+            self.target = None if device is None else torch.empty(0, device=device).device
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(f"device is {device!r}, which torch cannot use: {error}") from None
         groups = [g for o in state.values() if isinstance(o, Optimizer) for g in o.param_groups]
         tensors = chain(
             *(module.parameters(False) for module in modules_in(state)),

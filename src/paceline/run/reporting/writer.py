@@ -215,7 +215,7 @@ class FolderWriter:
                 ("metrics.csv", self._metrics.export),
                 ("an answer to a command", self.commands.flush if self.commands else list),
             ):
-                with self.tolerating(name, patience=0):
+                with self.tolerating(name, at_once=True):
                     retried(write)
 
     def wake_mirror(self) -> None:
@@ -223,7 +223,7 @@ class FolderWriter:
             self.mirror.wake()
 
     @contextmanager
-    def tolerating(self, name: str, patience: float = _PATIENCE) -> Iterator[None]:
+    def tolerating(self, name: str, *, at_once: bool = False) -> Iterator[None]:
         """Training goes on after an OSError in the block, with a warning if it lasts."""
         try:
             yield
@@ -233,7 +233,7 @@ class FolderWriter:
             raise
         except OSError as error:
             now = time.monotonic()
-            if now - self._failing.setdefault(name, now) >= patience:
+            if now - self._failing.setdefault(name, now) >= _PATIENCE or at_once:
                 text = f"{name} of the run cannot be written or read ({error}); training goes on"
                 self._warnings.once(name, text, UserWarning)
         else:

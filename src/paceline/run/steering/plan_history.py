@@ -23,6 +23,11 @@ class PlanHistory:
         self._load = partial(arrays.loaded, folder)
         self._last_sampler: int | None = None  # the place in `changes` of the last that has one
 
+    @property
+    def has_sampler(self) -> bool:
+        """Whether any change has given one."""
+        return self._last_sampler is not None
+
     def restored(self, changes: list[Change], skips: list[Skip], learned: Learned) -> Feed:
         """The feed of a checkpoint."""
         feed = self.first.replanned(changes, self._load).knowing(learned)

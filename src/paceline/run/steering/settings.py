@@ -33,7 +33,7 @@ class Settings:
 
     def knob(self, name: str, default: Any) -> Any:
         if name not in self.knobs or self.knobs[name] != default:
-            if not name or name.rpartition(".")[2] in FIELDS:
+            if not isinstance(name, str) or not name or name.rpartition(".")[2] in FIELDS:
                 raise ValueError(f"{name!r} cannot name a knob; {FIELDS} are the optimizers' own")
             if _kind(default) is None:
                 raise TypeError(f"knob {name!r} has the default {default!r}; use a number or text")

@@ -85,6 +85,8 @@ class Steerer:
     def _change(self, change: Change) -> None:
         current, step = self._current, change["step"]
         before = current.feed.timeline
+        # A loop that keeps giving samplers is not wrong to go on doing so in its last epoch.
+        is_first_sampler = "sampler" in change and not current.plans.has_sampler
         current.plans.change(change)
         after = current.feed.timeline
         current.schedules.follow(after, step)
@@ -95,7 +97,7 @@ class Steerer:
                 f"no full batch of the new size is left in the epoch at step {step}, so with "
                 "drop_last it has ended, and step.ends_epoch was not true on its last step"
             )
-        elif "sampler" in change and after.epochs_touched(step) == after.epochs and after.exact:
+        elif is_first_sampler and after.epochs_touched(step) == after.epochs and after.exact:
             text = f"the sampler given at step {step} has no effect, as no epoch starts after it"
         else:
             return

@@ -1,0 +1,68 @@
+"""The scripts that made the run folders in tests/fixtures.
+
+Those stand for users' runs, so a released one is never made again.
+"""
+
+import numpy as np
+
+from paceline import (
+    InOrder,
+    KeepBest,
+    Plan,
+    Run,
+    Shuffle,
+    Stretched,
+    TokenBudget,
+    Weighted,
+    by_step,
+)
+from support.training import X, Y, make_state, send
+
+LENGTHS = [3 + n % 5 for n in range(30)]
+
+
+def format_1_plan():
+    samplers = [Shuffle(), Weighted(range(30)), TokenBudget(LENGTHS, 40), InOrder(range(9))]
+    return Plan((X, Y), batch_size=[7, 8, None, 4], sampler=samplers, epochs=4, seed=3)
+
+
+def format_1_state():
+    return make_state(format_1_plan()) | {"mine": {"seen": np.zeros(30, int)}}
+
+
+def format_1_run(path, steps):
+    state, order = format_1_state(), []
+    with Run(path, format_1_plan(), state, checkpoint="2 steps", keep=1, progress=False) as run:
+        for step in run.take(steps):
+            order.append(step.indices.tolist())
+            state["mine"]["seen"][step.indices] += 1
+            run.log(rate=run.rates()["lr"], knob=run.knob("knob", 1))
+            state["optimizer"].step()
+            state["scheduler"].step()
+            run.check(KeepBest("knob"))
+    logged = [[row["rate"], row["knob"]] for row in run.history()]
+    return order, state["mine"]["seen"].tolist(), logged
+
+
+def format_2_run(path, steps, *, first=False):
+    """The `first` process skips and rewinds, and leaves a change ahead of its checkpoint."""
+    plan = Plan(range(100), batch_size=by_step({0: 20, 2: 30}), samples=400, seed=3)
+    state, order = make_state(plan), []
+    state["scheduler"] = Stretched(state["scheduler"])
+    with Run(path, plan, state, checkpoint="3 steps", keep=1, progress=False) as run:
+        for step in run.take(steps):
+            order.append(step.indices.tolist())
+            run.log(rate=run.rates()["lr"], falling=-step.index)
+            state["optimizer"].step()
+            state["scheduler"].step()
+            if step.index == 1:
+                run.replan(sampler=Weighted(np.arange(100.0) ** 2), epochs=4)
+            if step.index in (0, 3):
+                run.check(KeepBest("falling"))
+            if first and step.index == 4:
+                send(run, "replan", batch_size=25)
+                run.snapshot("late")
+            if first and step.index == 5:
+                run.skip(steps=[4, 9], samples=range(30, 100))
+                run.rewind(4)
+    return order, [row["rate"] for row in run.history()]
