@@ -37,7 +37,7 @@ SOUND = {
     "InOrder": {},
 }
 WRONG = [object(), "false", math.nan]
-TEXTS = {"path", "metric", "name"}  # any text will do for these
+TEXTS = {"path", "metric", "name", "seed"}  # any text will do for these
 ALLOWED = {("pad_value", math.nan)}
 
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from itertools import count
 
 import numpy as np
+import pytest
 import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st

@@ -138,6 +138,9 @@ def pad_collate(pad_value: float | Mapping[Any, float] = 0) -> Callable[[Sequenc
     [tensor([[ 5,  6,  7],
             [ 8, -1, -1]]), tensor([0, 1])]
     """
+    for value in pad_value.values() if isinstance(pad_value, Mapping) else [pad_value]:
+        if not (isinstance(value, Mapping) or hasattr(value, "__float__")):
+            raise TypeError(f"pad_value holds {value!r}; it must be a number, or a dict of numbers")
     return partial(_pad, pad_value)
 
 

@@ -15,7 +15,7 @@ from paceline.run.distributed.wrappers import modules_in
 from paceline.store.checkpoint_writer import CheckpointWriter
 from paceline.store.checkpoints import check_name
 from paceline.timeline.checks import integer, real
-from paceline.timeline.intervals import Interval
+from paceline.timeline.intervals import interval_for
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,9 @@ class TimeLimit:
         self._seconds()
 
     def _seconds(self) -> float:
-        interval = Interval.parse(self.time if isinstance(self.time, str) else f"{self.time} s")
+        interval = interval_for(
+            "time", self.time if isinstance(self.time, str) else f"{self.time} s"
+        )
         if interval._unit != "seconds" or interval._period is None:
             raise ValueError(f'time is {self.time!r}; it must be a time, such as "90 min"')
         return float(interval._period)

@@ -5,22 +5,19 @@ signal, a command, its clock) is first gathered, and only then acted on.
 """
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
 
-from paceline.run import opening, rules
-from paceline.run.checkpoint.saver import Saver
+from paceline.run import opening
+from paceline.run.checkpointer import Checkpointer
 from paceline.run.distributed.ranks import Ranks
-from paceline.run.distributed.wrappers import settle_buckets
 from paceline.run.reporting.log import Log, combine
 from paceline.run.reporting.reporter import Reporter
 from paceline.run.reporting.writer import FolderWriter
-from paceline.run.run_state import RunState, Start
-from paceline.run.steering.requests import Request, RequestQueue
-from paceline.run.steering.steerer import CHANGES, Steerer, merged, origin
-from paceline.store import journal
+from paceline.run.run_state import RunState
+from paceline.run.steering.requests import Request, RequestQueue, merged
+from paceline.run.steering.steerer import CHANGES, Steerer
 from paceline.store.metrics import Row, extend
 from paceline.timeline.describe import outline
 from paceline.timeline.fingerprint import difference, format_of
@@ -36,7 +33,6 @@ class Session:
         self._current, self._life, self._log, self._writer = current, current.lifecycle, log, writer
         self._requests = RequestQueue(current.settings)
         self._next_poll = self._next_report = 0.0
-        self._can_save = True  # until saving or loading has failed
 
     def open(
         self, stack: ExitStack, ranks: Ranks, *, keep: int | None, reopen: bool, progress: bool
@@ -57,14 +53,15 @@ class Session:
         }
         accept = partial(opening.under_plan, new=plan, plans=current.plans, reopen=reopen)
         start = ranks.first(lambda: writer.open(stack, manifest, accept))
-        self._saver = Saver(writer, ranks, keep)
         self._reporter = Reporter(current, writer, speaks=ranks.rank == 0, progress=progress)
         stack.callback(self._reporter.close)
-        self._steerer = Steerer(current, writer, ranks, self._reporter.say)
-        self.restore(start, reopen=reopen)
+        say = self._reporter.say
+        self._checkpointer = Checkpointer(current, writer, ranks, keep, say)
+        self._steerer = Steerer(current, writer, ranks, self._checkpointer, self._requests, say)
+        self._checkpointer.restore(start, reopen=reopen)
         self._requests.commands = writer.commands
         if start.new_plan:
-            self._adopt(manifest, start)
+            self._checkpointer.adopt(manifest)
         if current.at_end and current.next_step not in current.pending_changes.ahead:
             self._life.finish()
         elif start.index.get("stopped") and not reopen:
@@ -78,50 +75,14 @@ class Session:
         current.clock.resume()
         self._report()
 
-    def restore(self, start: Start, *, reopen: bool = False) -> None:
-        """Put the user's state, the run's own and the metrics at a checkpoint. A collective."""
-        current, writer = self._current, self._writer
-        current.load(start, self._ranks, reopen=reopen)
-        settle_buckets(current.state)
-        self._saver.saved = self._saver.started = start.index.get("step")
-        self._ranks.first(lambda: writer.begin(start))
-        # A rule that remembers a best value without its snapshot would never take another.
-        for name in self._ranks.first(
-            lambda: rules.lacking_snapshots(current.rules, writer.checkpoints)
-        ):
-            del current.rules[name]
-            self._reporter.say(
-                f"the snapshot of {name} is not in the folder, so the next value counts as the best"
-            )
-
-    def _adopt(self, manifest: dict[str, Any], start: Start) -> None:
-        """Go on under the script's new plan. The checkpoint comes first, with the new schedule."""
-        writer, step = self._writer, self._current.next_step
-        if start.checkpoint is not None:
-            self._save([], checkpoint=True)
-            self._saver.wait()
-
-        def note() -> None:
-            assert writer.checkpoints is not None
-            old = writer.manifest("format", "plan", "epochs")
-            details = {
-                "change": difference(old["plan"], manifest["plan"]),
-                "serial": writer.checkpoints.serial,
-            }
-            before = writer.manifest("plan", "epochs")
-            writer.commit(journal.entry(step, "reopen", **details, before=before))
-            writer.amend_manifest(**manifest | {"format": max(old["format"], manifest["format"])})
-
-        self._ranks.first(note)
-
     def request(self, request: Request, *, now: bool) -> None:
         """Have something done when the step is finished or, between steps, `now`."""
         if request.command == "rewind":
-            self._saver.check_has(request.arguments["step"])
+            self._checkpointer.check_has(request.arguments["step"])
         self._requests.add(request)
         if now:
             self.attend()
-            self._wait_for_save()
+            self._checkpointer.wait()
 
     def finish_step(self, *, save: bool) -> None:
         """Count the step, and attend to whatever has come up. Mostly, nothing has."""
@@ -150,10 +111,14 @@ class Session:
                 self._writer.write(combine([rows for _, rows in gathered]))
             requests = merged([theirs for theirs, _ in gathered])
             loads = current.loads
-            done = self._carry_out(requests)
+            done = self._steerer.carry_out(requests)
             save = (save and current.loads == loads) or any(r.command == "save" for r in done)
             snapshots = [request for request in done if request.command == "snapshot"]
-            self._save(snapshots, checkpoint=save or life.needs_saving)
+            self._checkpointer.save(
+                [request.arguments["name"] for request in snapshots],
+                checkpoint=save or life.needs_saving,
+                then=partial(self._requests.answer, snapshots, step=current.next_step),
+            )
             if life.needs_saving:
                 self._end()
             elif any(map(_is_news, requests)) or save or time.monotonic() >= self._next_report:
@@ -184,14 +149,16 @@ class Session:
         `then` is called after a clean ending.
         """
         current, life = self._current, self._life
-        is_sound = not mid_step and self._can_save and (error is None or agreed)
+        is_sound = not mid_step and self._checkpointer.can_save and (error is None or agreed)
         try:
-            if is_sound and (error is None or current.next_step != (self._saver.started or 0)):
+            if is_sound and (
+                error is None or current.next_step != (self._checkpointer.started or 0)
+            ):
                 life.leave(error)
                 self.attend()
             elif self._ranks.size == 1:  # other ranks may be gone
                 self._writer.write(combine([self._log.take()]))
-            self._wait_for_save()
+            self._checkpointer.wait()
             if is_sound and error is None:
                 then()
         except Exception as late:
@@ -200,7 +167,7 @@ class Session:
                 raise
             error.add_note(f"Closing the run failed too: {late}")
         finally:
-            self._saver.close()
+            self._checkpointer.close()
             with suppress(OSError):  # it must not hide the error that ended the run
                 if not life.saved:
                     self._abandon(error)
@@ -227,118 +194,17 @@ class Session:
     @property
     def last_save(self) -> int | None:
         """The step of the newest checkpoint, which may still be on its way to the disk."""
-        return self._saver.started
+        return self._checkpointer.started
 
     def _poll(self, now: float) -> None:
         self._next_poll = now + _POLL
-        with self._saving():
-            self._saver.check()
+        self._checkpointer.check()
         if self._requests.commands is not None:
             with self._writer.tolerating("the folder of commands"):
                 self._requests.poll()
 
-    def _carry_out(self, requests: list[Request]) -> list[Request]:
-        """All but the saving. The plan changes first, for that may put off its end."""
-        current, life = self._current, self._life
-        done: list[Request] = []
-        if rewinds := [request for request in requests if request.command == "rewind"]:
-            with self._saving():  # a state that is being left behind must not be saved
-                requests, done = self._rewind(rewinds, requests)
-        changes = [request for request in requests if request.command in CHANGES]
-        done += self._each([request for request in changes if request.by == "loop"])
-        if life.live:
-            self._steerer.apply_pending()
-        done += self._each([request for request in changes if request.by != "loop"])
-        if current.at_end:
-            life.finish()
-        return done + self._each([r for r in requests if r.command not in CHANGES])
-
-    def _each(self, requests: list[Request]) -> list[Request]:
-        """Carry these out, and return those that were not refused."""
-        done = []
-        for request in requests:
-            with self._refusing(request):
-                self._steerer.carry_out(request)
-                done.append(request)
-        return done
-
-    @contextmanager
-    def _refusing(self, request: Request) -> Iterator[None]:
-        """Refuse a command from outside if the block fails, and let training go on."""
-        try:
-            yield
-        except Exception as error:
-            if request.by != "outside" or not self._can_save or isinstance(error, Warning):
-                raise
-            self._requests.answer([request], refused=str(error))
-
-    def _rewind(
-        self, rewinds: list[Request], requests: list[Request]
-    ) -> tuple[list[Request], list[Request]]:
-        """Go back as far as any of these asks. Return the requests that remain, and those done."""
-        current = self._current
-        step = current.next_step
-        request = min(
-            rewinds, key=lambda each: (each.arguments["step"] is None, each.arguments["step"])
-        )
-        latest = step if request.arguments["step"] is None else min(request.arguments["step"], step)
-        done = self._each([each for each in requests if each.command == "skip"])
-        requests = [each for each in requests if each.command not in ("skip", "rewind")]
-        possible = False
-        for each in rewinds:
-            with self._refusing(each):
-                if not self._life.live:
-                    raise ValueError(f"the run is {self._life.status}")
-                self._wait_for_save()
-                self._ranks.first(partial(self._saver.check_valid, latest))
-                possible = True
-        if not possible:
-            return requests, done
-        # A snapshot that the loop takes along with a rewind is of the state that it leaves.
-        own = [r for r in requests if (r.command, r.by) == ("snapshot", "loop")]
-        self._save(self._each(own), checkpoint=False)
-        self._wait_for_save()
-        details = origin(request) | {k: v for k, v in request.arguments.items() if k == "spike"}
-        target = min(latest, step - 1) if own else latest
-        self.restore(self._ranks.first(lambda: self._writer.rewind(step, target, **details)))
-        current.schedules.follow(current.feed.timeline, current.next_step)
-        self._reporter.say(f"rewound from step {step} to step {current.next_step}")
-        # What the abandoned step asked for goes with it, unless it asked for the rewind too.
-        holds = ("outside", "signal", "loop") if request.by == "loop" else ("outside", "signal")
-        requests = [each for each in requests if each.by in holds and each not in own]
-        again = [
-            r._replace(by="rewind") if r.by == "loop" and r.command in ("set", "replan") else r
-            for r in requests
-        ]
-        return again, done + rewinds
-
-    def _save(self, snapshots: list[Request], *, checkpoint: bool) -> None:
-        """Save the step's `checkpoint` and these snapshots. Answer once they are on disk."""
-        names = [request.arguments["name"] for request in snapshots]
-        if (checkpoint or names) and self._writer.folder is not None:
-            current = self._current
-            answer = partial(self._requests.answer, snapshots, step=current.next_step)
-            with self._saving():
-                rules.check_weights(current.rules, current.state, self._ranks, current.next_step)
-                index = current.index(self._ranks) | {"snapshot": None in names}
-                targets = list(dict.fromkeys([None] * checkpoint + names))
-                self._saver.save(current.state, index, current.plans.changes, targets, then=answer)
-
-    def _wait_for_save(self) -> None:
-        with self._saving():
-            self._saver.wait()
-
-    @contextmanager
-    def _saving(self) -> Iterator[None]:
-        """After an error in the block, nothing more is saved."""
-        try:
-            yield
-        except BaseException:
-            self._can_save = False
-            raise
-
     def _end(self) -> None:
-        self._wait_for_save()
+        self._checkpointer.wait()
         self._life.mark_saved()
         self._note_ending()
         self._report()
@@ -360,7 +226,7 @@ class Session:
 
     def _report(self) -> None:
         self._next_report = float("inf") if self._ranks.rank else time.monotonic() + _REPORT
-        self._reporter.report(self._saver.saved)
+        self._reporter.report(self._checkpointer.saved)
 
 
 def _is_news(request: Request) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 from typing import Any
 
-from paceline.store.files import replacing, sync
+from paceline.store.files import replacing, retried, sync
 from paceline.store.folder import Folder
 
 _LONGEST_INLINE = 64
@@ -42,8 +42,9 @@ def loaded(folder: Folder | None, value: Any) -> Any:
 
     (name,) = names(value)
     try:
-        array = np.load(folder.arrays / name)
-    except (FileNotFoundError, ValueError, EOFError):
+        path = folder.arrays / name
+        array = retried(lambda: np.load(path)) if path.exists() else None
+    except (ValueError, EOFError):
         array = None
     if array is None or _name_of(array) != name:
         raise ValueError(f"{folder.arrays / name}, which the journal names, is missing or corrupt")

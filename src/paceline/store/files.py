@@ -14,7 +14,7 @@ from typing import IO, Any, TypeVar
 T = TypeVar("T")
 
 _WAITS = (0.02, 0.5, 2.0, 8.0)  # seconds before each retry
-_LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG, None}
+_LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG, errno.EISDIR, None}
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK}
 
 

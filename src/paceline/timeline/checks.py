@@ -41,6 +41,16 @@ def real(name: str, value: Any, *, above: float = -math.inf) -> float:
     return float(value)
 
 
+def any_seed(seed: Any) -> Any:
+    """A seed counts by its text, so it must be one that prints alike in every process."""
+    if not (
+        isinstance(seed, int | str | np.integer | None)
+        or (isinstance(seed, float) and math.isfinite(seed))
+    ):
+        raise TypeError(f"seed is {seed!r}; it must be an integer")
+    return seed
+
+
 def function(name: str, value: Any) -> Any:
     """`value`, if it is a function or None."""
     if value is not None and not callable(value):

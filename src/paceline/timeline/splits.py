@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.timeline.checks import ByEpoch, Indices, integer, naturals, vector
+from paceline.timeline.checks import ByEpoch, Indices, any_seed, integer, naturals, real, vector
 from paceline.timeline.keys import key
 from paceline.timeline.samplers import InOrder, Shuffle, Weighted
 from paceline.timeline.shuffle import Permutation
@@ -33,13 +33,17 @@ def holdout(n: int, validation: Any, *, seed: int = 0) -> Split:
         if held.max() >= n:
             raise ValueError(f"validation holds index {held.max()}, but there are {n} samples")
     else:
-        count = round(n * validation) if isinstance(validation, float) else validation
+        count = (
+            round(n * real("validation", validation))
+            if isinstance(validation, float)
+            else validation
+        )
         if not 0 < integer("validation", count, least=None) < n:
             raise ValueError(
                 f"validation={validation} holds out {count} of {n} samples; "
                 "each side needs at least one"
             )
-        held = Permutation(n, key(seed, "split")).between(0, count)
+        held = Permutation(n, key(any_seed(seed), "split")).between(0, count)
     mask = np.zeros(n, dtype=bool)
     mask[held] = True
     if mask.all():
@@ -61,7 +65,7 @@ def kfold(n: int, k: int, *, seed: int = 0) -> list[Split]:
     n, k = integer("n", n, least=2), integer("k", k, least=2)
     if k > n:
         raise ValueError(f"k is {k}, but there are only {n} samples; a fold would be empty")
-    order = Permutation(n, key(seed, "split")).between(0, n)
+    order = Permutation(n, key(any_seed(seed), "split")).between(0, n)
     return [holdout(n, fold) for fold in np.array_split(order, k)]
 
 
@@ -83,7 +87,12 @@ class RotatingFolds:
     ) -> None:
         self._epochs_per_fold = integer("epochs_per_fold", epochs_per_fold)
         self._folds: list[tuple[Shuffle | Weighted, InOrder]] = []
-        for number, (train, validation) in enumerate(splits):
+        pairs = (
+            list(splits) if isinstance(splits, Iterable) and not isinstance(splits, str) else [()]
+        )
+        if any(len(pair) != 2 for pair in pairs):
+            raise TypeError("splits must hold (train, validation) pairs, as kfold gives")
+        for number, (train, validation) in enumerate(pairs):
             if (shared := np.intersect1d(train, validation)).size:
                 raise ValueError(f"fold {number} has index {shared[0]} on both sides")
             sampler = Shuffle(train) if weights is None else Weighted(weights, indices=train)

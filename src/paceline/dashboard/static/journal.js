@@ -10,7 +10,8 @@ export function showJournal({ name, journal, status }) {
   const shown = journal.slice(-MOST).reverse();
   // After a resume from an earlier checkpoint, or in a replay, settings wait for their step.
   const ahead = shown.map(
-    ({ event, by, step }) => event === "set" && by === "outside" && step > status.next_step,
+    ({ event, by, step }) =>
+      ["set", "replan"].includes(event) && by === "outside" && step > status.next_step,
   );
   const rows = () => shown.map((entry, place) => row(entry, ahead[place]));
   fill(byId("journal"), [name, shown, ahead], rows);

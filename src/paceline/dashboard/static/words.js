@@ -26,7 +26,12 @@ export function duration(seconds) {
 }
 
 /** What a journal entry says, less its step. */
-export function describe({ event, values, name, parent, reason, ranks }) {
+export function describe(entry) {
+  const { event, values, name, parent, reason, ranks } = entry;
+  if (event === "replan") return `plan changed: ${changes(values).join(", ")}`;
+  if (event === "skip") return `skip ${skipped(entry).join(" and ")}`;
+  if (event === "rewind") return `rewind to step ${count(entry.to)}`;
+  if (event === "reopen") return `reopen: ${entry.change}`;
   if (event === "set") {
     const change = ([key, value]) => (value === null ? `${key} lifted` : `${key} = ${value}`);
     return Object.entries(values).map(change).join(", ");
@@ -35,4 +40,19 @@ export function describe({ event, values, name, parent, reason, ranks }) {
   if (name) return `${event} “${name}”`;
   if (ranks > 1) return `${event} on ${ranks} ranks`;
   return reason ? `${event}: ${reason}` : event;
+}
+
+function changes({ end, sampler, ...others }) {
+  const shown = { ...others, ...end, ...(sampler && { sampler: sampler.kind }) };
+  return Object.entries(shown).map(([key, value]) => {
+    return `${key} = ${typeof value === "object" ? JSON.stringify(value) : value}`;
+  });
+}
+
+/** A long list is not in the journal, but in a file that it names. */
+function skipped({ steps, samples }) {
+  const span = ([start, stop]) => (stop - start > 1 ? `${start}-${stop - 1}` : start);
+  const listed = (noun, list, show) => `${noun} ${list.file ? "from a file" : list.map(show)}`;
+  return [steps && listed("steps", steps, span), samples && listed("samples", samples, String)]
+    .filter(Boolean);
 }

@@ -8,7 +8,7 @@ from paceline.data.collate import collate, emptied
 from paceline.data.sources.arrays import Columns
 from paceline.data.sources.datasets import tell_epoch
 from paceline.data.sources.indexed import open_source
-from paceline.timeline.checks import Indices, integer, vector
+from paceline.timeline.checks import Indices, any_seed, integer, vector
 from paceline.timeline.keys import key, mix
 
 
@@ -50,7 +50,7 @@ class Episodes:
         self._data, self._source = data, open_source(data)
         self._ways, self._shots = integer("ways", ways), integer("shots", shots)
         self._queries, self._replay = integer("queries", queries, 0), integer("replay", replay, 0)
-        self._length, self._seed, self._epoch = integer("length", length), seed, 0
+        self._length, self._seed, self._epoch = integer("length", length), any_seed(seed), 0
         labels = vector("labels", labels)
         if len(labels) != len(self._source):
             raise ValueError(

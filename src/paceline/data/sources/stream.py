@@ -43,6 +43,8 @@ class Stream:
             )
         if isinstance(self.length, str) and self.length != "count":
             raise ValueError(f'length is {self.length!r}; the only text that it takes is "count"')
+        if not (isinstance(self.length, Iterable | None) or callable(self.length)):
+            integer("length", self.length, least=0)
         integer("shuffle", self.shuffle, least=0)
 
 

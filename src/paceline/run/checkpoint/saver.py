@@ -49,7 +49,6 @@ class Saver:
         self._failure: BaseException | None = None
         self._group: Any = None
         self.saved: int | None = None  # the newest step that is safely on disk
-        self.started: int | None = None  # the newest that is on its way there
         _savers.add(self)
 
     def save(
@@ -62,7 +61,8 @@ class Saver:
     ) -> None:
         """Start to save under each name, None being the step's own. A collective."""
         assert self.folder is not None
-        self.wait()
+        self.join()
+        self.check()
         ranks, common, folder = self._ranks, replicated(state), self.folder
         tree, shards = self._encoder.encode(capture(state), common, shards_only=ranks.rank > 0)
         files = {STATE_FILE: tree}
@@ -79,7 +79,6 @@ class Saver:
             files |= {CHANGES_FILE: {"changes": list(changes)}} if changes else {}
             with self._writer.tolerating("the folder of arrays"):
                 self._prune_arrays(folder, changes)
-        self.started = index["step"]
         if shards or ranks.rank == 0:
             work = _Save(folder, files, shards, index, names, then)
             self._thread = threading.Thread(target=self._write, args=[work], name="paceline-saver")
@@ -90,10 +89,6 @@ class Saver:
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
-
-    def wait(self) -> None:
-        self.join()
-        self.check()
 
     def join(self) -> None:
         """Wait for the save that is under way, and leave its failure for the run to raise."""
@@ -107,19 +102,6 @@ class Saver:
         if self._group is not None and dist.is_initialized():
             dist.destroy_process_group(self._group)
         self._group = None
-
-    def check_has(self, step: int | None) -> None:
-        """Refuse a rewind, on this rank alone, if there is no checkpoint at or before the step."""
-        if self.folder is None:
-            raise ValueError("a run without a folder has no checkpoint to rewind to")
-        if self.started is None or (step is not None and step < self.started):
-            self.join()
-            if not any(step is None or c.step <= step for c in checkpoints.listed(self.folder)):
-                self.check_valid(step or 0)
-
-    def check_valid(self, step: int) -> None:
-        assert self.folder is not None
-        checkpoints.at_or_before(self.folder, step)
 
     def _differing(self, entries: dict[str, Any]) -> dict[str, Any]:
         """Ranks share their modules and optimizers, but may each have a replay buffer, say."""

@@ -12,6 +12,7 @@ from paceline.run.checkpoint.dicts import Originals
 from paceline.run.checkpoint.layout import difference, layout
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.distributed.wrappers import unwrapped
+from paceline.store.files import retried
 from paceline.timeline.not_exact import Warnings
 
 _REBUILD = "Run(rebuild=fn), where fn(step) makes the state as it is after so many steps"
@@ -103,7 +104,7 @@ class UserState:
                 "every rank now goes on with that of rank 0",
                 stacklevel=1,
             )
-        saved = states.read(path, self.state, rank=ranks.rank if same_ranks else 0)
+        saved = retried(lambda: states.read(path, self.state, rank=ranks.rank if same_ranks else 0))
         first = index["script"] if new_plan else None
         resized = script.resized(self.state, saved, first) if reopen else []
         others = {name: value for name, value in self.state.items() if name not in resized}

@@ -99,7 +99,7 @@ class FolderWriter:
         self.latest = start.index.get("metrics", {})
         if folder is None or self.read_only:
             return
-        if (report := read_json(folder.status)).get("next_step") == step and not self._metrics:
+        if not self._metrics and (report := read_json(folder.status)).get("next_step") == step:
             self.latest = report.get("metrics", {})  # it may have more, from after the loop
         serial = rewinding.last_serial(start.entries)
         self.checkpoints = retried(lambda: CheckpointWriter(folder, self._resumed, serial))
@@ -124,12 +124,14 @@ class FolderWriter:
         folder, log = self.folder, self._journal
         assert folder is not None and log is not None
         self.flush()
-        found = checkpoints.at_or_before(folder, latest)
-        entries = journal.read(folder.journal)
-        self.commit(entry := rewinding.entry(folder, entries, step, found[0], **details))
+        found = retried(lambda: checkpoints.at_or_before(folder, latest))
+        entries = retried(lambda: journal.read(folder.journal))
+        self.commit(
+            entry := retried(lambda: rewinding.entry(folder, entries, step, found[0], **details))
+        )
         rewinding.complete(folder, entries := [*entries, entry], log)
         self._resumed = found[0]
-        return opening.start_at(found, entries)
+        return retried(lambda: opening.start_at(found, entries))
 
     def note(self, step: int, event: str, **details: Any) -> None:
         """Add to the history in the journal."""

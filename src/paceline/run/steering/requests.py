@@ -1,5 +1,6 @@
 """What this rank has been asked to do: by its loop, by a signal or from outside."""
 
+import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -88,3 +89,26 @@ class RequestQueue:
         if command not in ("pause", "resume", "stop"):
             raise ValueError(f"{command!r} is not a command")
         return {}
+
+
+def merged(by_rank: list[list[Request]]) -> list[Request]:
+    """Every rank's requests, each once. Ranks that change the plan must agree on how."""
+    if len(by_rank) == 1:
+        return by_rank[0]
+    requests: list[Request] = []
+    seen: set[str] = set()
+    changes: dict[tuple[str, ...], int] = {}  # the first rank that asked for these
+    for rank, theirs in enumerate(by_rank):
+        texts = [json.dumps(r, default=lambda array: array.tolist()) for r in theirs]
+        pairs = list(zip(theirs, texts, strict=True))
+        requests += [request for request, text in pairs if text not in seen]
+        seen.update(texts)
+        if own := tuple(text for r, text in pairs if (r.command, r.by) == ("replan", "loop")):
+            changes.setdefault(own, rank)
+    if len(changes) > 1:
+        first, second, *_ = changes.values()
+        raise ValueError(
+            f"ranks {first} and {second} called run.replan with different arguments; make them "
+            "equal with all_reduce or all_gather, or call it on one rank only"
+        )
+    return requests

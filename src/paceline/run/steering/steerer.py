@@ -1,15 +1,17 @@
 """Carrying out requests, between two steps and on all ranks alike."""
 
-import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from paceline.run.checkpointer import Checkpointer
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.reporting.writer import FolderWriter
 from paceline.run.run_state import RunState
-from paceline.run.steering.requests import Request
+from paceline.run.steering.requests import Request, RequestQueue
 from paceline.store import journal
+from paceline.store.folder import FolderGone
 from paceline.timeline.changes import Change
 from paceline.timeline.not_exact import NotExact
 
@@ -17,16 +19,86 @@ CHANGES = ("replan", "skip")  # of the plan
 
 
 class Steerer:
-    """A ValueError or an OSError from `carry_out` is a refusal, and nothing has changed."""
+    """A command from outside that fails is refused, and changes nothing. The loop's own raises."""
 
     def __init__(
-        self, current: RunState, writer: FolderWriter, ranks: Ranks, say: Callable[[str], None]
+        self,
+        current: RunState,
+        writer: FolderWriter,
+        ranks: Ranks,
+        checkpointer: Checkpointer,
+        queue: RequestQueue,
+        say: Callable[[str], None],
     ) -> None:
-        self._current, self._life = current, current.lifecycle
-        self._writer, self._ranks, self._say = writer, ranks, say
+        self._current, self._life, self._writer = current, current.lifecycle, writer
+        self._ranks, self._checkpointer, self._queue, self._say = ranks, checkpointer, queue, say
 
-    def carry_out(self, request: Request) -> None:
-        """Do it, unless it is a matter of saving or loading."""
+    def carry_out(self, requests: list[Request]) -> list[Request]:
+        """Do all but the saving, and return the requests that were not refused."""
+        done: list[Request] = []
+        if any(request.command == "rewind" for request in requests):
+            with self._checkpointer.guarded():  # a state that is being left must not be saved
+                requests, done = self._rewind(requests)
+        # The plan changes first, for that may put off its end.
+        changes = [request for request in requests if request.command in CHANGES]
+        done += self._each([request for request in changes if request.by == "loop"])
+        if self._life.live:
+            self._apply_pending()
+        done += self._each([request for request in changes if request.by != "loop"])
+        if self._current.at_end:
+            self._life.finish()
+        return done + self._each([r for r in requests if r.command not in CHANGES])
+
+    def _each(self, requests: list[Request]) -> list[Request]:
+        done = []
+        for request in requests:
+            with self._refusing(request):
+                self._one(request)
+                done.append(request)
+        return done
+
+    @contextmanager
+    def _refusing(self, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            is_fatal = not self._checkpointer.can_save or isinstance(error, Warning | FolderGone)
+            if request.by != "outside" or is_fatal:
+                raise
+            self._queue.answer([request], refused=str(error))
+
+    def _rewind(self, requests: list[Request]) -> tuple[list[Request], list[Request]]:
+        """Go back as far as any request asks. Return those that remain, and those that are done."""
+        step, rewinds = self._current.next_step, {}
+        done = self._each([request for request in requests if request.command == "skip"])
+        for request in (request for request in requests if request.command == "rewind"):
+            with self._refusing(request):
+                if not self._life.live:
+                    raise ValueError(f"the run is {self._life.status}")
+                wanted = request.arguments["step"]
+                self._checkpointer.check_can_rewind(
+                    latest := min(step, step if wanted is None else wanted)
+                )
+                rewinds[latest] = request
+                done.append(request)
+        requests = [request for request in requests if request.command not in ("skip", "rewind")]
+        if not rewinds:
+            return requests, done
+        latest, request = min(rewinds.items())
+        # A snapshot that the loop takes along with a rewind is of the state that it leaves.
+        own = self._each([r for r in requests if (r.command, r.by) == ("snapshot", "loop")])
+        self._checkpointer.save([each.arguments["name"] for each in own], checkpoint=False)
+        details = origin(request) | {k: v for k, v in request.arguments.items() if k == "spike"}
+        self._checkpointer.rewind(min(latest, step - bool(own)), details)
+        # What the abandoned step asked for goes with it, unless it asked for the rewind too.
+        holds = ("outside", "signal", "loop") if request.by == "loop" else ("outside", "signal")
+        return [
+            r._replace(by="rewind") if r.by == "loop" and r.command in ("set", "replan") else r
+            for r in requests
+            if r.by in holds and r not in own
+        ], done
+
+    def _one(self, request: Request) -> None:
         current, life, (command, arguments, by, _) = self._current, self._life, request
         if command == "interrupt":
             life.signalled(arguments["signal"])
@@ -53,26 +125,26 @@ class Steerer:
             self._say(f"{command}d at step {current.next_step}")
             self._note(request)
 
-    def apply_pending(self) -> None:
+    def _apply_pending(self) -> None:
         """Make the change that the journal has for this step, as after a resume or in a replay."""
         step = self._current.next_step
         if values := self._current.pending_changes.ahead.pop(step, None):
             change = {"step": step, **values}
             try:
-                self.check(change)
+                self._check(change)
             except ValueError as error:
                 text = f"the journal's change at step {step} is left out, as it cannot be made now"
                 warnings.warn(f"{text}: {error}", NotExact, stacklevel=1)
             else:
                 self._change(change)
 
-    def check(self, change: Change) -> None:
+    def _check(self, change: Change) -> None:
         """Raise a ValueError if the plan, or a scheduler, cannot take this change."""
         self._current.schedules.check(self._current.plans.with_change(change).timeline)
 
     def _replan(self, request: Request) -> None:
         step = self._current.next_step
-        self.check({"step": step, **request.arguments})
+        self._check({"step": step, **request.arguments})
         values = self._ranks.first(lambda: self._writer.stored(request.arguments))
         if request.by == "loop":
             self._note(request, values=values)
@@ -133,26 +205,3 @@ def origin(request: Request) -> dict[str, Any]:
     if request.by in ("rule", "rewind"):
         return {"by": "loop"} | ({"again": True} if request.by == "rewind" else {})
     return {"by": request.by} | ({"id": request.id} if request.id else {})
-
-
-def merged(by_rank: list[list[Request]]) -> list[Request]:
-    """Every rank's requests, each once. Ranks that change the plan must agree on how."""
-    if len(by_rank) == 1:
-        return by_rank[0]
-    requests: list[Request] = []
-    seen: set[str] = set()
-    changes: dict[tuple[str, ...], int] = {}  # the first rank that asked for these
-    for rank, theirs in enumerate(by_rank):
-        texts = [json.dumps(r, default=lambda array: array.tolist()) for r in theirs]
-        pairs = list(zip(theirs, texts, strict=True))
-        requests += [request for request, text in pairs if text not in seen]
-        seen.update(texts)
-        if own := tuple(text for r, text in pairs if (r.command, r.by) == ("replan", "loop")):
-            changes.setdefault(own, rank)
-    if len(changes) > 1:
-        first, second, *_ = changes.values()
-        raise ValueError(
-            f"ranks {first} and {second} called run.replan with different arguments; make them "
-            "equal with all_reduce or all_gather, or call it on one rank only"
-        )
-    return requests
