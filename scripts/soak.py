@@ -103,7 +103,7 @@ def attempt(path, workers, ranks, chance=None, seen=None):
             with suppress(ValueError, RuntimeError, OSError):
                 steer(path, chance)
                 seen["commands carried out"] += 1
-        if not wait(sentinels, chance.uniform(0, 0.12)):
+        if not wait(sentinels, chance.uniform(0, 0.25)):
             chance.shuffle(processes)
             for process in processes:
                 process.kill()

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -60,11 +61,15 @@ class Progress:
 
     def say(self, text: str) -> None:
         """One line about the life of the run. These show even with progress=False."""
-        tqdm.write(f"paceline: {printable(text)}", file=sys.stderr)
+        with suppress(OSError):  # a log file on a full disk, or a closed pipe, must not end the run
+            tqdm.write(f"paceline: {printable(text)}", file=sys.stderr)
 
     def show(self, report: dict[str, Any], *, last: bool = False) -> None:
-        if not self._shown:
-            return
+        if self._shown:
+            with suppress(OSError):
+                self._show(report, last=last)
+
+    def _show(self, report: dict[str, Any], *, last: bool) -> None:
         step, epoch, now = report["next_step"], report["epoch"], time.monotonic()
         if self._first is None:
             self._first = step
