@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import OneCycleLR
 
-from paceline import InOrder, Plan, Run, pad_collate
+from paceline import InOrder, Plan, Run, by_step, every, pad_collate
 
 Pair = tuple[Tensor, Tensor]  # characters, and the character that follows each
 
@@ -74,14 +74,9 @@ def main(argv: list[str] | None = None) -> None:
     speeches = text.split("\n\n")
     cut = len(speeches) * 95 // 100
     reading = {"transform": encode, "collate": pad_collate({1: NO_TARGET})}
-    plan = Plan(
-        passages(speeches[:cut]),
-        steps=args.steps,
-        # The batch size is set by epoch, so short epochs make a ramp. Its last size stays.
-        max_steps_per_epoch=max(args.steps // 8, 1),
-        batch_size=BATCH_SIZES,
-        **reading,
-    )
+    stage = max(args.steps // 8, 1)  # steps at each batch size; the last size stays to the end
+    ramp = by_step({i * stage: size for i, size in enumerate(BATCH_SIZES)})
+    plan = Plan(passages(speeches[:cut]), steps=args.steps, batch_size=ramp, **reading)
     validation = Plan(passages(speeches[cut:]), sampler=InOrder(), batch_size=64, **reading)
     if speaks:
         print(plan)
@@ -101,7 +96,7 @@ def main(argv: list[str] | None = None) -> None:
         args.dir,
         plan,
         state,
-        checkpoint="epoch",
+        checkpoint=every(steps=stage),
         microbatch_size=args.microbatch_size,
         weigh=count_targets,  # passages differ in length, and each character should count alike
     ) as run:
@@ -117,7 +112,7 @@ def main(argv: list[str] | None = None) -> None:
             scheduler.step()
             # This rank's mean. The run logs the weighted mean over all ranks.
             run.log(loss=total / step.weight if step.weight else 0.0)
-            if step.due("2 epochs") or step.ends_plan:
+            if step.due(every(steps=2 * stage)) or step.ends_plan:
                 run.log(val_loss=run.evaluate(score, validation, weigh=count_targets)["loss"])
 
     if run.status == "finished" and speaks:

@@ -66,14 +66,17 @@ class Outcome:
         """Every bit of the weights, every logged value and all that was printed."""
         torch.testing.assert_close(self.state["model"], other.state["model"], rtol=0, atol=0)
         assert self.rows == other.rows
-        assert self.output.replace(str(self.folder), str(other.folder)) == other.output
+        assert self.output == other.output
 
 
 @pytest.fixture(scope="session")
 def example(tmp_path_factory):
-    """Runs an example's `main` in this process. With `crash_at`, it crashes and is run again."""
+    """Runs an example's `main` in this process. With `crash_at`, it crashes and is run again.
 
-    def run(name, *arguments, crash_at=None, folder=None):
+    Of an example with several runs, `first` names the folder of the one that trains first.
+    """
+
+    def run(name, *arguments, crash_at=None, folder=None, first=""):
         module = importlib.import_module(name)
         folder = folder or tmp_path_factory.mktemp(name)
         argv = [*map(str, arguments), "--dir", str(folder)]
@@ -89,9 +92,11 @@ def example(tmp_path_factory):
             with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
                 patch.setattr(module, "Run", CrashingRun)
                 module.main(argv)
-            assert 0 < paceline.load(folder, {}) <= crash_at, "there is nothing to resume from"
+            assert 0 < paceline.load(folder / first, {}) <= crash_at, (
+                "there is nothing to resume from"
+            )
         with redirect_stdout(StringIO()) as output:
             module.main(argv)
-        return Outcome(folder, output.getvalue())
+        return Outcome(folder / first, output.getvalue().replace(str(folder), "DIR"))
 
     return run
