@@ -16,6 +16,7 @@ NAMES = [
     "ranks",
     "saving",
     "steering",
+    "changes",
     "scaling",
     "dashboard",
 ]

@@ -32,6 +32,7 @@ from paceline import Control, Plan, Run, fit
 from paceline.store.branch import replay
 
 SAMPLES = 600
+KILLS_PER_RUN = 112
 
 
 def augment(sample):
@@ -53,7 +54,7 @@ def train(path, workers, rank=0, ranks=1, meeting=None):
         dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=ranks)
         model = nn.parallel.DistributedDataParallel(model)
     data = (x, x[:, :10].argmax(1))
-    plan = Plan(data, batch_size=[12, 24, 30], epochs=12, transform=augment, drop_last=True)
+    plan = Plan(data, batch_size=[12, 24, 30], epochs=8, transform=augment, drop_last=True)
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=plan.total_steps)
     state = dict(model=model, optimizer=optimizer, scheduler=scheduler)
@@ -77,7 +78,7 @@ def steer(path, chance):
         lambda: control.pause() + control.resume(),
         lambda: control.replan(batch_size=chance.choice([12, 18, 24, 36])),
         lambda: control.replan(sampler=paceline.Weighted(np.arange(SAMPLES) + step)),
-        lambda: control.replan(epochs=chance.randint(10, 14)),
+        lambda: control.replan(epochs=chance.randint(7, 10)),
         lambda: control.skip(steps=[step + chance.randint(-3, 9)], samples=[step % SAMPLES]),
         lambda: control.rewind(max(step - chance.randint(0, 5), 0)),
     ]
@@ -95,15 +96,18 @@ def attempt(path, workers, ranks, chance=None, seen=None):
         process.start()
     sentinels = [process.sentinel for process in processes]
     if chance is not None:
-        # Most kills are timed from the moment when the run is live, and the rest from its start.
-        waits_for_it = chance.random() < 0.8
-        while waits_for_it and not wait(sentinels, 0.01) and not is_live(path, processes[0].pid):
+        # A kill is timed from the start, from when the run is live, or from when it saves.
+        moment = chance.choice(["start", "live", "live", "saving", "saving"])
+        while moment != "start" and not (wait(sentinels, 0.01) or is_live(path, processes[0].pid)):
             pass
         if chance.random() < 0.5:
             with suppress(ValueError, RuntimeError, OSError):
                 steer(path, chance)
                 seen["commands carried out"] += 1
-        if not wait(sentinels, chance.uniform(0, 0.25)):
+        deadline = time.monotonic() + 2 * (moment == "saving")  # it may be left paused
+        while time.monotonic() < deadline and not (wait(sentinels, 0.002) or is_saving(path)):
+            pass
+        if not wait(sentinels, chance.uniform(0, 0.02 if moment == "saving" else 0.2)):
             chance.shuffle(processes)
             for process in processes:
                 process.kill()
@@ -120,6 +124,10 @@ def is_live(path, pid):
     with suppress(FileNotFoundError):
         return Control(path).status().pid == pid
     return False
+
+
+def is_saving(path):
+    return any(path.glob("*/.partial-*"))
 
 
 def outcome(path):
@@ -143,14 +151,13 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     while seen["kills"] < arguments.kills:
         path, ranks = folder / f"run-{seen['runs']}", 1 + seen["runs"] % 3
+        last = min(seen["kills"] + KILLS_PER_RUN, arguments.kills)
         while True:
             workers = chance.choice([n for n in range(3) if n != workers])
-            if not attempt(
-                path, workers, ranks, chance if seen["kills"] < arguments.kills else None, seen
-            ):
+            if not attempt(path, workers, ranks, chance if seen["kills"] < last else None, seen):
                 break
             seen.update(["kills", f"kills on {ranks} ranks"])
-            seen["kills in mid-save"] += any(path.glob("*/.partial-*"))
+            seen["kills in mid-save"] += is_saving(path)
         replay(path, again := path.with_name(f"replay-{seen['runs']}"))
         attempt(again, 0, ranks)
         seen["runs"] += 1
