@@ -17,6 +17,7 @@ NAMES = [
     "saving",
     "steering",
     "changes",
+    "checks",
     "scaling",
     "dashboard",
 ]

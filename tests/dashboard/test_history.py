@@ -52,7 +52,8 @@ def test_rows_that_a_resume_took_back_are_forgotten(tmp_path):
         for _ in run.take(7):
             run.log(loss=1)
         assert len(logged(history)["loss"]) == 7
-        raise KeyError
+        for _ in run:
+            raise KeyError
     with Run(tmp_path, PLAN, {}) as run:
         for _ in run:
             run.log(loss=2)

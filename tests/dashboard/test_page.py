@@ -269,3 +269,19 @@ def test_the_page_keeps_what_it_knew_while_the_server_is_away(page, link, folder
     expect(chart(page, "loss")).to_be_visible()
     page.unroute_all()
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_the_page_follows_a_rewind_and_a_changed_plan(page, link, folder):
+    with Run(folder / "a", Plan(torch.arange(40), batch_size=2), {}, checkpoint="4 steps") as run:
+        for step in run.take(7):
+            run.log(loss=99 if step.index == 6 else step.index)
+        page.goto(link)
+        latest = chart(page, "loss").locator(".legend strong")
+        expect(latest).to_have_text("99")
+        run.skip(steps=[6, 7], samples=[3])
+        run.rewind()
+        run.replan(batch_size=8)
+        list(run.take(0))
+        expect(latest).to_have_text("3")
+        for text in ("skip steps 6-7 and samples 3", "rewind to step 4", "batch_size = 8"):
+            expect(page.locator("#journal")).to_contain_text(text)

@@ -100,7 +100,8 @@ def scope(unbroken: Record, resumes: list[int]) -> list[str]:
         notes.append("The run has only one step, so no resume could be checked.")
     elif end["status"] == "running" and (start["first_epoch"] or 0) >= end["next_step"]:
         notes.append(
-            f"No epoch's end was in reach. To check one, pass --steps {start['first_epoch'] + 5}."
+            f"No epoch's end was in reach. The first is after {start['first_epoch']} steps; to "
+            "check it, pass a larger --steps."
         )
     if start["path"] is None:
         notes.append("This Run has no folder. It was lent one; to resume, it needs its own.")
