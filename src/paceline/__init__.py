@@ -8,6 +8,8 @@ from paceline.store.version import __version__ as __version__
 if TYPE_CHECKING:
     from paceline.data.collate import pad_collate as pad_collate
     from paceline.data.plan import Plan as Plan
+    from paceline.data.sources.combined import Mix as Mix
+    from paceline.data.sources.combined import Zip as Zip
     from paceline.data.sources.episodes import Episodes as Episodes
     from paceline.data.sources.stream import Stream as Stream
     from paceline.fit_loop import fit as fit
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
 # Names load at first use, so that `paceline pause` need not wait for torch.
 _MODULES = {
     "data.collate": ["pad_collate"],
+    "data.sources.combined": ["Mix", "Zip"],
     "data.sources.episodes": ["Episodes"],
     "data.plan": ["Plan"],
     "data.sources.stream": ["Stream"],

@@ -35,9 +35,10 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
 @click.argument("changes", nargs=-1, required=True, metavar="KEY=VALUE...")
 @timeout_option
 def replan(run: Path, changes: Sequence[str], timeout: float) -> None:
-    """Change batch_size, epochs, steps or samples of a live run.
+    """Change batch_size, weights, epochs, steps or samples of a live run.
 
     The change holds from the next step on. epochs, steps and samples replace all earlier bounds.
+    weights.code=0.3 changes the weight of one source of a Mix, and leaves the others.
     """
     control = Control(run, timeout)
     values = {

@@ -16,6 +16,7 @@ from torch.utils.data import Subset, SubsetRandomSampler, WeightedRandomSampler
 from paceline.config import datasets, numbers
 from paceline.config.mistakes import Where, blamed_on, closest, suggestion
 from paceline.config.numbers import Numbers
+from paceline.data.sources.combined import Mix
 from paceline.data.sources.episodes import Episodes
 from paceline.timeline.samplers import InOrder, Shuffle, TokenBudget, Weighted
 from paceline.timeline.splits import Tasks
@@ -96,7 +97,7 @@ def read_call(given: Any, where: Where, supplied: tuple[str, ...] = ()) -> Call:
     target: Any = None
     with where.mistakes.noted((where / "_target_").key):
         target = _imported(given["_target_"])
-    if target in _TAKE_NUMBERS:
+    if target in _TAKE_NUMBERS or target is Mix:
         kwargs, args = dict(zip(_parameters(target) or (), args, strict=False)) | kwargs, []
     supplied = ("labels",) if target is Episodes else where.supplied
     for name, value in kwargs.items():
@@ -116,7 +117,29 @@ def read_function(given: Any, where: Where) -> Call:
     return read_call({"_target_": given, "_partial_": not is_class}, where)
 
 
+def read_functions(given: Any, where: Where) -> Call | dict[str, Any]:
+    """A function or, for the sources of a Mix or a Zip, a mapping from names to functions."""
+    is_named = isinstance(given, dict) and given and not closest("_target_", map(str, given))
+    if not is_named or not all(isinstance(v, dict | None) or "." in str(v) for v in given.values()):
+        return read_function(given, where)
+    functions = {}
+    for name, each in given.items():
+        with where.mistakes.noted((where / name).key):
+            functions[name] = None if each is None else read_functions(each, where / name)
+    return functions
+
+
+def as_by_step(given: Any) -> Any:
+    """`{0: 64, 2000: 256}` is short for a call of `by_step`."""
+    if isinstance(given, dict) and given and all(str(step).isdecimal() for step in given):
+        return {"_target_": "paceline.by_step", "values": {int(k): v for k, v in given.items()}}
+    return given
+
+
 def _read_argument(target: Any, name: str, value: Any, where: Where) -> Any:
+    if target is Mix and name == "weights" and isinstance(value, dict):
+        has_rows = all(isinstance(row, dict) for row in value.values())  # a name may be a number
+        value = as_by_step(value) if has_rows else value
     is_call = isinstance(value, dict) and "_target_" in value
     if target not in _TAKE_NUMBERS or name not in numbers.KINDS or is_call or value is None:
         return _read_any(value, where)

@@ -8,7 +8,8 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from paceline.data.sources.arrays import Columns
-from paceline.data.sources.indexed import open_source
+from paceline.data.sources.combined import leading, open_data
+from paceline.data.sources.datasets import Samples
 from paceline.data.sources.stream import Stream
 
 DATA_ARGUMENTS = ("n", "labels", "data_source")
@@ -16,6 +17,7 @@ DATA_ARGUMENTS = ("n", "labels", "data_source")
 
 def arguments(data: Any) -> dict[str, Callable[[], Any]]:
     """The `DATA_ARGUMENTS`, each computed only if a target has an argument of that name."""
+    data = leading(data)
     return {
         "n": partial(size_of, data),
         "labels": cache(partial(_labels_of, data)),
@@ -35,12 +37,12 @@ def size_of(data: Any) -> int | None:
     """The number of samples, or None for a stream or a function of the epoch."""
     if is_stream(data) or varies_by_epoch(data):
         return None
-    return len(open_source(data))
+    return len(open_data(leading(data)))
 
 
 def _as_dataset(data: Any) -> Any:
     """A torch sampler would take a tuple of two columns for two samples."""
-    if isinstance(data, tuple | dict) and isinstance(source := open_source(data), Columns):
+    if isinstance(data, tuple | dict) and isinstance(source := open_data(data), Columns):
         return _Rows(source)
     return data
 
@@ -59,14 +61,14 @@ class _Rows:
 def _labels_of(data: Any) -> Any:
     """The second item of each sample, without reading the first where that can be done."""
     if size_of(data) is not None:
-        source = open_source(data)
+        source = open_data(data)
         everything = np.arange(len(source))
         if isinstance(source, Columns):
             first = source.gather(everything[:1], None)
             if isinstance(first, list) and len(first) > 1:
                 blocks = np.array_split(everything, len(everything) // 1024 + 1)
                 return np.concatenate([np.asarray(source.gather(b, None)[1]) for b in blocks])
-        elif hasattr(source.dataset, "targets"):
+        elif isinstance(source, Samples) and hasattr(source.dataset, "targets"):
             return np.asarray(source.dataset.targets)[source.keys(everything)]
         elif isinstance(sample := data[0], tuple | list) and len(sample) > 1:
             return np.array([data[index][1] for index in range(len(data))])

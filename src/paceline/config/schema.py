@@ -9,7 +9,7 @@ import torch
 from pydantic import BeforeValidator
 
 from paceline.config import numbers
-from paceline.config.calls import Call, read_call
+from paceline.config.calls import Call, as_by_step, read_call
 from paceline.config.datasets import DATA_ARGUMENTS
 from paceline.config.files import Source
 from paceline.config.mistakes import Mistakes, Where
@@ -21,6 +21,7 @@ from paceline.config.values import (
     Every,
     Flag,
     Function,
+    Functions,
     Integer,
     ListOf,
     Named,
@@ -74,13 +75,6 @@ def _rule(given: Any, where: Where) -> Any:
     return rule
 
 
-def _by_step(given: Any) -> Any:
-    """`{0: 64, 2000: 256}` is short for a call of `by_step`."""
-    if isinstance(given, dict) and given and all(str(step).isdecimal() for step in given):
-        return {"_target_": "paceline.by_step", "values": {int(k): v for k, v in given.items()}}
-    return given
-
-
 def _named_validations(given: Any) -> Any:
     """Expand the short forms: an interval for a validation, and one validation with no name."""
     if not isinstance(given, dict) or given.keys() & {key.name for key in fields(Validation)}:
@@ -105,7 +99,7 @@ class Data(Section):
 class PlanKeys(Section):
     """Each key is passed to `Plan` as the argument of the same name."""
 
-    batch_size: Annotated[ByEpoch, BeforeValidator(_by_step)] | None = None
+    batch_size: Annotated[ByEpoch, BeforeValidator(as_by_step)] | None = None
     epochs: Count | None = None
     steps: Count | None = None
     samples: Count | None = None
@@ -114,8 +108,8 @@ class PlanKeys(Section):
     drop_last: Flag = False
     span_epochs: Flag = False
     max_steps_per_epoch: ByEpoch | None = None
-    transform: Function | None = None
-    collate: Function | None = None
+    transform: Functions | None = None
+    collate: Functions | None = None
 
 
 @dataclass(frozen=True)
@@ -124,8 +118,8 @@ class Validation(Section):
     batch_size: Count | None = None
     max_steps_per_epoch: Count | None = None
     sampler: Samplers | None = None
-    transform: Function | None = None
-    collate: Function | None = None
+    transform: Functions | None = None
+    collate: Functions | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from paceline.config.calls import Call, read_call, read_function
+from paceline.config.calls import Call, read_call, read_function, read_functions
 from paceline.config.sections import read_by
 from paceline.timeline.intervals import Interval
 
@@ -65,6 +65,7 @@ Text = Annotated[str, must_be("a string")]
 Every = Annotated[Interval, read_by(lambda given, _: Interval.parse(given))]
 Target = Annotated[Call, target()]
 Function = Annotated[Call, read_by(read_function)]
+Functions = Annotated[Any, read_by(read_functions)]
 
 # One item needs no brackets.
 ListOf = Annotated[list[T | None], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]

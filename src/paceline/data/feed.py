@@ -1,6 +1,7 @@
 """The feed: all that the layers above may ask of a plan, whether its data is indexed or a stream.
 
-`feed_of(plan)` gives a plan's feed. `IndexFeed` and `StreamFeed` are the two kinds.
+`feed_of(plan)` gives a plan's feed. `IndexFeed` and `StreamFeed` are the two kinds, and
+`CombinedFeed` extends the first to a Mix or a Zip.
 """
 
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any, Protocol, Self
 from paceline.data.reader import Reader
 from paceline.data.spec import BatchSpec
 from paceline.timeline.changes import Change, Load
-from paceline.timeline.checks import ENDLESS
+from paceline.timeline.checks import ENDLESS, Indices
 from paceline.timeline.fingerprint import Fingerprint
 from paceline.timeline.skips import Skip, Skips
 from paceline.timeline.timeline import Timeline
@@ -54,6 +55,15 @@ class Feed(Protocol):
 
     def skipping(self, skips: list[Skip]) -> Self:
         """A feed in which other samples take the place of these."""
+
+    def weights(self, step: int) -> dict[str, float] | None:
+        """The weights in force at a step, by the sources' names, or None if there is no Mix."""
+
+    def sources_of(self, indices: Indices) -> list[str] | None:
+        """The name of the source of each of these samples, or None if there is only one source."""
+
+    def notes(self) -> list[str]:
+        """The lines that follow the timeline in a plan's description."""
 
     def outdated(self, epoch: int) -> str | None:
         """The setting, if any, that would now answer otherwise for this epoch."""

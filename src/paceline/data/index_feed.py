@@ -18,8 +18,8 @@ from paceline.timeline.checks import ENDLESS, ByEpoch, Indices, within
 from paceline.timeline.fingerprint import Fingerprint, fingerprint_of
 from paceline.timeline.keys import key
 from paceline.timeline.samplers import Draw, TokenBudget
-from paceline.timeline.segments import Limits
-from paceline.timeline.skips import Skip, Skips, substitute
+from paceline.timeline.segments import Limits, Segment
+from paceline.timeline.skips import Skip, Skips, Wish, substitute
 from paceline.timeline.timeline import Timeline
 
 # Indices are worked out for about this many positions at once, so that a batch costs one slice.
@@ -54,10 +54,7 @@ class IndexFeed:
             average = -(-segment.samples // segment.steps)
             count = min(stop - step, segment.steps - index, _BLOCK // average + 1)
             cuts = segment.cuts(index, index + count)
-            first = cuts[0]
-            block = self._draw(number).between(first, min(cuts[-1], edge))
-            if cuts[-1] > edge:
-                block = np.concatenate([block, self._draw(number + 1).between(0, cuts[-1] - edge)])
+            first, block = cuts[0], self._block(segment, step, cuts)
             for low, high in pairwise(cuts):
                 yield new(BatchSpec, (step, number, low, edge, block[low - first : high - first]))
                 step += 1
@@ -79,6 +76,7 @@ class IndexFeed:
         return self
 
     def changed(self, change: Change) -> Self:
+        self._check_change(change)
         plan_changes.check_fits(self.timeline, change)
         feed = self.replanned([change])
         plan_changes.check_has_effect(feed.timeline, change)
@@ -94,8 +92,7 @@ class IndexFeed:
         return feed
 
     def check_skip(self, skip: Skip) -> None:
-        largest = max(segment.shape.population or 0 for segment in self.timeline.segments)
-        skipping.check_bounds(skip, self.timeline.total_steps, largest)
+        skipping.check_bounds(skip, self.timeline.total_steps, self._population())
         trial = self.skipping([skip | {"step": 0}])
         for start, _ in skip.get("steps", [])[:1] or [(skip["step"], None)]:
             list(trial.specs(start, start + 1))  # the epoch may have nothing to put in
@@ -104,6 +101,17 @@ class IndexFeed:
         feed = self._copy()
         feed.skips = self.skips.adding(skips)
         return feed
+
+    def weights(self, step: int) -> dict[str, float] | None:
+        return None
+
+    def sources_of(self, indices: Indices) -> list[str] | None:
+        return None
+
+    def notes(self) -> list[str]:
+        steps, samples = self.skips.step_count, len(self.skips.samples)
+        text = f"Skipped, with others in their place: {steps:,} steps and {samples:,} samples."
+        return [text] if self.skips else []
 
     def outdated(self, epoch: int) -> str | None:
         return self._shapes.outdated(epoch, self.timeline)
@@ -123,30 +131,51 @@ class IndexFeed:
             latest = self._latest = number, shape.sampler, draw
         return latest[2]
 
+    def _block(self, segment: Segment, step: int, cuts: list[int]) -> Indices:
+        """The items of the segment's steps from `step` on, which start and end at `cuts`."""
+        number, edge = segment.epoch, segment.size
+        block = self._draw(number).between(cuts[0], min(cuts[-1], edge))
+        if cuts[-1] > edge:
+            block = np.concatenate([block, self._draw(number + 1).between(0, cuts[-1] - edge)])
+        return block
+
+    def _check_change(self, change: Change) -> None:
+        plan_changes.check_no_weights(change, "the data is not a Mix")
+
+    def _population(self) -> int:
+        return max(segment.shape.population or 0 for segment in self.timeline.segments)
+
     def _substituted(self, spec: BatchSpec) -> BatchSpec:
-        """The spec, with other samples of their epoch in the place of those that are skipped."""
+        """The spec, with other samples in the place of those that are skipped."""
         skips, step, planned = self.skips, spec.step, spec.items
         all_of_it = skips.has_step(step)
         places = np.flatnonzero(skips.has_samples(planned, step) | all_of_it)
         if not places.size:
             return spec
         items = planned.copy()
+
+        def allowed(indices: Indices) -> Any:
+            return ~(skips.has_samples(indices, step) | (all_of_it and np.isin(indices, planned)))
+
         for place in places.tolist():
-            number, position = spec.epoch, spec.position + place
-            if position >= spec.edge:
-                number, position = number + 1, position - spec.edge
-            sampler = self.timeline.shape_of(number).sampler
-
-            def allowed(indices: Indices, sampler: Any = sampler) -> Any:
-                mask = ~(
-                    skips.has_samples(indices, step) | (all_of_it and np.isin(indices, planned))
-                )
-                is_budget = isinstance(sampler, TokenBudget)
-                return mask & sampler._fits(indices, len(planned)) if is_budget else mask
-
-            wishes = [lambda indices: allowed(indices) & ~np.isin(indices, items), allowed]
-            index = substitute(self._draw(number), key(self.seed, "skip", number, position), wishes)
+            index = self._substitute(spec, place, allowed, lambda each: ~np.isin(each, items))
             if index is None:
-                raise ValueError(f"epoch {number} has no other sample that fits into step {step}")
-            items[place] = index
+                raise ValueError(
+                    f"epoch {spec.epoch} has no other sample that fits into step {step}"
+                )
+            items.flat[place] = index
         return spec._replace(items=items)
+
+    def _substitute(self, spec: BatchSpec, place: int, allowed: Wish, is_new: Wish) -> int | None:
+        """Another sample of the same epoch for this place, if possible one that the step lacks."""
+        number, position = spec.epoch, spec.position + place
+        if position >= spec.edge:
+            number, position = number + 1, position - spec.edge
+        sampler = self.timeline.shape_of(number).sampler
+
+        def fits(indices: Indices) -> Any:
+            mask, is_budget = allowed(indices), isinstance(sampler, TokenBudget)
+            return mask & sampler._fits(indices, len(spec.items)) if is_budget else mask
+
+        wishes = [lambda indices: fits(indices) & is_new(indices), fits]
+        return substitute(self._draw(number), key(self.seed, "skip", number, position), wishes)

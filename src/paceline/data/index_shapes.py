@@ -9,6 +9,7 @@ from typing import Any
 from paceline.data import generators
 from paceline.data.digest import sampled_digest
 from paceline.data.reader import Reader
+from paceline.data.sources.combined import Mix, leading
 from paceline.data.sources.datasets import tell_epoch
 from paceline.timeline.checks import ENDLESS, ByEpoch
 from paceline.timeline.keys import key
@@ -29,6 +30,7 @@ class IndexShapes:
     ) -> None:
         self._reader, self._samplers = reader, _by_epoch(sampler, batched=batch_size(0) is None)
         self._batch_size, self._max_steps = batch_size, max_steps
+        self._has_sampler = sampler is not None
         self._known: dict[int, Shape] = {}
         self._steady_from = ENDLESS
         self._is_replanned = False
@@ -101,14 +103,19 @@ class IndexShapes:
         if not self._samplers.function and hasattr(sampler := self._samplers(number), "_draw"):
             return sampler
         if not self._samplers.function and sampler is None:
-            return order_of(self._reader.dataset(number))
+            return self._default(number)
         with generators.keyed(key(self._reader.seed, "sampler", number)):
             sampler = self._samplers(number)
             if sampler is None:
-                return order_of(self._reader.dataset(number))
+                return self._default(number)
             if hasattr(sampler, "_draw"):
                 return sampler
             return _record(copy(sampler) if again else sampler, number)
+
+    def _default(self, number: int) -> Any:
+        data = leading(self._reader.dataset(number))
+        # Beside a sampler in other epochs, a Mix is its sources end to end in all of them.
+        return _SHUFFLE if self._has_sampler and isinstance(data, Mix) else order_of(data)
 
 
 def order_of(data: Any) -> Any:

@@ -1,27 +1,31 @@
 """The plan: which samples every step holds, known before training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from paceline.data.combined_feed import CombinedFeed
 from paceline.data.feed import Feed
 from paceline.data.index_feed import IndexFeed
 from paceline.data.loader import Loader
 from paceline.data.reader import Reader
+from paceline.data.sources.combined import Mix, Zip, by_source
 from paceline.data.sources.stream import Stream, stream_of
 from paceline.data.spec import BatchSpec
 from paceline.data.stream_feed import StreamFeed
 from paceline.data.workers.pool import TIMEOUT
+from paceline.data.zip_reader import ZipReader
 from paceline.timeline import changes as plan_changes
-from paceline.timeline.checks import ByEpoch, Indices, flag, function, integer, real, within
+from paceline.timeline.checks import ByEpoch, Indices, flag, integer, real, within
 from paceline.timeline.describe import describe
 from paceline.timeline.intervals import Interval
 from paceline.timeline.segments import ByStep, Limits
 from paceline.timeline.timeline import Timeline
 
 Counts = int | ByStep | Sequence[int | None] | Callable[[int], int | None] | None
+Functions = Callable[[Any], Any] | Mapping[str, Any] | None
 
 
 class Plan:
@@ -33,7 +37,7 @@ class Plan:
 
     Args:
         data: Arrays or tensors (one, or a tuple or dict of them), a map-style dataset, a function
-            from the epoch to either, a `Stream` or an `IterableDataset`.
+            from the epoch to either, a `Mix` or a `Zip`, a `Stream` or an `IterableDataset`.
         batch_size: The global batch size: the samples of all ranks and microbatches together.
             With `by_step`, it can also change in mid-epoch.
         epochs, steps, samples: Where the plan ends. The first bound reached wins, and none means
@@ -45,7 +49,9 @@ class Plan:
         span_epochs: Fill that batch with the first samples of the next epoch instead.
         max_steps_per_epoch: End each epoch after so many steps.
         transform: A function of one sample, such as an augmentation. It is seeded for each sample.
+            For a `Mix` or a `Zip`, it may be a dict with a function for each source.
         collate: A function from a list of samples to a batch, as DataLoader's `collate_fn`.
+            It may be a dict too, for a `Zip` or a `Mix` with `per_batch`.
 
     >>> plan = Plan(torch.arange(1797), batch_size=[16, 32, 64, 128], epochs=4)
     >>> print(plan)
@@ -74,13 +80,14 @@ class Plan:
         drop_last: bool = False,
         span_epochs: bool = False,
         max_steps_per_epoch: Counts = None,
-        transform: Callable[[Any], Any] | None = None,
-        collate: Callable[[Any], Any] | None = None,
+        transform: Functions = None,
+        collate: Functions = None,
     ) -> None:
         seed = integer("seed", seed, least=None)
         if data is None:
             raise TypeError("the data is None; it must be arrays, a dataset or a Stream")
-        transform, collate = function("transform", transform), function("collate", collate)
+        transform = by_source("transform", transform, data)
+        collate = by_source("collate", collate, data)
         if epochs is None and steps is None and samples is None:
             epochs = 1
         limits = Limits(
@@ -97,7 +104,11 @@ class Plan:
         if isinstance(data, IterableDataset):
             data = stream_of(data)
         self._feed: Feed
-        if not isinstance(data, Stream):
+        if isinstance(data, Mix | Zip):
+            kind = ZipReader if isinstance(data, Zip) else Reader
+            reader = kind(data, transform, collate, seed)
+            self._feed = CombinedFeed(reader, sampler, sizes, caps, limits)
+        elif not isinstance(data, Stream):
             reader = Reader(data, transform, collate, seed)
             self._feed = IndexFeed(reader, sampler, sizes, caps, limits)
         elif sampler is None:
@@ -153,7 +164,7 @@ class Plan:
         return timeline.locate(within("step", step, timeline.total_steps))
 
     def indices(self, step: int) -> Indices:
-        """The dataset indices of this step."""
+        """The dataset indices of this step. For a `Zip`, those of its first source."""
         if isinstance(self._feed, StreamFeed):
             raise TypeError("a stream has no indices; plan.batch(step) gives its samples")
         return self._spec(step).indices  # type: ignore[no-any-return]
@@ -205,7 +216,8 @@ class Plan:
 
         `batch_size` holds from that step on, in mid-epoch too. `sampler`, one of paceline's, holds
         from the first epoch that starts there or later. `epochs`, `steps` and `samples` move the
-        end, and replace all earlier bounds.
+        end, and replace all earlier bounds. `weights` is a dict for some or all sources of a `Mix`,
+        and holds from that step on; the other sources keep their weights.
 
         >>> plan = Plan(torch.arange(10), batch_size=2).replan(2, batch_size=3, epochs=2)
         >>> [len(batch) for batch in plan.loader()]
@@ -224,15 +236,13 @@ class Plan:
         Intervals are listed by their step within the epoch, from 0.
         """
         parsed = {name: Interval.parse(interval) for name, interval in intervals.items()}
-        steps, samples = self._feed.skips.step_count, len(self._feed.skips.samples)
-        skipped = f"\nSkipped, with others in their place: {steps:,} steps and {samples:,} samples."
-        return describe(self._timeline, parsed) + skipped * bool(steps or samples)
+        return "\n".join([describe(self._timeline, parsed), *self._feed.notes()])
 
     def __str__(self) -> str:
         return self.describe()
 
     def __repr__(self) -> str:
-        return f"<Plan of {self.describe().splitlines()[0]}>"
+        return f"<Plan of {describe(self._timeline, {}).splitlines()[0]}>"
 
     @property
     def _timeline(self) -> Timeline:  # an `Interval`, one layer down, reads this

@@ -6,15 +6,19 @@ from contextlib import suppress
 from copy import copy
 from typing import Any
 
+import numpy as np
+
 from paceline.data import changes
 from paceline.data.collate import Allocate, collate, copied, lengths_differ
 from paceline.data.held_generators import HeldGenerators
-from paceline.data.sources.arrays import Columns
+from paceline.data.sources.arrays import Columns, Gather
+from paceline.data.sources.combined import open_data
 from paceline.data.sources.datasets import Samples, tell_epoch
 from paceline.data.sources.indexed import open_source, warn_if_columns
+from paceline.data.sources.parts import Parts, blame
 from paceline.data.spec import BatchSpec
 from paceline.data.threads import one_thread
-from paceline.timeline.keys import key, words
+from paceline.timeline.keys import key, mix
 from paceline.timeline.not_exact import NotExact
 
 Piece = tuple[int, int, Any]  # an epoch, a position in it, and the items from there on
@@ -23,6 +27,7 @@ _MOST_ATTEMPTS = 8  # at one batch, while it keeps making generators
 
 # Whose turn it last was to call set_epoch. Two plans can share a dataset, as for training and
 # validation, and each must find it at its own epoch without paying for a call on every batch.
+# It holds a family of readers and an epoch, and then a token of each member that has been told.
 _last_told: list[object] = [None, None]
 
 
@@ -36,20 +41,23 @@ class Reader:
     def __init__(
         self,
         data: Any,  # None for a stream, whose specs carry their samples
-        transform: Callable[[Any], Any] | None,
-        collate: Callable[[Any], Any] | None,
+        transform: Any,  # a function or None or, for a Mix, a dict of those by source
+        collate: Any,
         seed: int,
+        family: object = None,  # shared by the readers of one plan
     ) -> None:
         self._data, self._transform, self._collate, self.seed = data, transform, collate, seed
         self._sizes: dict[int, int] = {}  # by epoch, as counted; a fixed size is that of epoch 0
+        self._family = family or object()
         self._open()
-        warn_if_columns(data)
+        if family is None:
+            warn_if_columns(data)
 
     def _open(self) -> None:
         """Make all that is cache."""
         data = self._dataset = self._data
         self._varies = callable(data) and not hasattr(data, "__len__")
-        source = self._source = None if data is None or self._varies else open_source(data)
+        source = self._source = None if data is None or self._varies else open_data(data)
         if source is not None and self.has_fixed_size:
             self._sizes.setdefault(0, len(source))
         self._source_epoch: int | None = None  # the last that it was made for, or told of
@@ -58,13 +66,15 @@ class Reader:
         self._held: HeldGenerators | None = None
         self._is_first = True
         self._untouched = self._transform is None and self._collate is None
-        self._gather = source.gather if self._untouched and isinstance(source, Columns) else None
+        self._gather: Gather | None = None
+        if isinstance(source, Columns) or (isinstance(source, Parts) and source.are_arrays):
+            self._gather = source.gather if self._untouched else None
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._data, self._transform, self._collate, self.seed, self._sizes
+        return self._data, self._transform, self._collate, self.seed, self._sizes, self._family
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._data, self._transform, self._collate, self.seed, self._sizes = state
+        self._data, self._transform, self._collate, self.seed, self._sizes, self._family = state
         self._open()
 
     def reload(self) -> None:
@@ -110,7 +120,7 @@ class Reader:
             self.source(epoch)
         return self._dataset
 
-    def source(self, epoch: int) -> Columns | Samples:
+    def source(self, epoch: int) -> Columns | Samples | Parts:
         """The data of this epoch, told of the epoch."""
         if self._varies and epoch != self._source_epoch:
             self._source = self._source_epoch = self._dataset = self._held = None  # frees the old
@@ -123,16 +133,21 @@ class Reader:
                 warn_if_columns(self._dataset)
         assert self._source is not None
         source = self._source
-        if isinstance(source, Samples) and source.listens and _last_told != [self._token, epoch]:
+        if not isinstance(source, Columns) and source.listens and not self._has_told(epoch):
             held = self._generators(self._searched_epoch)
             with changes.excused(), one_thread(), held.keyed(key(self.seed, "set_epoch", epoch)):
                 tell_epoch(source.dataset, epoch)
-            _last_told[:] = self._token, epoch
+            if _last_told[:2] != [self._family, epoch]:
+                _last_told[:] = self._family, epoch
+            _last_told.append(self._token)
             self._source_epoch, self._searched_epoch = epoch, None
             self._sizes.setdefault(epoch, len(source))
         if self._varies:
             self._check_size(epoch, len(source))
         return source
+
+    def _has_told(self, epoch: int) -> bool:
+        return _last_told[:2] == [self._family, epoch] and self._token in _last_told
 
     def size(self, epoch: int) -> int:
         """How many samples the data has in this epoch, which `set_epoch` may change."""
@@ -147,7 +162,7 @@ class Reader:
             source = None if self._data is None else self.source(pieces[0][0])
             if isinstance(source, Columns):
                 return source.gather(spec.items, allocate)
-            if source is None or source.is_plain:  # none of the user's code runs
+            if source is None or (isinstance(source, Samples) and source.is_plain):  # no user code
                 with suppress(LookupError):  # the long way says which sample is missing
                     samples = spec.items if source is None else source.stored(spec.items)
                     return self._collated(spec, samples, allocate)
@@ -164,7 +179,7 @@ class Reader:
     def _generators(self, epoch: int | None) -> HeldGenerators:
         """Those that the current source, the transform and the collate hold just now."""
         if self._held is None:
-            dataset = self._source.dataset if isinstance(self._source, Samples) else None
+            dataset = self._source.dataset if isinstance(self._source, Samples | Parts) else None
             self._held = HeldGenerators(**self.parts | {"dataset": dataset})
         elif epoch != self._searched_epoch:
             self._held.search()
@@ -227,31 +242,62 @@ class Reader:
         return self._collated(spec, samples, None)
 
     def _collated(self, spec: BatchSpec, samples: Any, allocate: Allocate | None) -> Any:
+        own, source = self._collate, self._source
+        if isinstance(own, dict) and isinstance(source, Parts):
+            own = next(source.split(spec.items[:1]))[0].own(own)
         try:
-            return collate(samples, allocate) if self._collate is None else self._collate(samples)
+            return collate(samples, allocate) if own is None else own(samples)
         except Exception as error:
             error.add_note(f"while collating {spec}")
-            if self._collate is None and lengths_differ(samples):
+            if own is None and lengths_differ(samples):
                 error.add_note("Sequences of unequal length need collate=pad_collate(0).")
+            if isinstance(source, Parts) and len(list(source.split(spec.items))) > 1:
+                error.add_note(source.advice(spec.items))
             raise
 
     def _samples(
         self, spec: BatchSpec, piece: Piece, given: Any, seed: Callable[[int], None]
     ) -> Any:
         """The transformed samples of a piece. They are `given`, or else read from the source."""
+        if not isinstance(source := self._source, Parts):
+            return self._samples_of(source, self._transform, spec, piece, given, seed)
         epoch, position, items = piece
-        source, dataset = self._source, None  # with a `dataset`, `given` holds what to ask of it
+        samples = [None] * len(items)
+        for part, places in source.split(items):
+            own = epoch, position + int(places[0]), items[places] - part.first
+            transform, offsets = part.own(self._transform), places - places[0]
+            try:
+                made = self._samples_of(part.source, transform, spec, own, None, seed, offsets)
+                for place, sample in zip(places.tolist(), made, strict=True):
+                    samples[place] = sample
+            except Exception as error:
+                blame(error, part.path, part.first)
+                raise
+        return samples
+
+    def _samples_of(
+        self,
+        source: Columns | Samples | None,
+        transform: Callable[[Any], Any] | None,
+        spec: BatchSpec,
+        piece: Piece,
+        given: Any,
+        seed: Callable[[int], None],
+        offsets: Any = None,  # of the items from the piece's position, unless they are consecutive
+    ) -> Any:
+        epoch, position, items = piece
+        dataset = None  # with a `dataset`, `given` holds what to ask of it
         if isinstance(source, Columns):
             given = source.rows(items)
         elif source is not None and source.reads_batches:
             given = self._batch_of(source, spec, piece, seed)
         elif source is not None and given is None:
             dataset, given = source.dataset, source.keys(items)
-        transform = self._transform
         if dataset is None and transform is None:
             return given
 
-        keys = words(key(self.seed, "sample", epoch), position, position + len(items)).tolist()
+        positions = position + (np.arange(len(items)) if offsets is None else offsets)
+        keys = mix(key(self.seed, "sample", epoch), positions.astype(np.uint64)).tolist()
         samples: list[Any] = []
         try:
             for sample in _each_seeded(given, keys, seed):

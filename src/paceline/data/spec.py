@@ -12,12 +12,16 @@ class BatchSpec(NamedTuple):
     epoch: int
     position: int  # of the first item, in the epoch's order
     edge: int  # the position at which the next epoch begins
-    items: Any  # an array of indices or, from a stream, a list of the raw samples
+    # An array of indices or, from a stream, a list of the raw samples. For a Zip, each item is a
+    # row: an index of the first source, and then those of the others that go with it.
+    items: Any
 
     @property
     def indices(self) -> Any:
         """A copy of its dataset indices, or None if it comes from a stream."""
-        return None if isinstance(self.items, list) else self.items.copy()
+        if isinstance(self.items, list):
+            return None
+        return (self.items if self.items.ndim == 1 else self.items[:, 0]).copy()
 
     def part(self, start: int, stop: int) -> "BatchSpec":
         """Some of its items, at the positions that they had."""
@@ -56,7 +60,7 @@ class BatchSpec(NamedTuple):
         if isinstance(self.items, list):
             held = f"stream positions {self.position} to {self.position + len(self.items) - 1}"
         else:
-            shown = ", ".join(map(str, self.items[:64])) + ", ..." * (len(self.items) > 64)
+            shown = ", ".join(map(str, self.indices[:64])) + ", ..." * (len(self.items) > 64)
             held = f"indices [{shown}]"
         return f"step {self.step}, epoch {self.epoch}, {held}"
 

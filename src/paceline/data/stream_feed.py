@@ -12,7 +12,7 @@ from paceline.data.spec import BatchSpec
 from paceline.store import skipping
 from paceline.timeline import changes as plan_changes
 from paceline.timeline.changes import Change, Load
-from paceline.timeline.checks import ENDLESS, ByEpoch, integer, within
+from paceline.timeline.checks import ENDLESS, ByEpoch, Indices, integer, within
 from paceline.timeline.fingerprint import Fingerprint, fingerprint_of
 from paceline.timeline.segments import Limits, Shape
 from paceline.timeline.skips import Skip, Skips
@@ -75,6 +75,7 @@ class StreamFeed:
     def changed(self, change: Change) -> Self:
         if "sampler" in change:
             raise ValueError("a stream takes no sampler")
+        plan_changes.check_no_weights(change, "the data is a stream")
         self._discover(lambda timeline: timeline.locate(max(change["step"] - 1, 0))[0])
         plan_changes.check_fits(self.timeline, change)
         return self.replanned([change])
@@ -95,6 +96,15 @@ class StreamFeed:
     def skipping(self, skips: list[Skip]) -> Self:
         self.check_skip({})
         return self
+
+    def weights(self, step: int) -> dict[str, float] | None:
+        return None
+
+    def sources_of(self, indices: Indices) -> list[str] | None:
+        return None
+
+    def notes(self) -> list[str]:
+        return []
 
     def outdated(self, epoch: int) -> str | None:
         is_replaced = self.timeline.settings[-1].batch_size is not None

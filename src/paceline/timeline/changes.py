@@ -1,6 +1,7 @@
 """Changes to a plan as plain data, which is how the journal and checkpoints hold them.
 
-A change is a dict with some of `batch_size`, `sampler` and `end`, and the `step` where it starts.
+A change is a dict with some of `batch_size`, `sampler`, `end` and `weights.NAME`, and the `step`
+where it starts.
 """
 
 from bisect import bisect_right
@@ -11,6 +12,7 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
+from paceline.timeline import weights
 from paceline.timeline.checks import Indices, integer
 from paceline.timeline.samplers import OWN, Draw, from_data
 from paceline.timeline.segments import ByStep, Shape
@@ -23,7 +25,7 @@ BOUNDS = ("epochs", "steps", "samples")
 
 
 def by_step(values: Mapping[int, Any]) -> ByStep:
-    """A value from each of these steps on, for a plan's `batch_size`. It may change in mid-epoch.
+    """A value from each of these steps on, for `batch_size` or a Mix's weights, in mid-epoch too.
 
     Args:
         values: A dict from steps to values. The first step is 0.
@@ -48,10 +50,11 @@ def checked_sizes(sizes: ByStep) -> ByStep:
 
 def checked(given: Mapping[str, Any]) -> Change:
     """The arguments of `replan` as a change. They may be plain data already, from a command."""
-    if unknown := given.keys() - {"batch_size", "sampler", *BOUNDS}:
+    named = {key: value for key, value in given.items() if key.startswith(weights.PREFIX)}
+    if unknown := given.keys() - {"batch_size", "sampler", "weights", *BOUNDS, *named}:
         raise TypeError(
-            f"replan cannot change {min(unknown)!r}; it takes batch_size, sampler, epochs, steps "
-            "and samples"
+            f"replan cannot change {min(unknown)!r}; it takes batch_size, sampler, weights, "
+            "epochs, steps and samples"
         )
     change: Change = {}
     if (size := given.get("batch_size")) is not None:
@@ -68,6 +71,10 @@ def checked(given: Mapping[str, Any]) -> Change:
                 "own: Shuffle, Weighted, TokenBudget, or InOrder(indices) for any other order"
             )
         change["sampler"] = sampler._as_data()
+    if given.get("weights") is not None:
+        change |= weights.as_change(given["weights"])
+    for key, value in named.items():
+        change |= weights.as_change(value, f"{key}.")
     if end := {unit: integer(unit, given[unit]) for unit in BOUNDS if given.get(unit) is not None}:
         change["end"] = end
     if not change:
@@ -92,7 +99,8 @@ def amended(
         return timeline
     settings, last = [], timeline.settings_at(changes[0]["step"])[0]
     for change in [*changes, *_later(timeline, changes[-1])]:
-        if unknown := change.keys() - {"step", "batch_size", "sampler", "end"}:
+        named = [key for key in change if key.startswith(weights.PREFIX)]
+        if unknown := change.keys() - {"step", "batch_size", "sampler", "end", *named}:
             raise ValueError(f"the plan's {min(unknown)!r} was changed; upgrade paceline")
         shape_of, limits, sizes = last.shape_of, last.limits, last.batch_size
         if "sampler" in change:
@@ -102,7 +110,9 @@ def amended(
             limits = replace(limits, **(dict.fromkeys(BOUNDS) | change["end"]))
         if "batch_size" in change:
             sizes = sizes_of(change["batch_size"])
-        settings.append(last := Settings(change["step"], shape_of, limits, sizes))
+        tables = {key.removeprefix(weights.PREFIX): weights.table_of(change[key]) for key in named}
+        in_force = {**last.weights, **tables} if tables else last.weights
+        settings.append(last := Settings(change["step"], shape_of, limits, sizes, in_force))
     return timeline.amended(settings)
 
 
@@ -114,9 +124,14 @@ def _later(timeline: Timeline, change: Change) -> Iterator[Change]:
         values = zip(
             ("sampler", "end", "batch_size"), (after.shape_of, end, after.batch_size), strict=True
         )
-        changed = (
-            pair for pair, a, b in zip(values, before[1:], after[1:], strict=True) if a is not b
-        )
+        changed = [
+            pair for pair, a, b in zip(values, before[1:4], after[1:4], strict=True) if a is not b
+        ]
+        changed += [
+            (weights.PREFIX + path, table)
+            for path, table in after.weights.items()
+            if table is not before.weights.get(path)
+        ]
         yield {"step": after.step} | {key: value for key, value in changed if key not in change}
 
 
@@ -146,6 +161,15 @@ def check_has_effect(timeline: Timeline, change: Change) -> None:
         and not (timeline.segment_at(step).batch_size or timeline.segments[-1].batch_size)
     ):
         raise ValueError("the sampler fixes its own batches; change the sampler, not batch_size")
+
+
+def check_no_weights(change: Change, reason: str) -> None:
+    """Refuse weights for a plan that has none, for this reason."""
+    if any(key.startswith(weights.PREFIX) for key in change):
+        raise ValueError(
+            f"weights are those of a Mix's sources, but {reason}; to weigh the samples of a "
+            "dataset, use sampler=Weighted(weights)"
+        )
 
 
 def _sampler(data: Mapping[str, Any], load: Load | None) -> Any:

@@ -60,8 +60,7 @@ def describe(timeline: Timeline, intervals: Mapping[str, Interval]) -> str:
     if len(rows) > _MOST_ROWS:
         table.insert(-1, ["..."] * len(table[0]))
 
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [_headline(timeline), *("  ".join(map(str.rjust, row, widths)) for row in table)]
+    lines = [_headline(timeline), *_aligned(table)]
     if changed := sorted({each.step for each in timeline.settings[1:]}):
         shown = [f"{step:,}" for step in changed[-_MOST_TERMS:]]
         more = f"{len(changed):,} times, last " * (len(changed) > len(shown))
@@ -72,6 +71,21 @@ def describe(timeline: Timeline, intervals: Mapping[str, Interval]) -> str:
         lines.append("Intervals are listed by their step within the epoch, from 0.")
     lines += [f"{name}: every {each}" for name, each in intervals.items() if name not in counted]
     return "\n".join(lines)
+
+
+def describe_sources(rows: list[tuple[str, int, int]]) -> list[str]:
+    """A table of how often each source is passed through, from its name, size and samples."""
+    total = sum(samples for *_, samples in rows)
+    table = [["source", "size", "samples", "share", "passes"]]
+    for name, size, samples in rows:
+        passes = f"{samples / size:,.2f}" if samples >= size / 10 else f"{samples / size:.2g}"
+        table.append([name, f"{size:,}", f"{samples:,}", f"{samples / total:.1%}", passes])
+    return _aligned(table) if rows else []
+
+
+def _aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in table]
 
 
 def _headline(timeline: Timeline) -> str:

@@ -1,13 +1,14 @@
 """What a run folder remembers of its plan, and how another plan differs from it."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 from paceline.timeline import shuffle
 from paceline.timeline.describe import fold
 from paceline.timeline.segments import ByStep
 from paceline.timeline.timeline import Timeline
+from paceline.timeline.weights import table_of
 
 Fingerprint = dict[str, Any]
 
@@ -47,7 +48,7 @@ def fingerprint_of(timeline: Timeline, seed: int) -> Fingerprint:
 def format_of(fingerprint: Fingerprint) -> int:
     """The oldest format of run folder that can hold this plan."""
     has_table = isinstance(fingerprint["by_epoch"][0]["batch_size"], dict)
-    return 2 if has_table or "samples" in fingerprint else 1
+    return 2 if has_table or fingerprint.keys() & {"samples", "sources"} else 1
 
 
 def _rows(timeline: Timeline, epochs: int) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -72,13 +73,41 @@ def difference(old: Fingerprint, new: Fingerprint, epochs: int | None = None) ->
     for name in SETTINGS:
         if old[name] != new[name]:
             return f"{name} was {old[name]} and is now {new[name]}"
+    if change := _sources_differ(old, new):
+        return change
     pairs = zip(_by_epoch(old), _by_epoch(new), strict=False)
     for number, (before, now) in enumerate(islice(pairs, epochs)):
         for name in sorted(before.keys() - {"epochs"}):
             if before[name] != now[name]:
                 return f"{name} for epoch {number} was {before[name]} and is now {now[name]}"
+    if change := _weights_differ(old, new):
+        return change
     if epochs is None and _length(old) != _length(new):
         return f"the plan had {_length(old)} and now has {_length(new)}"
+    return None
+
+
+def _sources_differ(old: Fingerprint, new: Fingerprint) -> str | None:
+    before, now = (each.get("sources", [["", "one source"]]) for each in (old, new))
+    for (name, was), (other, it_is) in zip_longest(before, now, fillvalue=(None, None)):
+        if name is None or other is None:
+            return f"source {other!r} is new" if name is None else f"source {name!r} is gone"
+        if name != other:
+            return f"source {other!r} is in the place of {name!r}"
+        if was != it_is:
+            return f"{f'source {name!r}' if name else 'the data'} was {was} and is now {it_is}"
+    return None
+
+
+def _weights_differ(old: Fingerprint, new: Fingerprint) -> str | None:
+    if (mixes := old.get("weights", {}).keys()) != new.get("weights", {}).keys():
+        return "a sampler has taken the place of the weights, or they have taken its place"
+    for mix in mixes:
+        for path, data in old["weights"][mix].items():
+            before, now = table_of(data), table_of(new["weights"][mix][path])
+            for step in sorted({*before.steps, *now.steps}):
+                if (was := before.at(step)[0]) != (it_is := now.at(step)[0]):
+                    return f"the weight of {path!r} from step {step} was {was} and is now {it_is}"
     return None
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from paceline.timeline import weights
 from paceline.timeline.changes import sizes_of
 from paceline.timeline.fingerprint import SETTINGS, Fingerprint
 from paceline.timeline.segments import Shape
@@ -22,14 +23,20 @@ def first_altered(
         return None
     if any(old[name] != new[name] for name in SETTINGS if name not in ("drop_last", "span_epochs")):
         return 0
+    # A Mix may have gained sources at its end, if their weights have been 0 so far.
+    sources = old.get("sources", [])
+    if sources != new.get("sources", [])[: len(sources) or None]:
+        return 0
     altered = [timeline.total_steps] * (timeline.total_steps < steps)
     steps = min(steps, timeline.total_steps)
+    altered += _weighted_differently(old, new, timeline, steps)
+    names = ("sampler",) if "" in old.get("weights", ()) else ("data size", "sampler")
     before, now = _Rows(old), _Rows(new)
     for epoch in sorted(
         n for n in {0, *before.ends, *now.ends} if n < timeline.epochs_touched(steps)
     ):
         rows = before.at(epoch), now.at(epoch)
-        if all(rows) and any(rows[0][name] != rows[1][name] for name in ("data size", "sampler")):
+        if all(rows) and any(rows[0][name] != rows[1][name] for name in names):
             steps = bisect_left(
                 range(steps), epoch + 1, key=lambda s: timeline.epochs_touched(s + 1)
             )
@@ -42,6 +49,24 @@ def first_altered(
     if not altered and timeline.samples_before(steps) != samples:
         return steps - 1  # the old plan's end cut it short
     return min(altered, default=None)
+
+
+def _weighted_differently(
+    old: Fingerprint, new: Fingerprint, timeline: Timeline, steps: int
+) -> list[int]:
+    """For each Mix, the first of these steps at which its sources would have other shares."""
+    found = []
+    for mix, data in old.get("weights", {}).items():
+        given = (data, new["weights"].get(mix, data))
+        tables = [{path: weights.table_of(each) for path, each in own.items()} for own in given]
+        before, now = (dict(weights.shares_from(own, timeline, 0, steps)) for own in tables)
+        was, it_is = before[0], now[0]
+        for step in sorted({*before, *now}):
+            was, it_is = before.get(step, was), now.get(step, it_is)
+            if any(was.get(path, 0) != share for path, share in it_is.items()):
+                found.append(step)
+                break
+    return found
 
 
 class _Rows:

@@ -13,6 +13,7 @@ from paceline.timeline.keys import mix
 from paceline.timeline.samplers import Draw
 
 Skip = dict[str, Any]  # `steps` as [start, stop] pairs, `samples`, and the `step` where it starts
+Wish = Callable[[Indices], Any]  # which of these candidates would do, as a mask
 
 _TRIES = 32  # random draws for one substitute, before the epoch is searched in order
 _BLOCK = 8192
@@ -64,12 +65,12 @@ class Skips:
     def has_samples(self, indices: Indices, step: int) -> Any:
         """Which of these dataset indices are skipped at this step, as a mask."""
         if not len(self.samples):
-            return np.zeros(len(indices), bool)
+            return np.zeros(indices.shape, bool)
         places = np.minimum(self.samples.searchsorted(indices), len(self.samples) - 1)
         return (self.samples[places] == indices) & (self.since[places] <= step)
 
 
-def substitute(draw: Draw, key: int, wishes: list[Callable[[Indices], Any]]) -> int | None:
+def substitute(draw: Draw, key: int, wishes: list[Wish]) -> int | None:
     """A keyed draw from an epoch's samples. It meets the first wish, a mask, that any can meet."""
     for wish in wishes:
         for candidates in _candidates(draw, key):

@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     shape_of: Callable[[int], Shape]  # of the epochs that have not begun by then
     limits: Limits
     batch_size: int | ByStep | None = None  # in place of the shapes' own
+    weights: Mapping[str, ByStep] = {}  # in place of a Mix's own, by the path of the source
 
 
 class Epoch(NamedTuple):
@@ -142,6 +143,15 @@ class Timeline:
         """How many samples the steps before this one hold. `step` may be `total_steps`."""
         segment = self.segment_at(step)
         return segment.first_sample + segment.position(step - segment.first_step) - segment.start
+
+    def equal_steps(self, step: int) -> tuple[int, int]:
+        """How many samples a step holds, and a later step before which all hold as many."""
+        whole = self.segments[bisect_right(self.segments, step, key=_FIRST_STEP) - 1]
+        if whole.samples == whole.steps * whole.batch_size:
+            return whole.batch_size, whole.first_step + whole.steps * whole.repeats
+        segment, (start, stop) = self.segment_at(step), self.positions(step)
+        last = segment.first_step + segment.steps - 1
+        return stop - start, last if segment.batch_size and step < last else step + 1
 
     def epochs_finished(self, steps: int) -> tuple[int, int]:
         """How many epochs are finished after so many steps, as a numerator and a denominator."""

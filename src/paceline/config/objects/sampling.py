@@ -12,6 +12,7 @@ from paceline.config.calls import BALANCED, Call, Supplies, build
 from paceline.config.mistakes import Mistake, blamed_on
 from paceline.config.numbers import Numbers
 from paceline.config.schema import Data
+from paceline.data.sources.combined import takes_sampler
 from paceline.timeline.checks import ByEpoch, Indices, naturals
 from paceline.timeline.samplers import InOrder, Shuffle, TokenBudget, Weighted
 from paceline.timeline.splits import RotatingFolds, Tasks, holdout, kfold
@@ -35,6 +36,10 @@ def split(data: Data, samples: Any) -> tuple[SplitIndices, SplitIndices]:
     with blamed_on("data.holdout" if data.holdout else "data.folds"):
         if (size := supplies["n"]()) is None:
             raise ValueError("only data of one fixed size can be split; give data.validation")
+        if not takes_sampler(samples):
+            raise ValueError(
+                "a Mix with weights, a length or per_batch cannot be split; give data.validation"
+            )
         if isinstance(data.holdout, Numbers):
             data.holdout.check_bounds(size)
         if data.holdout:
@@ -62,11 +67,14 @@ def sampler(
     default: type[Shuffle | InOrder],
 ) -> tuple[Any, int | None]:
     """Plan's `sampler`, and the number of epochs that tasks or rotating folds call for."""
-    if datasets.is_stream(data) and not calls:
+    # With no sampler, a plan shuffles in the data's own way: by its weights, or block by block.
+    leaves_order = sides.indices[0] is None and (default is Shuffle or not takes_sampler(data))
+    if not any(calls or ()) and (leaves_order or datasets.is_stream(data)):
         return None, None
     supplies, by_fold = datasets.arguments(data), []
     for side in sides.indices:
-        listed = [_one(call, supplies, side) if call else default(side) for call in calls or [None]]
+        usual = None if leaves_order else default(side)
+        listed = [_one(call, supplies, side) if call else usual for call in calls or [None]]
         by_fold.append(_by_epoch(listed, side))
     epochs = next((each.epochs for each in listed if isinstance(each, Tasks)), None)
     if (rotation := sides.rotation) is None:

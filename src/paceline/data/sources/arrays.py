@@ -19,13 +19,13 @@ class Columns:
     def __init__(self, data: Any, subset: Indices | None) -> None:
         self._like = data
         self._subset = subset
-        self._bare = isinstance(data, Array)
-        self._columns = {0: data} if self._bare else fields(data) or {}
+        self.is_bare = isinstance(data, Array)
+        self._columns = {0: data} if self.is_bare else fields(data) or {}
         lengths = {name: c.shape[0] if c.ndim else None for name, c in self._columns.items()}
         if len(set(lengths.values())) > 1 or None in lengths.values():
             raise ValueError(f"the columns of the data must be equally long, but are {lengths}")
         for name, column in self._columns.items():
-            _check_column("the data" if self._bare else f"column {name!r} of the data", column)
+            _check_column("the data" if self.is_bare else f"column {name!r} of the data", column)
         self.on_device = any(torch.is_tensor(c) and not c.is_cpu for c in self._columns.values())
         self.gather = self._gatherer()
 
@@ -43,7 +43,7 @@ class Columns:
         def named(indices: Indices, allocate: Allocate | None) -> Any:
             return rebuild(like, dict(zip(names, listed(indices, allocate), strict=True)))
 
-        gather = gathers[0] if self._bare else listed if type(like) is tuple else named
+        gather = gathers[0] if self.is_bare else listed if type(like) is tuple else named
         return gather if subset is None else lambda at, allocate: gather(subset[at], allocate)
 
     def rows(self, indices: Indices) -> list[Any]:
@@ -53,7 +53,7 @@ class Columns:
             _select(column, indices) if torch.is_tensor(column) else native(column[indices])
             for column in self._columns.values()
         ]
-        if self._bare:
+        if self.is_bare:
             return list(columns[0])
         rows = zip(*columns, strict=True)
         if type(self._like) is tuple:

@@ -37,6 +37,11 @@ def _reads(kind: type) -> bool:
     return "__getitem__" in vars(kind) or "__getitems__" in vars(kind)
 
 
+def is_combined(data: Any) -> bool:
+    """Whether it is a Mix or a Zip. Their module builds on this one."""
+    return getattr(type(data), "_combines_sources", False)
+
+
 def tell_epoch(data: Any, epoch: int) -> None:
     """Call `set_epoch` where it exists."""
     for listener in _listeners(data):
@@ -44,11 +49,13 @@ def tell_epoch(data: Any, epoch: int) -> None:
 
 
 def _listeners(data: Any) -> list[Any]:
-    """What has a `set_epoch`, looking inside torch's own wrappers."""
+    """What has a `set_epoch`, looking inside torch's wrappers, a Mix and a Zip."""
     if hasattr(data, "set_epoch"):
         return [data]
     if isinstance(data, ConcatDataset):
         return [listener for dataset in data.datasets for listener in _listeners(dataset)]
+    if is_combined(data):
+        return [listener for source in data._sources.values() for listener in _listeners(source)]
     if isinstance(data, Subset):
         return _listeners(data.dataset)
     return _listeners(data.sampler) if isinstance(data, BatchSampler) else []

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from paceline.data.collate import fields
 from paceline.data.sources.arrays import Array, Columns
-from paceline.data.sources.datasets import Samples
+from paceline.data.sources.datasets import Samples, is_combined
 from paceline.data.sources.datasets import tell_epoch as tell_epoch
 from paceline.timeline.not_exact import NotExact
 
@@ -25,6 +25,11 @@ def open_source(data: Any) -> Columns | Samples:
         indices = np.asarray(data.indices, dtype=np.int64)
         subset = indices if subset is None else indices[subset]
         data = data.dataset
+    if is_combined(data):
+        raise TypeError(
+            f"a {type(data).__name__} must be the plan's data itself, or its order would be lost; "
+            "take a Subset of each source instead, and change weights with by_step or replan"
+        )
     if _is_plain(data, TensorDataset):
         return Columns(tuple(data.tensors), subset)
     if isinstance(data, Array) or _is_table(data):
@@ -94,7 +99,7 @@ def _are_pandas_columns(parts: list[Any]) -> bool:
     return len({part.ndim for part in parts}) > 1
 
 
-def warn_if_columns(data: Any) -> None:
+def warn_if_columns(data: Any, stacklevel: int = 4) -> None:
     """Warn of a short list of samples that looks like inputs and labels, such as `[x, y]`."""
     if type(data) not in (list, tuple) or not 2 <= len(data) <= _MOST_COLUMNS or _is_table(data):
         return
@@ -110,5 +115,5 @@ def warn_if_columns(data: Any) -> None:
             "pass a tuple of tensors or arrays, or list(zip(x, y)). If they are samples, pass "
             "dict(enumerate(data)).",
             NotExact,
-            stacklevel=4,
+            stacklevel=stacklevel,
         )

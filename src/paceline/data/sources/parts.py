@@ -1,0 +1,111 @@
+"""A Mix, opened for reading: its sources side by side, with their samples numbered in a row."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from paceline.data.collate import Allocate, fields, rebuild
+from paceline.data.sources.arrays import Columns
+from paceline.data.sources.datasets import Samples
+from paceline.timeline.checks import Indices
+from paceline.timeline.weights import listed
+
+
+class Part(NamedTuple):
+    """One source that is not itself a Mix."""
+
+    names: tuple[str, ...]  # from the outermost Mix inwards
+    first: int  # the index of its first sample
+    size: int
+    source: Columns | Samples
+
+    @property
+    def path(self) -> str:
+        return ".".join(self.names)
+
+    def own(self, function: Any) -> Any:
+        """Its transform or collate, from one for all sources or a dict by name."""
+        for name in self.names:
+            function = function.get(name) if isinstance(function, dict) else function
+        return function
+
+
+class Parts:
+    """A batch takes one read from each source that has samples in it."""
+
+    def __init__(self, mix: Any, parts: list[Part]) -> None:
+        self.dataset, self.parts = mix, parts
+        self._firsts = np.array([part.first for part in parts])
+        sources = [part.source for part in parts]
+        self.on_device = any(source.on_device for source in sources)
+        self.listens = any(isinstance(source, Samples) and source.listens for source in sources)
+        self.are_arrays = all(isinstance(source, Columns) for source in sources)
+
+    def __len__(self) -> int:
+        for part in self.parts:
+            check_size(part.path, len(part.source), part.size)
+        return self.parts[-1].first + self.parts[-1].size
+
+    def split(self, indices: Indices) -> Iterator[tuple[Part, Indices]]:
+        """Each source that has some of these indices, with their places among them."""
+        owners = self._firsts.searchsorted(indices, "right") - 1
+        places, ends = owners.argsort(kind="stable"), np.bincount(owners).cumsum().tolist()
+        for part, (start, stop) in zip(self.parts, pairwise([0, *ends]), strict=False):
+            if start < stop:
+                yield part, places[start:stop]
+
+    def gather(self, indices: Indices, allocate: Allocate | None) -> Any:
+        """The batch, if all sources are arrays."""
+        groups: list[Any] = list(self.split(indices))
+        if len(groups) == 1:
+            return groups[0][0].source.gather(indices - groups[0][0].first, allocate)
+        batches = [part.source.gather(indices[own] - part.first, None) for part, own in groups]
+        rows = np.concatenate([places for _, places in groups]).argsort()
+        tables: list[Any] = [
+            {None: batch} if part.source.is_bare else fields(batch)
+            for (part, _), batch in zip(groups, batches, strict=True)
+        ]
+        try:
+            if any(table.keys() != tables[0].keys() for table in tables):
+                raise ValueError("the sources have different columns")
+            joined = {name: _joined([table[name] for table in tables], rows) for name in tables[0]}
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(f"{error}\n{self.advice(indices)}") from None
+        return joined[None] if None in joined else rebuild(batches[0], joined)
+
+    def advice(self, indices: Indices) -> str:
+        """For a batch of several sources that could not be made."""
+        return (
+            f"The batch has samples of {listed(part.path for part, _ in self.split(indices))}. If "
+            "those differ in structure, make them alike with transform={name: function}, or keep "
+            "them apart with Mix(per_batch=True)."
+        )
+
+
+def _joined(columns: list[Any], rows: Indices) -> Any:
+    if not any(map(torch.is_tensor, columns)):  # text or other objects
+        values = [value for column in columns for value in column]
+        return [values[row] for row in rows.tolist()]
+    joined = torch.cat(columns)
+    return joined.index_select(0, torch.from_numpy(rows).to(joined.device))
+
+
+def check_size(path: str, size: int, counted: int) -> None:
+    """Refuse a source whose length has changed, as it would shift the indices of the others."""
+    if size != counted:
+        raise ValueError(
+            f"source {path!r} has {size} samples, but had {counted} when it was given; "
+            "the sources of a Mix or a Zip must keep their lengths"
+        )
+
+
+def blame(error: Exception, path: str, first: int) -> None:
+    """Name the source in an error from reading it, and number its sample among all sources'."""
+    if hasattr(error, "paceline_index"):
+        index = vars(error)["paceline_index"] = error.paceline_index + first
+        error.add_note(f"That is in source {path!r}, and is sample {index} of all the sources.")
+    else:
+        error.add_note(f"That is in source {path!r}.")
