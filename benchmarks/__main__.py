@@ -17,6 +17,7 @@ NAMES = [
     "saving",
     "steering",
     "scaling",
+    "mixtures",
     "dashboard",
 ]
 

@@ -105,7 +105,8 @@ class CombinedFeed(IndexFeed):
             mix: {path: table._as_data() for path, table in own.items()}
             for mix, own in self._tables.items()
         }
-        return super().fingerprint() | {"sources": _described(self._data), "weights": tables}
+        own = {"sources": _described(self._data), "weights": tables, "indices": self._population()}
+        return super().fingerprint() | own
 
     def weights(self, step: int) -> dict[str, float] | None:
         found = (weights.in_force(own, self.timeline, step)[0] for own in self._tables.values())

@@ -138,3 +138,37 @@ def test_validation_is_every_epoch_by_default_and_null_turns_it_off(planned):
     assert planned("validate=null").validations == {}
     Path("job.yaml").write_text(Path("job.yaml").read_text().replace("validate: 3/epoch", ""))
     assert str(planned().validations["val"][1]) == "epoch"
+
+
+MIX = "{_target_: paceline.Mix, sources: {a: {_target_: my_code.load}, b: {_target_: my_code.load}}"
+WEIGHTED = MIX + ", weights: {0: {a: 1, b: 0}, 2: {a: 0, b: 1}}}"
+
+
+def test_a_mix_follows_its_weights_by_step_in_training_and_in_validation(planned):
+    plans = planned(f"data.train={WEIGHTED}", f"data.validation={WEIGHTED}")
+    assert max(drawn(plans.train)[:32]) < 100 <= min(drawn(plans.train)[32:])
+    assert plans.validations["val"][0].indices(1).max() < 100
+
+
+def test_a_zip_nests_and_takes_a_transform_by_name(planned):
+    data = f"{{_target_: paceline.Zip, sources: {{x: {{_target_: my_code.load}}, y: {WEIGHTED}}}}}"
+    overrides = f"data.train={data}", SPLIT, "data.holdout=0.2"
+    plain, plan = (
+        planned(*overrides, f"plan.transform={{y: {f}}}") for f in ("null", "my_code.jitter")
+    )
+    before, after = plain.train.batch(0), plan.train.batch(0)
+    assert before["x"][0].equal(after["x"][0]) and not before["y"][0].equal(after["y"][0])
+    assert plan.train.samples_in_epoch(0) == 80
+
+
+def test_only_a_mix_without_weights_can_be_split(planned):
+    assert len(drawn(planned(f"data.train={MIX}}}", SPLIT, "data.holdout=0.2").train)) == 160
+    with pytest.raises(ConfigError, match=r"data.holdout: a Mix with weights"):
+        planned(f"data.train={WEIGHTED}", SPLIT, "data.holdout=0.2")
+
+
+def test_data_keeps_its_own_order_unless_a_sampler_is_given(planned):
+    data = "data.train={_target_: support.mixtures.Blocks, size: 40}"
+    assert drawn(planned(data).train) == list(range(40))
+    plan = planned(data, "plan.sampler=[{_target_: paceline.Shuffle}, null]").train
+    assert drawn(plan) != list(range(40)) == drawn(plan, 1)
