@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -48,17 +49,15 @@ def test_weights_from_the_command_line_survive_a_kill_and_are_replayed(tmp_path)
     path = tmp_path / "run"
 
     def steered_and_killed():
-        commands = {7: "weights.a=0", 10: "weights.c=2.5"}
+        def steer():
+            for change in ("weights.a=0", "weights.c=2.5"):
+                main(["replan", str(path), change])
+            os.kill(os.getpid(), signal.SIGKILL)
 
         def body(run, step):
-            if step.index in commands:
-                arguments = ["replan", str(path), commands[step.index]]
-                threading.Thread(target=main, args=(arguments,)).start()
-                while not any(entry.is_file() for entry in (path / "commands").glob("*.json")):
-                    pass
-                threading.Event().wait(0.3)  # until the run looks for commands again
-            if step.index == 14:
-                os.kill(os.getpid(), signal.SIGKILL)
+            if step.index == 3:
+                threading.Thread(target=steer, daemon=True).start()
+            time.sleep(0.2 * (step.index >= 3))
 
         trained(path, mixed(), body=body, checkpoint="100 steps")
 

@@ -177,5 +177,5 @@ class IndexFeed:
             mask, is_budget = allowed(indices), isinstance(sampler, TokenBudget)
             return mask & sampler._fits(indices, len(spec.items)) if is_budget else mask
 
-        wishes = [lambda indices: fits(indices) & is_new(indices), fits]
+        wishes: list[Wish] = [lambda indices: fits(indices) & is_new(indices), fits]
         return substitute(self._draw(number), key(self.seed, "skip", number, position), wishes)

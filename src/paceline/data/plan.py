@@ -105,7 +105,7 @@ class Plan:
             data = stream_of(data)
         self._feed: Feed
         if isinstance(data, Mix | Zip):
-            kind = ZipReader if isinstance(data, Zip) else Reader
+            kind: type[Reader] = ZipReader if isinstance(data, Zip) else Reader
             reader = kind(data, transform, collate, seed)
             self._feed = CombinedFeed(reader, sampler, sizes, caps, limits)
         elif not isinstance(data, Stream):
