@@ -54,7 +54,7 @@ class Interleave:
         shares, chosen = self._shares, []
         for _ in range(wanted):
             behind += shares
-            chosen.append(source := behind.argmax())
+            chosen.append(source := int(behind.argmax()))
             left[source] -= 1
             behind[source] -= 1 if left[source] else np.inf
         self._latest = number, np.array(chosen, np.int64)
