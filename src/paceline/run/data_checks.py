@@ -55,7 +55,8 @@ class DataChecks:
         ranks, spec, folder = self._batcher.ranks, batch.spec, self._writer.folder
         is_first, self._compared = load not in (None, self._compared), load or self._compared
         # Only batches that were planned, sliced and collated alike can be compared.
-        planned = spec.epoch, spec.position, len(spec.items), spec.indices, len(batch.microbatches)
+        indices = None if spec.indices is None else spec.items  # of all of a Zip's sources
+        planned = spec.epoch, spec.position, len(spec.items), indices, len(batch.microbatches)
         own = digest(planned), digest([part for part, _ in batch.microbatches])
         plans, contents = (
             zlib.crc32(repr(c).encode()) for c in zip(*ranks.gather(own), strict=True)

@@ -15,11 +15,11 @@ from paceline.store.lock import Lock
 def skip(folder: Folder, given: dict[str, Any], total_steps: int | None) -> int:
     """Journal a skip at the step from which the run will go on, and return that step."""
     with _held(folder) as (_, log):
-        rows = folder.read_manifest()["plan"]["by_epoch"]
+        plan = folder.read_manifest()["plan"]
+        rows = plan["by_epoch"]
         is_stream = rows[0]["sampler"].startswith("Stream(")
-        skipping.check_bounds(
-            given, total_steps, None if is_stream else max(r["data size"] for r in rows)
-        )
+        samples = None if is_stream else plan.get("indices") or max(r["data size"] for r in rows)
+        skipping.check_bounds(given, total_steps, samples)
         found = checkpoints.newest_valid(checkpoints.listed(folder))
         step = found[0].step if found else 0
         _use_format_2(folder)

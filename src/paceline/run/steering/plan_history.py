@@ -69,6 +69,7 @@ class PlanHistory:
         return {
             "batch_size": segment.batch_size or None,
             "sampler": str(segment.shape.sampler),
+            "weights": self.feed.weights(step),
             "epochs": timeline.known_epochs,
             "changed_at": self.changes[-1]["step"] if self.changes else None,
             "skipped_steps": skips.step_count,
