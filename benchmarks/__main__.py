@@ -19,6 +19,7 @@ NAMES = [
     "changes",
     "checks",
     "scaling",
+    "mixtures",
     "dashboard",
 ]
 
