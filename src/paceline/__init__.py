@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from paceline.data.collate import pad_collate as pad_collate
     from paceline.data.plan import Plan as Plan
     from paceline.data.sources.episodes import Episodes as Episodes
+    from paceline.data.sources.packed import Packed as Packed
+    from paceline.data.sources.shards import Shards as Shards
     from paceline.data.sources.stream import Stream as Stream
     from paceline.fit_loop import fit as fit
     from paceline.run.checkpoint.loading import load as load
@@ -44,6 +46,8 @@ _MODULES = {
     "data.collate": ["pad_collate"],
     "data.sources.episodes": ["Episodes"],
     "data.plan": ["Plan"],
+    "data.sources.packed": ["Packed"],
+    "data.sources.shards": ["Shards"],
     "data.sources.stream": ["Stream"],
     "fit_loop": ["fit"],
     "run.rules": [

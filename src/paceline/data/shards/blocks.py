@@ -1,0 +1,172 @@
+"""From indices to samples: reading blocks where they lie, or through the cache."""
+
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from paceline.data.read_ahead import THREADS, Fetch, in_background
+from paceline.data.shards import jsonl, parquet, tar
+from paceline.data.shards.cache import BlockCache, Write, name_of
+from paceline.data.shards.catalog import Catalog
+from paceline.data.shards.files import Read
+from paceline.data.shards.scan import read_map
+from paceline.timeline.checks import Indices
+
+# The default window, which decides the sample order of stored runs.
+_WINDOW_BYTES = 256 * 2**20
+_FEWEST, _MOST = 8, 256
+_CACHED_WINDOWS = 4  # one in use, up to two fetched ahead, and one for a rank that lags
+_PIECE = 16 * 2**20  # the most bytes in one request
+_WASTE = 4  # a batch is wasteful if its new blocks hold so many times its samples
+
+
+class Opened(NamedTuple):
+    """A block that is ready to be read."""
+
+    samples: Any
+    read: Read | None  # None if its bytes are read where they lie
+    file: int
+
+
+class Blocks:
+    """Reads a catalog's samples. It holds no open file, lock or thread, so it can be forked."""
+
+    def __init__(self, catalog: Catalog, cache: Path, window: int | None, size: int | None) -> None:
+        self.catalog = catalog
+        average = int(catalog.sizes.sum()) // len(catalog.sizes) + 1
+        self.window = window or min(max(_WINDOW_BYTES // average, _FEWEST), _MOST)
+        folder = cache / "blocks" / name_of(catalog.patterns, catalog.columns)
+        self._cache = BlockCache(folder, size, _CACHED_WINDOWS * self.window)
+        files = zip(catalog.files, catalog.compressions, strict=True)
+        is_cached = [
+            bool(file.url or packed or catalog.format == "Parquet") for file, packed in files
+        ]
+        self._is_cached = np.array(is_cached)[catalog.file_of]
+        self.cached_bytes = int(catalog.sizes[self._is_cached].sum())
+        self._opened: dict[int, Opened] = {}
+        self._fetches: dict[int, Fetch] = {}
+        self._wasted = 0  # blocks for the latest batches, if each used little of what it brought
+        needed = min(_CACHED_WINDOWS * self.window * average, self.cached_bytes)
+        if size is not None and size < needed:
+            warnings.warn(
+                f"cache_size is {size:,} bytes, and {catalog} needs about {needed:,} to fetch each "
+                f"block once an epoch; raise cache_size, or lower window from {self.window}",
+                stacklevel=3,
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": {}, "_fetches": {}}
+
+    def block_of(self, indices: Any) -> Any:
+        return self.catalog.bounds.searchsorted(indices, "right") - 1
+
+    def samples(self, indices: Indices) -> list[dict[str, Any]]:
+        numbers = self.block_of(indices)
+        rows, numbers = (indices - self.catalog.bounds[numbers]).tolist(), numbers.tolist()
+        opened = self.open(numbers)
+        return self.rows([opened[number] for number in numbers], rows)
+
+    def rows(self, blocks: list[Opened], rows: Iterable[int]) -> list[dict[str, Any]]:
+        """One row of each of these blocks."""
+        by_file: dict[int, list[tuple[int, Any, int]]] = {}
+        samples: list[Any] = [None] * len(blocks)
+        for place, ((block, read, file), row) in enumerate(zip(blocks, rows, strict=True)):
+            if read is None:
+                by_file.setdefault(file, []).append((place, block, row))
+            else:
+                samples[place] = block.get(row, read)
+        for file, wanted in by_file.items():  # one at a time, for descriptors are few
+            with self.catalog.files[file].opened() as read:
+                for place, block, row in wanted:
+                    samples[place] = block.get(row, read)
+        return samples
+
+    def open(self, numbers: list[int]) -> dict[int, Opened]:
+        """These blocks. Those that must be fetched are fetched side by side."""
+        opened: dict[int, Any] = {number: self._opened.get(number) for number in numbers}
+        if missing := [number for number, block in opened.items() if block is None]:
+            slow = [n for n in missing if self._is_cached[n] and self._job(n)[0] not in self._cache]
+            if len(slow) > 1:
+                with ThreadPoolExecutor(THREADS) as pool:
+                    opened.update(zip(slow, pool.map(self.load, slow), strict=True))
+            for number in missing:
+                self._opened[number] = opened[number] = opened[number] or self.load(number)
+            _keep_newest(self._opened, 2 * self.window)
+        return opened
+
+    def load(self, number: int) -> Opened:
+        """One block, without keeping it open."""
+        catalog, block = self.catalog, self.catalog.block(number)
+        place = int(catalog.file_of[number])
+        name, read = catalog.files[place].name, None
+        if self._is_cached[number]:
+            data = self._cache.get(*self._job(number))
+            shift = 0 if catalog.compressions[place] else block.start
+            read = partial(_slice, memoryview(data), shift)
+            if catalog.format == "Parquet":
+                return Opened(parquet.Rows(name, block, data), read, place)
+        own_map = read_map(catalog.indexes[place], block.map_start, block.map_stop)
+        kind = tar.Samples if catalog.format == "tar" else jsonl.Samples
+        return Opened(kind(name, block, own_map, catalog.columns), read, place)
+
+    def prefetch(self, indices: Indices, used: int) -> list[Fetch]:
+        """Start to fetch the blocks of these samples, except those that were lately asked for.
+
+        `used` is the number of samples that the batch reads, with any that follow these.
+        """
+        fetches, brought, bounds = [], 0, self.catalog.bounds
+        for number in dict.fromkeys(self.block_of(indices).tolist()):
+            known = self._fetches.get(number)
+            if (known is None or known.future.cancelled()) and self._is_cached[number]:
+                job = partial(self._cache.fill, *self._job(number), wait=False)
+                fetches.append(in_background(job, 1 / self.window))
+                self._fetches[number] = fetches[-1]
+                brought += bounds[number + 1] - bounds[number]
+        _keep_newest(self._fetches, _CACHED_WINDOWS * self.window)
+        self._note_waste(len(fetches) if brought > _WASTE * used else 0)
+        return fetches
+
+    def _note_waste(self, blocks: int) -> None:
+        """In the default order, a batch that brings a new window is followed by some that don't."""
+        before, self._wasted = self._wasted, self._wasted + blocks if blocks else 0
+        is_endless = before <= _CACHED_WINDOWS * self.window < self._wasted
+        if is_endless and self.cached_bytes > self._cache.size:
+            warnings.warn(
+                f"the plan reads {self.catalog} in a scattered order, and the cache cannot hold "
+                "it all, so a whole block is fetched for every few samples; give the plan the "
+                "Shards itself with no sampler, and hold out files rather than indices, or raise "
+                f"cache_size above {self.cached_bytes:,}",
+                stacklevel=1,
+            )
+
+    def _job(self, number: int) -> tuple[str, Write]:
+        """A block's name in the cache, and what writes it there."""
+        catalog, block = self.catalog, self.catalog.block(number)
+        place = int(catalog.file_of[number])
+        file, index = catalog.files[place], catalog.indexes[place]
+
+        def write(out: IO[bytes]) -> None:
+            if catalog.format == "Parquet":
+                parquet.decode(file, block, index, catalog.columns or [], out)
+            elif catalog.compressions[place]:
+                catalog.decompress(place, out)
+            else:
+                with file.opened() as read:
+                    for at in range(block.start, block.stop, _PIECE):
+                        out.write(read(at, min(at + _PIECE, block.stop)))
+
+        return f"{index.name}-{block.start}", write
+
+
+def _slice(data: memoryview, shift: int, start: int, stop: int) -> bytes:
+    return data[start - shift : stop - shift].tobytes()
+
+
+def _keep_newest(entries: dict[int, Any], count: int) -> None:
+    for number in list(entries)[:-count] if len(entries) > count else ():
+        entries.pop(number, None)

@@ -1,0 +1,177 @@
+import json
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import Subset
+
+from paceline import Packed, Plan, Shards
+from paceline.data.shards import parquet
+
+_RANDOM = np.random.default_rng(0)
+DOCUMENTS = [_RANDOM.integers(1, 999, n).tolist() for n in _RANDOM.integers(0, 17, 120)]
+
+
+def contents(packed):
+    samples = packed.__getitems__(range(len(packed)))
+    return [{name: values.tolist() for name, values in sample.items()} for sample in samples]
+
+
+def as_shards(folder, documents, ending="parquet", group=7, **options):
+    half = len(documents) // 2
+    for number, part in enumerate([documents[:half], [], documents[half:]]):
+        path = folder / f"{number}.{ending}"
+        if ending == "parquet":
+            table = pa.table({"ids": pa.array(part, pa.list_(pa.uint16())), "n": range(len(part))})
+            pq.write_table(table, path, row_group_size=group)
+        else:
+            path.write_text("".join(json.dumps({"ids": ids, "n": 0}) + "\n" for ids in part))
+    return Shards(folder / f"*.{ending}", **options)
+
+
+def hugging_face(folder):
+    import datasets
+
+    order = np.random.default_rng(0).permutation(len(DOCUMENTS))
+    return datasets.Dataset.from_dict({"ids": [DOCUMENTS[n] for n in order]}).select(
+        order.argsort()
+    )
+
+
+def pandas(folder):
+    import pandas as pd
+
+    return pd.DataFrame({"ids": DOCUMENTS, "n": 0}, index=range(len(DOCUMENTS), 0, -1))
+
+
+WITH_A_COLUMN = {
+    "dicts": lambda _: [{"ids": torch.tensor(ids, dtype=torch.int32), "n": 0} for ids in DOCUMENTS],
+    "columns": lambda _: {"ids": [np.array(ids, np.uint16) for ids in DOCUMENTS], "n": []},
+    "table": lambda _: pa.table({"ids": pa.chunked_array([[[7], *DOCUMENTS[:9]], DOCUMENTS[9:]])})[
+        1:
+    ],
+    "pandas": pandas,
+    "hugging face": hugging_face,
+    "parquet": lambda folder: as_shards(folder, DOCUMENTS),
+    "jsonl": lambda folder: as_shards(folder, DOCUMENTS, "jsonl"),
+}
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 9), max_size=12), min_size=1).filter(any), st.integers(1, 7)
+)
+def test_documents_lie_end_to_end_and_positions_restart(documents, length):
+    tokens = [(token, place) for document in documents for place, token in enumerate(document)]
+    expected = []
+    for start in range(0, len(tokens), length):
+        own = [(token, min(p, at)) for at, (token, p) in enumerate(tokens[start : start + length])]
+        gap = length - len(own)
+        expected.append(
+            {
+                "input_ids": [token for token, _ in own] + [-1] * gap,
+                "position_ids": [place for _, place in own] + list(range(gap)),
+                "labels": [token if place else -100 for token, place in own] + [-100] * gap,
+            }
+        )
+    assert contents(Packed(documents, length, pad_value=-1)) == expected
+
+
+def test_whole_documents_each_come_once_and_fill_their_sequences():
+    found, packed = [], Packed(DOCUMENTS, 32, split=False)
+    for sample in contents(packed):
+        for token, position, label in zip(*sample.values(), strict=True):
+            assert label == (token if token and position else -100)
+            if token:
+                found.append([*found.pop(), token] if position else [token])
+    assert sorted(found) == sorted(filter(None, DOCUMENTS))
+    assert len(packed) == -(-sum(map(len, DOCUMENTS)) // 32)
+
+
+@pytest.mark.parametrize("kind", WITH_A_COLUMN)
+def test_every_kind_of_documents_packs_as_a_list_does(kind, tmp_path):
+    documents = WITH_A_COLUMN[kind](tmp_path)
+    for length, split in [(5, True), (100, True), (20, False)]:
+        packed = Packed(documents, length, column="ids", split=split)
+        assert contents(packed) == contents(Packed(DOCUMENTS, length, split=split))
+        assert contents(pickle.loads(pickle.dumps(packed))) == contents(packed)
+        for chosen in (range(3, 110, 2), [90, 4, -1, 17, 4]):
+            packed = Packed(Subset(documents, chosen), length, column="ids", split=split)
+            listed = Packed([DOCUMENTS[n] for n in chosen], length, split=split)
+            assert contents(packed) == contents(listed)
+            assert sorted(Plan(packed, batch_size=999).indices(0)) == list(range(len(listed)))
+
+
+def test_a_flat_array_or_memory_map_is_one_document(tmp_path):
+    np.arange(1, 24, dtype=np.uint16).tofile(tmp_path / "tokens.bin")
+    expected = contents(Packed([list(range(1, 24))], 5))
+    for tokens in (np.memmap(tmp_path / "tokens.bin", np.uint16, "r"), torch.arange(1, 24)):
+        assert contents(Packed(tokens, 5)) == expected
+    batch = Plan(Packed(tokens, 5), batch_size=2).batch(0)
+    assert {(values.shape, values.dtype) for values in batch.values()} == {((2, 5), torch.int64)}
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_an_epoch_of_packed_shards_fetches_each_row_group_once(split, tmp_path, monkeypatch):
+    options = dict(group=300, window=2, cache_size=70_000)
+    packed = Packed(as_shards(tmp_path, DOCUMENTS * 60, **options), 16, column="ids", split=split)
+    for path in tmp_path.glob("cache/paceline/blocks/*/*"):
+        path.unlink()
+    fetched, decode = [], parquet.decode
+    monkeypatch.setattr(parquet, "decode", lambda *a: fetched.append(a[:2]) or decode(*a))
+    tokens = sum(int(b["input_ids"].sum()) for b in Plan(packed, batch_size=32).loader())
+    assert tokens == 60 * sum(map(sum, DOCUMENTS))
+    assert len(fetched) == len(set(fetched)) == 24
+
+
+def test_lengths_in_shards_are_counted_once(tmp_path, monkeypatch):
+    count = len(Packed(shards := as_shards(tmp_path, DOCUMENTS), 16, column="ids"))
+    monkeypatch.delattr(type(shards._blocks), "load")
+    assert len(Packed(shards, 16, column="ids")) == count
+
+
+@pytest.mark.parametrize(
+    ("split", "expected"), [(True, [2252, 1721, 1705, 2964]), (False, [757, 489, 510, 566])]
+)
+def test_the_order_over_shards_is_that_of_stored_runs(split, expected, tmp_path):
+    documents = [[n] * (n % 7) for n in range(1, 3000)]
+    packed = Packed(
+        as_shards(tmp_path, documents, group=100, window=8), 8, column="ids", split=split
+    )
+    assert Plan(packed, batch_size=4).batch(0)["input_ids"][:, 0].tolist() == expected
+
+
+def test_a_document_that_has_changed_its_length_is_named():
+    packed = Packed(documents := [[1, 2], [3]], 4)
+    documents[1].append(4)
+    with pytest.raises(ValueError, match="document 1 has 2 tokens, but had 1"):
+        packed[0]
+
+
+@pytest.mark.parametrize(
+    ("documents", "options", "words"),
+    [
+        (["some text"], {}, "document 0 holds text"),
+        ([[1], [0.5]], {}, "document 1 holds float64"),
+        ([[1], None], {}, "document 1 holds None"),
+        ([[[1], [2]]], {}, r"document 0 holds int64 values in shape \(1, 1\)"),
+        (np.zeros(4), {}, "holds .*0.0"),
+        ([[], []], {}, "hold no tokens"),
+        (iter([[1]]), {}, "documents is a list_iterator"),
+        ([[1], [1] * 5], {"split": False}, "document 1 has 5 tokens, above length=4"),
+        ([{"a": [1], "b": [1]}], {}, r"no column was named; pass column= the one of \['a', 'b'\]"),
+        ([[1]], {"column": "ids"}, "document 0 is not a dict"),
+        (pa.table({"a": [[1]]}), {"column": "b"}, "there is no column 'b'"),
+        (pa.array(["text"]), {}, "holds string; it must hold lists of token ids"),
+        (pa.array([[1], None]), {}, "holds a null"),
+        (Subset(np.arange(9), range(4)), {}, "a flat array is one document"),
+        ([[1]], {"split": "no"}, "split is 'no'"),
+    ],
+)
+def test_wrong_documents_are_refused_with_the_cause(documents, options, words):
+    with pytest.raises((IndexError, TypeError, ValueError), match=words):
+        Packed(documents, 4, **options)
