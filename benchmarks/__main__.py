@@ -11,6 +11,7 @@ from benchmarks import report
 NAMES = [
     "arrays",
     "images",
+    "shards",
     "loops",
     "empty",
     "ranks",
