@@ -36,5 +36,6 @@ bench: .venv-bench/.peers
 	touch $@
 
 .venv-bench/.peers: .venv-bench/.pip pyproject.toml benchmarks/peers.txt
-	$(INSTALL) ".[ui,examples]" -r benchmarks/peers.txt
+	$(INSTALL) ".[ui,shards,examples]" -r benchmarks/peers.txt
+	$(@D)/bin/pip install --quiet $(PIP_FLAGS) --no-deps litdata
 	touch $@

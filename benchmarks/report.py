@@ -11,7 +11,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 _PACKAGES = ["torch", "numpy", "lightning", "pytorch-ignite", "transformers"]
-_PACKAGES += ["tensordict", "torchdata", "grain", "spdl"]
+_PACKAGES += ["tensordict", "torchdata", "grain", "spdl", "webdataset", "datasets", "litdata"]
 
 
 def measured(name, data):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.data.collate import emptied
+from paceline.data.read_ahead import reading_ahead
 from paceline.data.reader import Reader
 from paceline.data.spec import BatchSpec
 from paceline.data.workers.pool import Pool
@@ -29,12 +30,13 @@ class Loader:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
+        specs = reading_ahead(self._specs(), self._reader.parts["dataset"])
         if self._workers or self._world_size > 1:
-            return self._sliced()
-        return map(self._reader.read, self._specs())
+            return self._sliced(specs)
+        return map(self._reader.read, specs)
 
-    def _sliced(self) -> Iterator[Any]:
-        slices = (spec.for_rank(self._rank, self._world_size) for spec in self._specs())
+    def _sliced(self, specs: Iterator[BatchSpec]) -> Iterator[Any]:
+        slices = (spec.for_rank(self._rank, self._world_size) for spec in specs)
         with Pool(self._workers, self._timeout) as pool:
             for own, (batch,) in pool.read(self._reader, slices):
                 yield batch if own.samples else emptied(batch)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from paceline.data.collate import Allocate
 from paceline.data.digest import digest
+from paceline.data.read_ahead import reading_ahead
 from paceline.data.reader import Reader
 from paceline.data.spec import BatchSpec, Slice
 from paceline.data.workers.pool import Pool
@@ -59,6 +60,7 @@ class RankBatcher:
     def read(self, specs: Iterator[BatchSpec]) -> Iterator[tuple[Slice, list[Any]]]:
         """For each step, this rank's slice and its microbatches."""
         place = self.ranks.rank, self.ranks.size, self.microbatch_size
+        specs = reading_ahead(specs, self.reader.parts["dataset"])
         slices = (spec.for_rank(*place) for spec in self._compared(specs))
         return self.pool.read(self.reader, slices, self.allocate, while_waiting=self.while_waiting)
 
@@ -66,6 +68,7 @@ class RankBatcher:
         """Each step's batch, with weights that make the ranks' mean gradient the true one."""
         if self.ranks.size == 1 and not (self.microbatch_size or self.weigh or self.pool.size):
             read, allocate, new = self.reader.read, self.allocate, tuple.__new__
+            specs = reading_ahead(specs, self.reader.parts["dataset"])
             try:
                 for spec in specs:  # what follows comes to this, and takes longer than a small step
                     yield new(RankBatch, (spec, (batch := read(spec, allocate)), [(batch, 1.0)]))
