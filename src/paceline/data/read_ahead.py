@@ -1,6 +1,7 @@
 """Prefetching files: data that has a method `_prefetcher` is told which samples are to come."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -85,6 +86,10 @@ def _ahead(specs: Iterator[BatchSpec], prefetch: Prefetch) -> Iterator[BatchSpec
 
 
 def _end_threads() -> None:
-    """A forked child would inherit the locks that they hold, and nobody would release them."""
+    """Drop the jobs that have not begun. A forked child would inherit the locks of the others."""
     while _pools:
         _pools.pop().shutdown(cancel_futures=True)
+
+
+# Python waits for every queued job before `atexit` runs, which in an outage takes many minutes.
+threading._register_atexit(_end_threads)  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import threading
+import time
 from concurrent.futures import wait
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -16,6 +17,7 @@ from torch.utils.data import Subset
 from paceline import Packed, Plan, PlanChanged, Run, Shards, Shuffle
 from paceline.data.changes import Snapshot
 from paceline.data.contents import walk
+from paceline.data.read_ahead import THREADS, in_background
 from paceline.data.shards import catalog, parquet, scan, tar
 from paceline.data.shards.files import Unreadable
 
@@ -106,8 +108,6 @@ def test_one_process_builds_the_index_and_the_others_wait(tmp_path):
     pattern, log = write(tmp_path, "jsonl"), tmp_path / "scanned"
 
     def build():
-        import time
-
         from paceline.data.shards import cache, jsonl
 
         def slowly(*arguments, scan=jsonl.scan, **options):
@@ -261,3 +261,13 @@ def test_a_missing_extra_is_named(monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ImportError, match="Shards needs the 'shards' extra"):
         Shards("a.tar")
+
+
+def test_a_process_ends_without_the_fetches_that_have_not_begun(tmp_path):
+    def queue():
+        for number in range(4 * THREADS):
+            in_background(lambda n=number: (time.sleep(0.3), (tmp_path / str(n)).touch()), 0)
+
+    with started(queue) as child:
+        child.result()
+    assert 0 < len(list(tmp_path.iterdir())) < 4 * THREADS
