@@ -17,6 +17,7 @@ NAMES = [
     "ranks",
     "saving",
     "steering",
+    "changes",
     "scaling",
     "dashboard",
 ]

@@ -99,7 +99,7 @@ class FolderWriter:
         self.latest = start.index.get("metrics", {})
         if folder is None or self.read_only:
             return
-        if (report := read_json(folder.status)).get("next_step") == step and not self._metrics:
+        if not self._metrics and (report := read_json(folder.status)).get("next_step") == step:
             self.latest = report.get("metrics", {})  # it may have more, from after the loop
         serial = rewinding.last_serial(start.entries)
         self.checkpoints = retried(lambda: CheckpointWriter(folder, self._resumed, serial))
@@ -124,12 +124,14 @@ class FolderWriter:
         folder, log = self.folder, self._journal
         assert folder is not None and log is not None
         self.flush()
-        found = checkpoints.at_or_before(folder, latest)
-        entries = journal.read(folder.journal)
-        self.commit(entry := rewinding.entry(folder, entries, step, found[0], **details))
+        found = retried(lambda: checkpoints.at_or_before(folder, latest))
+        entries = retried(lambda: journal.read(folder.journal))
+        self.commit(
+            entry := retried(lambda: rewinding.entry(folder, entries, step, found[0], **details))
+        )
         rewinding.complete(folder, entries := [*entries, entry], log)
         self._resumed = found[0]
-        return opening.start_at(found, entries)
+        return retried(lambda: opening.start_at(found, entries))
 
     def note(self, step: int, event: str, **details: Any) -> None:
         """Add to the history in the journal."""
@@ -215,7 +217,7 @@ class FolderWriter:
                 ("metrics.csv", self._metrics.export),
                 ("an answer to a command", self.commands.flush if self.commands else list),
             ):
-                with self.tolerating(name, patience=0):
+                with self.tolerating(name, at_once=True):
                     retried(write)
 
     def wake_mirror(self) -> None:
@@ -223,7 +225,7 @@ class FolderWriter:
             self.mirror.wake()
 
     @contextmanager
-    def tolerating(self, name: str, patience: float = _PATIENCE) -> Iterator[None]:
+    def tolerating(self, name: str, *, at_once: bool = False) -> Iterator[None]:
         """Training goes on after an OSError in the block, with a warning if it lasts."""
         try:
             yield
@@ -233,7 +235,7 @@ class FolderWriter:
             raise
         except OSError as error:
             now = time.monotonic()
-            if now - self._failing.setdefault(name, now) >= patience:
+            if now - self._failing.setdefault(name, now) >= _PATIENCE or at_once:
                 text = f"{name} of the run cannot be written or read ({error}); training goes on"
                 self._warnings.once(name, text, UserWarning)
         else:
