@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,25 @@ def prefetcher(data: Any) -> Prefetch | None:
     if type(data) is Subset and (inner := prefetcher(data.dataset)):
         chosen = np.asarray(data.indices, np.int64) % len(data.dataset)  # type: ignore[arg-type]
         return lambda indices: inner(chosen[indices])
+    if hasattr(type(data), "_combines_sources"):
+        return _of_sources(data._sources, data._sizes)
     return data._prefetcher() if hasattr(type(data), "_prefetcher") else None
+
+
+def _of_sources(sources: dict[str, Any], sizes: dict[str, int]) -> Prefetch | None:
+    """For a Mix or a Zip, whose indices number the sources' samples one after the other."""
+    spans = pairwise(accumulate(sizes.values(), initial=0))
+    each = zip(map(prefetcher, sources.values()), spans, strict=True)
+    fetching = [(own, span) for own, span in each if own is not None]
+
+    def prefetch(indices: Indices) -> list[Fetch]:
+        fetches = []
+        for own, (first, stop) in fetching:
+            if (some := indices[(indices >= first) & (indices < stop)]).size:
+                fetches += own(some - first)
+        return fetches
+
+    return prefetch if fetching else None
 
 
 def reading_ahead(specs: Iterator[BatchSpec], data: Any) -> Iterator[BatchSpec]:
