@@ -14,11 +14,11 @@ PAGE = Path(__file__).parent.parent / "docs/api.md"
 SECTIONS = {
     "Plans": "Plan by_step Stream Shuffle InOrder Weighted TokenBudget holdout kfold "
     "RotatingFolds Tasks Episodes pad_collate",
-    "Large data": "Shards Packed",
     "Intervals": "every per_epoch at Interval",
     "Runs": "Run Step fit load Stretched Trainable PlanChanged NotExact",
     "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest RewindOnSpike",
     "Steering": "Control Status",
+    "Large data": "Shards Packed",
     "Integrations": "PlanDataModule TensorBoardSink",
 }
 PUBLIC = {name: getattr(paceline, name) for name in paceline.__all__} | {
