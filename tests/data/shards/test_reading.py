@@ -265,9 +265,12 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 def test_a_process_ends_without_the_fetches_that_have_not_begun(tmp_path):
     def queue():
-        for number in range(4 * THREADS):
-            in_background(lambda n=number: (time.sleep(0.3), (tmp_path / str(n)).touch()), 0)
+        ended = threading.Event()
+        for _ in range(THREADS):
+            in_background(partial(ended.wait, 20), 0)
+        last = in_background((tmp_path / "fetched").touch, 0)
+        last.future.add_done_callback(lambda _: ended.set())
 
     with started(queue) as child:
         child.result()
-    assert 0 < len(list(tmp_path.iterdir())) < 4 * THREADS
+    assert not (tmp_path / "fetched").exists()

@@ -1,5 +1,6 @@
 """Tokenized documents in shards, as `Packed` reads them."""
 
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from paceline.data.sources.documents import (
     as_tokens,
     column_among,
     document_in,
-    joined,
     parts_of,
     starts_of,
 )
@@ -46,23 +46,26 @@ class ShardTokens:
         self._heads = starts_of(np.minimum(np.diff(self._cuts), length))
 
     def read(self, spans: list[Span]) -> list[np.ndarray]:
-        parts = (part for span in spans for part in parts_of(self._cuts, span))
-        opened = self.blocks.open([number for number, _, stop in parts if stop > self._length])
+        parts = [list(parts_of(self._cuts, span)) for span in spans]
+        opened = self.blocks.open([n for own in parts for n, _, stop in own if stop > self._length])
+
+        @cache
+        def values(number: int) -> Any:
+            chunks = list(map(arrow_values, opened[number].samples.table[self._column].chunks))
+            return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
 
         def part(number: int, start: int, stop: int) -> Any:
             if stop <= self._length:
                 return self._head(number)[start:stop]
             if self._is_arrow:
-                chunks = opened[number].samples.table.column(self._column).chunks
-                values = [arrow_values(chunk) for chunk in chunks]
-                return (values[0] if len(values) == 1 else np.concatenate(values))[start:stop]
+                return values(number)[start:stop]
             at = int(self._cuts[number])
             rows = list(parts_of(self.starts, (at + start, at + stop)))
             documents = self._documents(number, opened[number], [row for row, _, _ in rows])
             pieces = [each[a:b] for each, (_, a, b) in zip(documents, rows, strict=True)]
             return np.concatenate(pieces)
 
-        return [joined(self._cuts, span, part) for span in spans]
+        return [np.concatenate([part(*each) for each in own], dtype=np.int64) for own in parts]
 
     def _head(self, number: int) -> Indices:
         place = self.blocks.catalog.file_of[number]
