@@ -18,6 +18,7 @@ NAMES = [
     "saving",
     "steering",
     "changes",
+    "checks",
     "scaling",
     "dashboard",
 ]
