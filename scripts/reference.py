@@ -19,6 +19,7 @@ SECTIONS = {
     "Runs": "Run Step fit load Stretched Trainable PlanChanged NotExact",
     "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest RewindOnSpike",
     "Steering": "Control Status",
+    "Large data": "Shards Packed",
     "Integrations": "PlanDataModule TensorBoardSink",
 }
 PUBLIC = {name: getattr(paceline, name) for name in paceline.__all__} | {

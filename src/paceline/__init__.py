@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from paceline.data.sources.combined import Mix as Mix
     from paceline.data.sources.combined import Zip as Zip
     from paceline.data.sources.episodes import Episodes as Episodes
+    from paceline.data.sources.packed import Packed as Packed
+    from paceline.data.sources.shards import Shards as Shards
     from paceline.data.sources.stream import Stream as Stream
     from paceline.fit_loop import fit as fit
     from paceline.run.checkpoint.loading import load as load
@@ -47,6 +49,8 @@ _MODULES = {
     "data.sources.combined": ["Mix", "Zip"],
     "data.sources.episodes": ["Episodes"],
     "data.plan": ["Plan"],
+    "data.sources.packed": ["Packed"],
+    "data.sources.shards": ["Shards"],
     "data.sources.stream": ["Stream"],
     "fit_loop": ["fit"],
     "run.rules": [
