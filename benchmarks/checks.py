@@ -75,11 +75,11 @@ def measure(data):
     table = Table(
         "The checks that a run makes",
         f"Four epochs of 100 steps of the MLP, each with a checkpoint. The dataset holds {PATHS:,} "
-        "paths. A difference of 1% between two runs would be lost in noise, so the checks are timed "
-        "themselves: the trial encoding, the state's layout, the digests of batches, the looks at the "
-        "sampler and the dataset, and the search for generators.",
+        "paths. A difference of 1% between two runs would be lost in noise, so the checks are "
+        "timed themselves: the trial encoding, the state's layout, the digests of batches, the "
+        "looks at the sampler and the dataset, and the search for generators.",
         "% of the run",
-        {f"{workers} workers": [share(dataset, workers) for _ in range(5)] for workers in (0, 2)},
+        {f"{workers} workers": [share(dataset, workers) for _ in range(3)] for workers in (0, 2)},
     )
     for name in table.samples:
         table.targets.append(

@@ -1,6 +1,8 @@
 import gc
+import multiprocessing
 import os
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +12,11 @@ from hypothesis import HealthCheck, settings
 # Tests run side by side and start processes of their own, so each keeps to one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# Since Python 3.14 the default is forkserver, under which each pool of workers takes seconds to
+# start. The tests of that, and of spawn, choose them in processes of their own.
+if sys.platform == "linux":
+    multiprocessing.set_start_method("fork", force=True)
 
 settings.register_profile(
     "seeded",

@@ -223,3 +223,14 @@ def test_an_evaluation_without_the_runs_weigh_warns_once():
         with pytest.warns(NotExact, match=r"a mean over samples.*pass weigh="):
             run.evaluate(lambda batch: {}, plan)
         run.evaluate(lambda batch: {}, plan)
+
+
+def test_a_column_that_the_loop_replaces_is_noticed_without_workers_too():
+    data = {"x": torch.zeros(4)}
+    with Run(None, Plan(data, batch_size=4, epochs=3), {}) as run:
+        list(run.take(1))
+        data["x"] = torch.ones(4)
+        with pytest.warns(NotExact, match=r"dataset\['x'\].*reload_data"):
+            list(run.take(1))
+        run.reload_data()
+        assert [step.batch["x"].sum() for step in run] == [4]

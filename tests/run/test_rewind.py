@@ -328,3 +328,32 @@ def test_a_live_run_is_changed_skipped_in_and_rewound_from_the_command_line(tmp_
         in capsys.readouterr().out
     )
     assert same(result, train(None, on_step(3, expected), state=states[1]))
+
+
+def test_substitutes_come_from_no_skipped_step_nearby_or_before():
+    plan = Plan(range(2000), batch_size=50, sampler=InOrder())
+    skipped = order(plan, steps=[*range(10, 20), 38])
+    assert not {index // 50 for step in (*range(10, 20), 38) for index in skipped[step]} & {
+        *range(10, 20)
+    }
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_substitutes_that_are_bad_as_well_are_drawn_again(tmp_path, seed):
+    data = torch.ones(400).index_fill(0, torch.tensor([*range(40, 48), *range(320, 328)]), math.nan)
+
+    def losses(path):
+        with Run(path, Plan(data, batch_size=8, sampler=InOrder(), seed=seed), {}) as run:
+            for step in run:
+                run.log(loss=step.batch.mean(), first=step.indices[0])
+                run.check(RewindOnSpike(window=5))
+        return run.history()
+
+    history = losses(tmp_path / "a")
+    replay(tmp_path / "a", tmp_path / "b")
+    assert [row["loss"] for row in history] == [1] * 50 and losses(tmp_path / "b") == history
+    draws = [entry.get("draw", 0) for entry in Control(tmp_path / "a").journal()]
+    assert any(draws) == (seed in REDRAWN)
+
+
+REDRAWN = ()

@@ -21,7 +21,7 @@ from paceline.timeline.keys import key
 from paceline.timeline.mixing import BatchMixture, Mixture, Passes
 from paceline.timeline.samplers import InOrder
 from paceline.timeline.segments import ByStep, Limits, Segment
-from paceline.timeline.skips import Skip, Wish, substitute
+from paceline.timeline.skips import Skip, Span, Wish, substitute
 
 _NO_SAMPLER = (
     "a sampler cannot choose the samples of a Mix that has weights, a length or per_batch, "
@@ -161,14 +161,20 @@ class CombinedFeed(IndexFeed):
             )
         super().check_skip(skip)
 
-    def _substitute(self, spec: BatchSpec, place: int, allowed: Wish, is_new: Wish) -> int | None:
+    def _substitute(
+        self, spec: BatchSpec, place: int, allowed: Wish, is_new: Wish, avoided: list[Span]
+    ) -> int | None:
         """Another sample of the same source."""
         source = bisect_right(self._bounds, spec.items.flat[place])
         first, stop = self._bounds[source - 1 : source + 1]
         row, column = divmod(place, spec.items.size // len(spec.items))
         if self._is_sampled and not column:
             return super()._substitute(
-                spec, row, lambda each: allowed(each) & (first <= each) & (each < stop), is_new
+                spec,
+                row,
+                lambda each: allowed(each) & (first <= each) & (each < stop),
+                is_new,
+                avoided,
             )
         wishes: list[Wish] = [
             lambda indices: allowed(indices) & is_new(indices),
@@ -177,7 +183,8 @@ class CombinedFeed(IndexFeed):
             lambda indices: ~self.skips.has_samples(indices, spec.step),
         ]
         draw = InOrder(range(first, stop))._draw(stop, 0)
-        return substitute(draw, key(self.seed, "skip in source", spec.step, place), wishes)
+        again = self.skips.redraws.get(spec.step, 0)
+        return substitute(draw, key(self.seed, "skip in source", spec.step, place, again), wishes)
 
 
 def _described(data: Mix | Zip, path: str = "") -> list[list[str]]:

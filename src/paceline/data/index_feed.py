@@ -19,11 +19,12 @@ from paceline.timeline.fingerprint import Fingerprint, fingerprint_of
 from paceline.timeline.keys import key
 from paceline.timeline.samplers import Draw, TokenBudget
 from paceline.timeline.segments import Limits, Segment
-from paceline.timeline.skips import Skip, Skips, Wish, substitute
+from paceline.timeline.skips import Skip, Skips, Span, Wish, among, substitute
 from paceline.timeline.timeline import Timeline
 
 # Indices are worked out for about this many positions at once, so that a batch costs one slice.
 _BLOCK = 8192
+_NEAR = 64  # steps
 
 
 class IndexFeed:
@@ -143,22 +144,27 @@ class IndexFeed:
         plan_changes.check_no_weights(change, "the data is not a Mix")
 
     def _population(self) -> int:
-        return max(segment.shape.population or 0 for segment in self.timeline.segments)
+        segments = self.timeline.segments[: 1 if self.reader.has_fixed_size else None]
+        return max(segment.shape.population or 0 for segment in segments)
 
     def _substituted(self, spec: BatchSpec) -> BatchSpec:
         """The spec, with other samples in the place of those that are skipped."""
         skips, step, planned = self.skips, spec.step, spec.items
         all_of_it = skips.has_step(step)
+        if not (all_of_it or len(skips.samples)):
+            return spec
         places = np.flatnonzero(skips.has_samples(planned, step) | all_of_it)
         if not places.size:
             return spec
-        items = planned.copy()
+        items, avoided = planned.copy(), self._suspect(step)
 
         def allowed(indices: Indices) -> Any:
-            return ~(skips.has_samples(indices, step) | (all_of_it and np.isin(indices, planned)))
+            return ~(skips.has_samples(indices, step) | (all_of_it and among(indices, planned)))
 
         for place in places.tolist():
-            index = self._substitute(spec, place, allowed, lambda each: ~np.isin(each, items))
+            index = self._substitute(
+                spec, place, allowed, lambda each: ~among(each, items), avoided
+            )
             if index is None:
                 raise ValueError(
                     f"epoch {spec.epoch} has no other sample that fits into step {step}"
@@ -166,7 +172,9 @@ class IndexFeed:
             items.flat[place] = index
         return spec._replace(items=items)
 
-    def _substitute(self, spec: BatchSpec, place: int, allowed: Wish, is_new: Wish) -> int | None:
+    def _substitute(
+        self, spec: BatchSpec, place: int, allowed: Wish, is_new: Wish, avoided: list[Span]
+    ) -> int | None:
         """Another sample of the same epoch for this place, if possible one that the step lacks."""
         number, position = spec.epoch, spec.position + place
         if position >= spec.edge:
@@ -178,4 +186,21 @@ class IndexFeed:
             return mask & sampler._fits(indices, len(spec.items)) if is_budget else mask
 
         wishes: list[Wish] = [lambda indices: fits(indices) & is_new(indices), fits]
-        return substitute(self._draw(number), key(self.seed, "skip", number, position), wishes)
+        own = key(self.seed, "skip", number, position, self.skips.redraws.get(spec.step, 0))
+        return substitute(self._draw(number), own, wishes, avoided if number == spec.epoch else ())
+
+    def _suspect(self, step: int) -> list[Span]:
+        """The positions that a skipped step takes no substitutes from, as bad data comes in runs.
+
+        Those are its surroundings, and earlier skipped steps. Later skips must not change it.
+        """
+        timeline = self.timeline
+        if not self.skips.has_step(step):
+            return []
+        (low, high), first = timeline.positions(step), step - timeline.locate(step)[1]
+        reach = min(_NEAR * (high - low), timeline.segment_at(step).size // 4)
+        return [(low - reach, high + reach)] + [
+            (timeline.positions(max(start, first))[0], timeline.positions(stop - 1)[1])
+            for start, stop in self.skips.before(step)
+            if stop > first
+        ]

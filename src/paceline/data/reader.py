@@ -7,6 +7,7 @@ from copy import copy
 from typing import Any
 
 import numpy as np
+from torch.utils.data import Subset, TensorDataset
 
 from paceline.data import changes
 from paceline.data.collate import Allocate, collate, copied, lengths_differ
@@ -65,6 +66,7 @@ class Reader:
         self._token = object()
         self._held: HeldGenerators | None = None
         self._is_first = True
+        self._opened = list(_parts_of(data))
         self._untouched = self._transform is None and self._collate is None
         self._gather: Gather | None = None
         if isinstance(source, Columns) or (isinstance(source, Parts) and source.are_arrays):
@@ -76,6 +78,11 @@ class Reader:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._data, self._transform, self._collate, self.seed, self._sizes, self._family = state
         self._open()
+
+    def rebound(self) -> str | None:
+        """A column, or a Subset's indices, that has been replaced since the data was opened."""
+        pairs = zip(self._opened, _parts_of(self._data), strict=False)
+        return next((name for (name, before), (_, now) in pairs if before is not now), None)
 
     def reload(self) -> None:
         """Open the data again, as it is now. It must be as long as it was."""
@@ -329,6 +336,17 @@ class Reader:
                     vars(error)["paceline_index"] = index
                     break
             raise
+
+
+def _parts_of(data: Any, name: str = "dataset") -> Iterator[tuple[str, Any]]:
+    """What `open_source` takes out of the data, once, in order to read it quickly."""
+    while type(data) is Subset:
+        yield f"{name}.indices", data.indices
+        data, name = data.dataset, f"{name}.dataset"
+    if type(data) is TensorDataset:
+        yield from ((f"{name}.tensors", tensor) for tensor in data.tensors)
+    elif type(data) is dict and 0 not in data:
+        yield from ((f"{name}[{key!r}]", column) for key, column in data.items())
 
 
 def _each_seeded(items: Any, keys: list[int], seed: Callable[[int], None]) -> Iterator[Any]:

@@ -41,13 +41,13 @@ class DataChecks:
         now = time.monotonic()
         if "data" in self._warnings or self._spent > _ALLOWANCE + _SHARE * (now - self._started):
             return  # where epochs are very short, a later one will show it
-        attribute = self._batcher.pool.stale(feed.reader)
+        attribute = feed.reader.rebound() or self._batcher.pool.stale(feed.reader)
         self._spent += time.monotonic() - now
         if attribute:
             self._warnings.once(
                 "data",
-                f"at step {step}, the loop has changed {attribute}, but the workers read their own "
-                "older copy; call run.reload_data() after changing it",
+                f"at step {step}, the loop has changed {attribute}, but batches are still made "
+                "from the data as it was; call run.reload_data() after changing it",
             )
 
     def after_checkpoint(self, batch: RankBatch, load: int | None) -> None:

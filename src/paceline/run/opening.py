@@ -46,6 +46,12 @@ def under_plan(
         return start
     step, changes = start.index.get("step", 0), start.changes
     learned = start.index.get("stream", [])
+    try:
+        plans.restored(changes, [], learned)
+    except ValueError as error:
+        raise PlanChanged(
+            f"{_CHANGED}: {change}; the run's own changes do not fit it: {error}"
+        ) from None
     if any("end" in each for each in changes):  # the script's new end wins over the moved one
         limits = plans.first.timeline.limits
         end: dict[str, Any] = {u: getattr(limits, u) for u in BOUNDS if getattr(limits, u)}
@@ -62,10 +68,10 @@ def under_plan(
             change = difference(old, new, timeline.epochs_touched(altered + 1)) or change
             remedy = f"step {altered} is finished, and would change; use a new folder for this plan"
         raise PlanChanged(f"{_CHANGED}: {change}; {remedy}")
-    replanned = {key for each in changes for key in each} & {"batch_size", "sampler"}
+    replanned = {key.partition(".")[0] for each in changes for key in each} - {"step", "end"}
     for key in (k for k in sorted(replanned) if _values(old, k) != _values(new, k)):
         warnings.warn(
-            f"from step {step} the script's plan has another {key}, but the one that replan gave "
+            f"from step {step} the script's plan differs in {key}, but what replan gave "
             f"stays in force; to change it, call run.replan({key}=...)",
             NotExact,
             stacklevel=1,
@@ -74,4 +80,4 @@ def under_plan(
 
 
 def _values(fingerprint: Fingerprint, key: str) -> set[str]:
-    return {str(row[key]) for row in fingerprint["by_epoch"]}
+    return {str(row.get(key, fingerprint.get(key))) for row in fingerprint["by_epoch"]}

@@ -283,7 +283,8 @@ class RewindOnSpike:
                 "rewind`, and lower the learning rate"
             )
         given.ask("rewind", step=step, spike=step)
-        given.ask("skip", steps=[[step, step + 1]])
+        again = given.spikes.count(step)  # then the substitutes were bad too, and others are drawn
+        given.ask("skip", steps=[[step, step + 1]], **{"draw": again} if again else {})
         return True
 
 

@@ -358,8 +358,8 @@ class Run:
     def replan(self, **changes: Any) -> None:
         """Change the plan from the next step on, as `Plan.replan` does. `run.plan` follows.
 
-        It takes `batch_size`, `sampler`, `epochs`, `steps` and `samples`. A change that cannot be
-        made raises ValueError, and changes nothing.
+        It takes `batch_size`, `sampler`, `epochs`, `steps`, `samples` and a `Mix`'s `weights`. A
+        change that cannot be made raises ValueError, and changes nothing.
 
         >>> with Run(None, Plan(torch.arange(10), batch_size=2), {}) as run:
         ...     for step in run:

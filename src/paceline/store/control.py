@@ -96,7 +96,7 @@ class Control:
         return self._send("set", _as_json(plain))
 
     def replan(self, **changes: Any) -> int:
-        """Change `batch_size`, `sampler`, `epochs`, `steps` or `samples`, as `Run.replan` does."""
+        """Change the batch size, the sampler, the end or a Mix's weights, as `Run.replan` does."""
         return self._send("replan", _as_json(changes))
 
     def skip(self, steps: Any = (), samples: Any = ()) -> int:
