@@ -1,7 +1,7 @@
 """From a spec to its batch. `Plan.batch`, loaders, workers and runs all come through here."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from typing import Any
@@ -39,6 +39,8 @@ class Reader:
     attribute `paceline_index`.
     """
 
+    _opened: Sequence[tuple[str, Any]] = ()  # what `rebound` compares with
+
     def __init__(
         self,
         data: Any,  # None for a stream, whose specs carry their samples
@@ -57,6 +59,7 @@ class Reader:
     def _open(self) -> None:
         """Make all that is cache."""
         data = self._dataset = self._data
+        self._opened = list(_parts_of(data))
         self._varies = callable(data) and not hasattr(data, "__len__")
         source = self._source = None if data is None or self._varies else open_data(data)
         if source is not None and self.has_fixed_size:
@@ -66,7 +69,6 @@ class Reader:
         self._token = object()
         self._held: HeldGenerators | None = None
         self._is_first = True
-        self._opened = list(_parts_of(data))
         self._untouched = self._transform is None and self._collate is None
         self._gather: Gather | None = None
         if isinstance(source, Columns) or (isinstance(source, Parts) and source.are_arrays):

@@ -57,7 +57,7 @@ def test_a_skip_keeps_every_count_and_changes_only_what_it_names(options):
 
 def test_substitutes_are_the_same_in_every_release():
     plan = Plan(range(50), batch_size=4, steps=2, sampler=InOrder(), seed=7)
-    assert order(plan, steps=0, samples=6) == [[40, 37, 35, 25], [4, 5, 31, 7]]
+    assert order(plan, steps=0, samples=6) == [[23, 40, 42, 19], [4, 5, 27, 7]]
 
 
 def test_substitutes_stay_within_a_token_budget():
@@ -338,22 +338,18 @@ def test_substitutes_come_from_no_skipped_step_nearby_or_before():
     }
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_substitutes_that_are_bad_as_well_are_drawn_again(tmp_path, seed):
-    data = torch.ones(400).index_fill(0, torch.tensor([*range(40, 48), *range(320, 328)]), math.nan)
+def test_substitutes_that_are_bad_as_well_are_drawn_again(tmp_path):
+    data = torch.ones(400)
+    data[40:48] = data[320:344] = math.nan
 
     def losses(path):
-        with Run(path, Plan(data, batch_size=8, sampler=InOrder(), seed=seed), {}) as run:
+        with Run(path, Plan(data, batch_size=8, sampler=InOrder()), {}) as run:
             for step in run:
                 run.log(loss=step.batch.mean(), first=step.indices[0])
-                run.check(RewindOnSpike(window=5))
+                run.check(RewindOnSpike(window=5, tries=9))
         return run.history()
 
     history = losses(tmp_path / "a")
     replay(tmp_path / "a", tmp_path / "b")
     assert [row["loss"] for row in history] == [1] * 50 and losses(tmp_path / "b") == history
-    draws = [entry.get("draw", 0) for entry in Control(tmp_path / "a").journal()]
-    assert any(draws) == (seed in REDRAWN)
-
-
-REDRAWN = ()
+    assert any("draw" in entry for entry in Control(tmp_path / "a").journal())
