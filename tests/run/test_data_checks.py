@@ -234,3 +234,15 @@ def test_a_column_that_the_loop_replaces_is_noticed_without_workers_too():
             list(run.take(1))
         run.reload_data()
         assert [step.batch["x"].sum() for step in run] == [4]
+
+
+def test_a_loop_that_passes_its_weights_on_raises_no_alarm_at_a_resume(tmp_path):
+    for _ in range(5):
+        losses = torch.ones(12)
+        plan = Plan(range(12), batch_size=4, epochs=3, sampler=Weighted(losses))
+        with Run(tmp_path, plan, {"mine": {"losses": losses}}) as run:
+            for step in run.take(2):
+                losses[step.indices] += 1
+                if step.ends_epoch:
+                    run.replan(sampler=Weighted(losses))
+    assert run.status == "finished"

@@ -30,8 +30,8 @@ class DataChecks:
 
     def at_epoch_start(self, feed: Feed, step: int) -> None:
         """Whether the loop has changed something that the plan, or the workers, cannot see."""
-        epoch = feed.timeline.locate(step)[0]
-        if "plan" not in self._warnings and (setting := feed.outdated(epoch)):
+        epoch, index = feed.timeline.locate(step)  # it is not 0 after a resume in mid-epoch
+        if not index and "plan" not in self._warnings and (setting := feed.outdated(epoch)):
             self._warnings.once(
                 "plan",
                 f"at step {step}, {setting} for epoch {epoch} is not what it was when the plan was "

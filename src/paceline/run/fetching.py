@@ -16,10 +16,11 @@ from paceline.run.step import StepContext
 from paceline.timeline.keys import key, onward
 from paceline.timeline.not_exact import NotExact
 
+_LONG_WAIT = 1.0  # seconds for one batch, after which commands are looked for
 _LAST_WAIT = 5.0  # seconds that an ending run waits for the batch whose digest it notes
 
 
-class _AskedToEnd(Exception):
+class _WaitEnded(Exception):
     """Ends a wait for a worker."""
 
 
@@ -36,11 +37,13 @@ class Fetcher:
         skip_errors: int,
     ) -> None:
         self._current, self._session, self._device, self._checks = current, session, device, checks
-        self._batcher = replace(batcher, while_waiting=self._end_if_asked)
+        self._batcher = replace(batcher, while_waiting=self._while_waiting)
         self._skip_errors = skip_errors
         self._batches: Iterator[RankBatch] = iter(())
         self._expected: tuple[object, int, int] | None = None  # feed, loads and step
         self._epoch = -1
+        self._is_stream = batcher.reader.parts["dataset"] is None
+        self._waiting = -1, 0.0  # for which step, and since when
         self._deadline: float | None = None
         self.agreed: BaseException | None = None  # an error that every rank has raised
 
@@ -91,14 +94,21 @@ class Fetcher:
             text = f"step {late} was finished when run.skip named it, so it stays as it was trained"
             warnings.warn(f"{text}; call run.rewind({late}) as well", NotExact, stacklevel=1)
 
-    def _end_if_asked(self) -> None:
-        if time.monotonic() > self._deadline if self._deadline else self._session.is_asked_to_end():
-            raise _AskedToEnd
+    def _while_waiting(self) -> None:
+        """A worker that hangs must not keep the run from saving, or from answering commands."""
+        step, now = self._current.next_step, time.monotonic()
+        if self._waiting[0] != step:
+            self._waiting = step, now
+        # Attending costs what has been prefetched, which a stream must read its epoch again for.
+        is_long = now - self._waiting[1] > _LONG_WAIT and not self._is_stream
+        if now > self._deadline if self._deadline else self._session.is_needed(by_commands=is_long):
+            self._waiting = -1, now
+            raise _WaitEnded
 
     def _recover(self, failures: list[Failure], error: Exception) -> None:
         """Skip the samples that could not be read, as far as allowed, or raise."""
         current = self._current
-        if any(failure.kind == _AskedToEnd.__name__ for failure in failures):
+        if any(failure.kind == _WaitEnded.__name__ for failure in failures):
             self._session.attend()
             return
         bad = {failure.index: failure.text for failure in failures}

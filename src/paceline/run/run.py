@@ -403,7 +403,8 @@ class Run:
     def reload_data(self) -> None:
         """From the next step on, make batches from the data as it is now, in the workers too.
 
-        Call it after changing the dataset or the transform. Its length must be the same.
+        Call it after changing the dataset or the transform. Its length must be the same. Every
+        rank must call it.
         """
         self._entered()
         self._current.feed.reader.reload()

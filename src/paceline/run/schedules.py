@@ -126,12 +126,18 @@ def _values(group: dict[str, Any]) -> dict[str, Any]:
     return {k: v.clone() if hasattr(v, "clone") else v for k, v in group.items() if k != "params"}
 
 
+def _is_known(interval: Interval, timeline: Timeline) -> bool:
+    """Whether it is known how often the interval fires."""
+    counts = {_STEP: timeline.known_steps, _EPOCH: timeline.known_epochs}
+    return timeline.exact or bool(counts.get(interval))
+
+
 def _calls(interval: Interval, timeline: Timeline, step: int | None) -> int:
     """How often a scheduler is stepped before this step's update or, with None, the last one's."""
-    if interval == _EPOCH and step is None and timeline.known_epochs:
-        return timeline.known_epochs - 1
-    if step is None and (timeline.known_steps is None or not (timeline.exact or interval == _STEP)):
+    if step is None and not _is_known(interval, timeline):
         raise ValueError(f"the schedule cannot be stretched: {UNKNOWN_LENGTH}")
+    if step is None and interval == _EPOCH:
+        return (timeline.known_epochs or 0) - 1
     stop = (timeline.known_steps or 0) - 1 if step is None else step
     if interval == _STEP:
         return stop
@@ -152,7 +158,7 @@ class Schedules:
         """Refuse a timeline that a scheduler could not follow."""
         for name, scheduler, wrapper in self._schedulers():
             if wrapper is not None:
-                _calls(wrapper._every, timeline, None), _calls(wrapper._every, self._first, None)
+                _calls(wrapper._every, timeline, None)
             elif (counts := self._counts(scheduler, timeline)) and counts[1] > counts[0]:
                 raise ValueError(
                     f"state[{name!r}] ends after {counts[0]} {counts[2]}, and the plan would have "
@@ -188,7 +194,10 @@ class Schedules:
             scheduler = unwrapped(value)
             wrapper = value if isinstance(value, Stretched) else _wrappers.get(id(scheduler))
             is_scheduler = wrapper is not None or isinstance(scheduler, LRScheduler)
-            if is_scheduler and not isinstance(scheduler, ReduceLROnPlateau):
+            if not is_scheduler or isinstance(scheduler, ReduceLROnPlateau):
+                continue
+            # No schedule can have been made for a length that is unknown.
+            if wrapper is None or _is_known(wrapper._every, self._first):
                 yield name, scheduler, wrapper
 
     def _counts(self, scheduler: Any, timeline: Timeline) -> tuple[int, int, str] | None:

@@ -136,10 +136,11 @@ class Session:
         self._next_report = 0.0 if self._ranks.rank == 0 else self._next_report
         self.attend()
 
-    def is_asked_to_end(self) -> bool:
-        """Whether a signal or a command waits that ends the run. For a loop that waits for data."""
-        self._poll(time.monotonic())
-        return self._requests.has_ending()
+    def is_needed(self, *, by_commands: bool) -> bool:
+        """Whether a loop that waits for data must attend to a signal or, if so asked, a command."""
+        if by_commands:
+            self._poll(time.monotonic())
+        return self._requests.has_any() if by_commands else self._requests.signals.has_ending()
 
     def close(
         self, error: BaseException | None, *, mid_step: bool, agreed: bool, then: Callable[[], None]

@@ -55,3 +55,9 @@ def test_a_cycle_of_another_length_than_the_plans_is_refused(cli):
 def test_parameter_groups_come_from_a_function_of_the_model(train):
     run = train("scheduler=null", "optimizer.params={_target_: my_code.groups}")
     assert (run.rows[0]["lr"], run.rows[0]["optimizer.1.lr"]) == (0.1, 0.5)
+
+
+def test_a_schedule_ends_with_a_plan_by_step_and_samples(train):
+    plan = "plan.batch_size={0: 10, 3: 25}", "plan.epochs=null", "plan.samples=140"
+    found = rates(train, "OneCycleLR, max_lr: 0.1", *plan, "plan.span_epochs=true")
+    assert len(found) == 3 + 5 and found[-1] == pytest.approx(0.1 / 25 / 1e4)

@@ -12,6 +12,7 @@ from support.formats import format_1_plan, format_1_state, format_2_run
 from support.processes import on_ranks
 from support.training import (
     Crash,
+    X,
     crash,
     files_in,
     make_plan,
@@ -392,3 +393,15 @@ def test_a_folder_of_format_2_resumes_to_the_same_sample_order(tmp_path):
         order, logged = format_2_run(tmp_path / "run", 99)
     assert order == expected["order"]
     assert np.allclose(logged, expected["logged"], rtol=1e-12, atol=0)
+
+
+def test_fit_lets_a_stream_of_unknown_length_change_its_batch_size():
+    def grow(run, step, stats):
+        if step.index == 0:
+            run.replan(batch_size=12)
+
+    state = make_state(make_plan())
+    state["scheduler"] = lr_scheduler.ExponentialLR(state["optimizer"], 0.5)
+    with Run(None, Plan(Stream(lambda epoch: X), batch_size=6), state) as run:
+        paceline.fit(run, lambda batch: state["model"](batch).square().mean(), callback=grow)
+    assert run.next_step == state["scheduler"].last_epoch == 3

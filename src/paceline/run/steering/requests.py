@@ -41,10 +41,6 @@ class RequestQueue:
     def has_any(self) -> bool:
         return bool(self._waiting or self.signals.received)
 
-    def has_ending(self) -> bool:
-        signalled = any(number != SNAPSHOT for number in self.signals.received)
-        return signalled or any(request.command == "stop" for request in self._waiting)
-
     def poll(self) -> None:
         """Take in the commands from outside that are valid, and refuse the others."""
         while self.commands is not None and (taken := self.commands.take()):

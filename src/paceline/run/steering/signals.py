@@ -35,6 +35,9 @@ class Signals:
         while self._earlier:
             signal.signal(*self._earlier.popitem())
 
+    def has_ending(self) -> bool:
+        return any(number != SNAPSHOT for number in self.received)
+
     def take(self) -> list[int]:
         """The signals since the last call."""
         return [self.received.pop(0) for _ in range(len(self.received))]
