@@ -88,7 +88,6 @@ def main(argv: list[str] | None = None) -> None:
     mix = Mix({name: packed(f"{name}-train-*") for name in WEIGHTS}, WEIGHTS)
     plan = Plan(mix, batch_size=16, steps=args.steps, span_epochs=True)
     held_out = {n: Plan(packed(f"{n}-val"), batch_size=64, sampler=InOrder()) for n in WEIGHTS}
-    print(plan)
 
     def rate(step: int) -> float:
         decay = max(args.steps - step, 0) / args.cooldown if args.cooldown else 1
@@ -134,7 +133,7 @@ def main(argv: list[str] | None = None) -> None:
                 run.log(**{f"loss_{name}": loss_of(logits.detach()[rows], labels[rows])})
 
     if run.status == "finished":
-        print(run.plan)  # with the weights as they were steered
+        print(run.plan)  # each source's share, after all changes of the weights
         for name, validation in held_out.items():
             loss = run.evaluate(score, validation, weigh=count_labels)["loss"]
             print(f"{name}: {loss:.4f} nats a token on held-out documents")
