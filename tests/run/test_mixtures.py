@@ -8,7 +8,7 @@ import torch
 from support.mixtures import Noisy, batches, flat, jitter, sources
 from support.processes import on_ranks, started
 
-from paceline import Control, Mix, Plan, PlanChanged, Run, Zip, by_step
+from paceline import Control, Mix, NotExact, Plan, PlanChanged, Run, Zip, by_step
 from paceline.cli.main import main
 from paceline.store.files import read_json
 
@@ -106,6 +106,17 @@ def test_reopening_accepts_weights_and_sources_that_differ_only_later(tmp_path):
     with pytest.raises(PlanChanged, match="reopen=True lets"):
         trained(tmp_path, later)
     assert list((seen | trained(tmp_path, later, reopen=True)).values()) == batches(later)
+
+
+def test_reopening_with_a_later_weight_that_replan_has_replaced_warns(tmp_path, capsys):
+    trained(tmp_path, mixed(), 6, lambda run, step: run.replan(weights={"b": 3}))
+    without_a = by_step({0: EVEN, 9: EVEN | {"a": 0}})
+    trained(tmp_path, mixed(without_a), 1, reopen=True)  # another source's weight: no warning
+    without_b = by_step({0: EVEN, 9: EVEN | {"a": 0, "b": 0}})
+    with pytest.warns(NotExact, match=r"differs in weights.b, but .* run.replan\(weights="):
+        trained(tmp_path, mixed(without_b), 1, reopen=True)
+    main(["status", str(tmp_path)])
+    assert "weights     a=1  b=3  c=1" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("workers", [0, 1])

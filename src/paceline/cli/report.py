@@ -40,6 +40,7 @@ def as_text(status: Status) -> str:
         "process": process,
         "checkpoint": "" if status.checkpoint is None else f"at step {status.checkpoint}",
         "plan": _plan(status.plan),
+        "weights": pairs(status.plan.get("weights") or {}),
         "mirror": pairs(status.mirror or {}),
         "metrics": pairs(status.metrics),
         "rates": pairs(status.rates),

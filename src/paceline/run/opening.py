@@ -2,6 +2,8 @@
 
 import warnings
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from paceline.run.run_state import Start
@@ -11,6 +13,7 @@ from paceline.store.checkpoints import Checkpoint, Index
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
 from paceline.store.journal import Entry
+from paceline.timeline import weights
 from paceline.timeline.changes import BOUNDS, check_fits
 from paceline.timeline.fingerprint import Fingerprint, PlanChanged, difference
 from paceline.timeline.not_exact import NotExact
@@ -68,11 +71,11 @@ def under_plan(
             change = difference(old, new, timeline.epochs_touched(altered + 1)) or change
             remedy = f"step {altered} is finished, and would change; use a new folder for this plan"
         raise PlanChanged(f"{_CHANGED}: {change}; {remedy}")
-    replanned = {key.partition(".")[0] for each in changes for key in each} - {"step", "end"}
+    replanned = {key for each in changes for key in each} - {"step", "end"}
     for key in (k for k in sorted(replanned) if _values(old, k) != _values(new, k)):
         warnings.warn(
             f"from step {step} the script's plan differs in {key}, but what replan gave "
-            f"stays in force; to change it, call run.replan({key}=...)",
+            f"stays in force; to change it, call run.replan({key.partition('.')[0]}=...)",
             NotExact,
             stacklevel=1,
         )
@@ -80,4 +83,11 @@ def under_plan(
 
 
 def _values(fingerprint: Fingerprint, key: str) -> set[str]:
+    """What the script gave for the key of a change."""
+    if key.startswith(weights.PREFIX):
+        path = key.removeprefix(weights.PREFIX)
+        mixes = fingerprint.get("weights", {}).values()
+        table = next((weights.table_of(mix[path]) for mix in mixes if path in mix), None)
+        rows = zip(table.steps, table.values, strict=True) if table else ()
+        return {str(next(same)) for _, same in groupby(rows, key=itemgetter(1))}
     return {str(row.get(key, fingerprint.get(key))) for row in fingerprint["by_epoch"]}

@@ -117,4 +117,4 @@ def _by_epoch(fingerprint: Fingerprint) -> Iterator[dict[str, Any]]:
 
 def _length(fingerprint: Fingerprint) -> str:
     counts = ((fingerprint.get(unit), unit) for unit in ("epochs", "steps", "samples"))
-    return " and ".join(f"{count} {unit}" for count, unit in counts if count)
+    return " and ".join(f"{n} {unit[:-1] if n == 1 else unit}" for n, unit in counts if n)
