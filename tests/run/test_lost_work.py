@@ -52,6 +52,18 @@ def test_every_fork_of_a_live_run_equals_its_parent_up_to_there(tmp_path):
             assert len(Control(path).metrics()) == start
 
 
+def test_a_fork_finds_the_best_that_was_just_being_replaced(tmp_path):
+    plan = Plan(range(9), batch_size=1)
+    with Run(tmp_path / "a", plan, {}, checkpoint="4 steps", keep=9) as run:
+        for step in run:
+            run.log(score=-((step.index + 1) // 3))
+            run.check(KeepBest("score"))
+    (earlier,) = tmp_path.glob("a/superseded/best@6-*")
+    earlier.rename(tmp_path / "a/snapshots/.replaced-best")
+    assert fork(tmp_path / "a", tmp_path / "b", 8) == 8
+    assert paceline.load(tmp_path / "b", {}, "best") == 6
+
+
 def test_a_rule_whose_best_snapshot_is_gone_takes_the_next_value_and_says_so(tmp_path, capsys):
     def rising(run, step):
         run.log(score=step.index)

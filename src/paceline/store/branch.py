@@ -95,7 +95,8 @@ def _copy_until(source: Folder, target: Folder, step: int) -> Checkpoint:
     # An open file outlasts its name, so all are opened before the slow copying begins.
     with ExitStack() as stack:
         current = checkpoints.listed(source)
-        named = checkpoints.newest_first([*current, *checkpoints.superseded(source)])
+        earlier = [*checkpoints.replaced(source), *checkpoints.superseded(source)]  # as they move
+        named = checkpoints.newest_first([*current, *earlier])
         wanted = {
             each.name: each for each in reversed(named) if each.name and each.order <= start.order
         }

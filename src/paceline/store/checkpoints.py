@@ -87,6 +87,12 @@ def superseded(folder: Folder) -> list[Checkpoint]:
     return newest_first(described(path, path.name.rpartition("@")[0]) for path in paths)
 
 
+def replaced(folder: Folder) -> list[Checkpoint]:
+    """The snapshots that are on their way to `superseded`, or that a kill has left on it."""
+    paths = (path for path in _entries(folder.snapshots) if path.name.startswith(REPLACED))
+    return [described(path, path.name.removeprefix(REPLACED)) for path in paths]
+
+
 def described(path: Path, name: str | None) -> Checkpoint:
     """The checkpoint in this folder, as far as its index can be read."""
     index = read_json(path / INDEX)
