@@ -340,13 +340,13 @@ def test_substitutes_come_from_no_skipped_step_nearby_or_before():
 
 def test_substitutes_that_are_bad_as_well_are_drawn_again(tmp_path):
     data = torch.ones(400)
-    data[40:48] = data[300:376] = math.nan
+    data[40:48] = data[298] = math.nan  # step 5, and one of its first substitutes
 
     def losses(path):
         with Run(path, Plan(data, batch_size=8, sampler=InOrder()), {}) as run:
             for step in run:
                 run.log(loss=step.batch.mean(), first=step.indices[0])
-                run.check(RewindOnSpike(window=5, tries=30))
+                run.check(RewindOnSpike(window=5, tries=9))
         return run.history()
 
     history = losses(tmp_path / "a")
