@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from paceline.cli import report
+from paceline.cli.options import PATH
 from paceline.store.control import Control
 from paceline.store.folder import Folder
 from paceline.store.text import printable
@@ -18,14 +19,13 @@ if TYPE_CHECKING:
     from paceline.config.objects.plans import Plans
     from paceline.run.run import Run
 
-_PATH = click.Path(path_type=Path)
-_config = click.argument("config", type=_PATH)
+_config = click.argument("config", type=PATH)
 _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 
 
 @click.command
 @_overrides
-@click.option("--dir", "folder", type=_PATH, help="Save the run here. By default, it is not saved.")
+@click.option("--dir", "folder", type=PATH, help="Save the run here. By default, it is not saved.")
 def demo(overrides: Sequence[str], folder: Path | None) -> None:
     """Train on handwritten digits, in seconds and with no download."""
     from paceline.cli.demo import CONFIG
@@ -40,7 +40,7 @@ def demo(overrides: Sequence[str], folder: Path | None) -> None:
 @click.command
 @_config
 @_overrides
-@click.option("--dir", "folder", type=_PATH, help="The run's folder. runs/NAME for NAME.yaml.")
+@click.option("--dir", "folder", type=PATH, help="The run's folder. runs/NAME for NAME.yaml.")
 @click.option(
     "--rendezvous", metavar="URL", help="The process group's init_method. By default, env://."
 )

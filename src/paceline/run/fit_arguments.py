@@ -9,7 +9,7 @@ import torch
 from paceline.data.plan import Plan
 from paceline.run.rules import Rule
 from paceline.run.run import Run
-from paceline.timeline.intervals import Interval
+from paceline.timeline.intervals import interval_for
 
 
 def check_fit(run: Run, **given: Any) -> None:
@@ -32,8 +32,8 @@ def check_fit(run: Run, **given: Any) -> None:
     _require("rules", rules, are_rules, 'a list of stop rules, as [KeepBest("val_loss")]')
     _check_precision(given["precision"], run.state)
     _check_validation(given["validation"])
-    _check_interval("validate", given["validate"])
-    _check_interval("schedule", given["schedule"])
+    interval_for("validate", given["validate"])
+    interval_for("schedule", given["schedule"])
 
 
 def _check_precision(precision: Any, state: Mapping[str, Any]) -> None:
@@ -53,14 +53,7 @@ def _check_validation(validation: Any) -> None:
     for prefix, pair in validation.items():
         is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Plan)
         _require(f"validation[{prefix!r}]", pair, is_pair, "a pair (plan, interval)")
-        _check_interval(f"validation[{prefix!r}]", pair[1])
-
-
-def _check_interval(name: str, interval: Any) -> None:
-    try:
-        Interval.parse(interval)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{name}: {error}") from None
+        interval_for(f"validation[{prefix!r}]", pair[1])
 
 
 def _require(name: str, value: Any, is_right: bool, wanted: str) -> None:

@@ -7,9 +7,9 @@ from operator import itemgetter
 from typing import Any
 
 from paceline.run.run_state import Start
-from paceline.run.steering.plan_history import FILE, PlanHistory
+from paceline.run.steering.plan_history import PlanHistory
 from paceline.store import checkpoints
-from paceline.store.checkpoints import Checkpoint, Index
+from paceline.store.checkpoints import CHANGES, Checkpoint, Index
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
 from paceline.store.journal import Entry
@@ -37,7 +37,7 @@ def start_at(found: tuple[Checkpoint, Index] | None, entries: list[Entry]) -> St
     if found is None:
         return Start(entries=entries)
     checkpoint, index = found
-    changes = read_json(checkpoint.path / FILE)["changes"] if FILE in index["files"] else []
+    changes = read_json(checkpoint.path / CHANGES)["changes"] if CHANGES in index["files"] else []
     return Start(checkpoint.path, index, changes, entries)
 
 
@@ -50,7 +50,7 @@ def under_plan(
     step, changes = start.index.get("step", 0), start.changes
     learned = start.index.get("stream", [])
     try:
-        plans.restored(changes, [], learned)
+        timeline = plans.restored(changes, [], learned).timeline
     except ValueError as error:
         raise PlanChanged(
             f"{_CHANGED}: {change}; the run's own changes do not fit it: {error}"
@@ -59,11 +59,11 @@ def under_plan(
         limits = plans.first.timeline.limits
         end: dict[str, Any] = {u: getattr(limits, u) for u in BOUNDS if getattr(limits, u)}
         try:
-            check_fits(plans.restored(changes, [], learned).timeline, {"step": step, "end": end})
+            check_fits(timeline, {"step": step, "end": end})
         except ValueError as error:
             raise PlanChanged(f"{_CHANGED}: {change}; {error}") from None
         changes = [*changes, {"step": step, "end": end}]
-    timeline = plans.restored(changes, [], learned).timeline
+        timeline = plans.restored(changes, [], learned).timeline
     altered = first_altered(old, new, timeline, step, start.index.get("samples", 0))
     if altered is not None or not reopen:
         remedy = "no finished step would change, so reopen=True lets the run go on with it"

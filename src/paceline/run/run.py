@@ -407,7 +407,6 @@ class Run:
         rank must call it.
         """
         self._entered()
-        self._current.feed.reader.reload()
         self._pool.reload(self._current.feed.reader)
         self._fetcher.discard()
 

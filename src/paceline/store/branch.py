@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from paceline.store import arrays, checkpoints, journal, metrics
 from paceline.store.checkpoints import Checkpoint
-from paceline.store.files import read_json, sync
+from paceline.store.files import sync
 from paceline.store.folder import Folder, PathLike
 from paceline.store.journal import Entry
 
@@ -108,11 +108,7 @@ def _copy_until(source: Folder, target: Folder, step: int) -> Checkpoint:
             raise _Changed
         for name, files in opened.items():
             _copy(files, checkpoints.path_for(target, start.step, name), is_needed=name is None)
-    _copy_arrays(
-        source,
-        target,
-        read_json(checkpoints.path_for(target, start.step) / "changes.json").get("changes", []),
-    )
+    _copy_arrays(source, target, checkpoints.changes_in(checkpoints.path_for(target, start.step)))
     _copy_metrics(source, target, start.step)
     return start
 

@@ -99,9 +99,7 @@ class CheckpointWriter:
 
     def _copy(self, source: Checkpoint, name: Name, index: Index) -> None:
         def stage() -> None:
-            staging = staging_for(path_for(self._folder, source.step, name))
-            staging.parent.mkdir(exist_ok=True)
-            staging.mkdir(exist_ok=True)
+            staging = make_staging(path_for(self._folder, source.step, name))
             for path in path_for(self._folder, source.step, source.name).iterdir():
                 if path.name not in (INDEX, DAMAGED):
                     shutil.copyfile(path, staging / path.name)
@@ -149,6 +147,14 @@ class CheckpointWriter:
 def staging_for(target: Path) -> Path:
     """Where a checkpoint's files are written and synced, until they are published."""
     return target.with_name(f".partial-{target.name}")
+
+
+def make_staging(target: Path) -> Path:
+    """Make that folder, but never the run's folder itself, which may have been moved away."""
+    staging = staging_for(target)
+    staging.parent.mkdir(exist_ok=True)
+    staging.mkdir(exist_ok=True)
+    return staging
 
 
 def seal(target: Path, index: Index) -> bool:

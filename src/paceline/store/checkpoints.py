@@ -18,6 +18,7 @@ from paceline.store.files import read_json
 from paceline.store.folder import Folder
 
 INDEX = "checkpoint.json"
+CHANGES = "changes.json"  # of the plan, if it has had any
 DAMAGED = "DAMAGED"  # marks a checkpoint that is corrupt, so that it is never pruned
 REPLACED = ".replaced-"
 
@@ -114,6 +115,11 @@ def read_index(path: Path) -> Index:
     if index.pop("crc32", None) != index_checksum(index):
         raise ValueError(f"{INDEX} is missing or corrupt")
     return index
+
+
+def changes_in(path: Path) -> list[dict[str, Any]]:
+    """The changes of the plan that a checkpoint holds, as far as they can be read."""
+    return list(read_json(path / CHANGES).get("changes", []))
 
 
 def verify(path: Path) -> Index:

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from paceline.cli.verify.records import Record
 
 Kind = Literal["start", "indices", "batch", "state", "logged", "ending"]
 
-_ORDER = ("start", "indices", "batch", "state", "logged", "ending")  # within a step
+_ORDER = get_args(Kind)  # within a step
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _MEASURED = re.compile(
     r"times?|timer|timings?|(time)?stamp|(wall|run|up)time|(wall)?clock|wall|date|elapsed|duration"

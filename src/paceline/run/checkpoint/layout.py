@@ -18,7 +18,8 @@ _LAZY = "lazy"  # it takes whatever shape is loaded
 
 def layout(state: Mapping[str, Any]) -> Layout:
     """Words for each place. Plain dicts and an optimizer's own state are free to grow."""
-    found = {f"state[{name!r}]": script.classes(state).get(name, "an entry") for name in state}
+    classes = script.classes(state)
+    found = {f"state[{name!r}]": classes.get(name, "an entry") for name in state}
     found |= dict.fromkeys(metrics.metrics_in(state), "a metric")
     names = {parameter: name for name, parameter in named_parameters_in(state).items()}
     for name, value in state.items():

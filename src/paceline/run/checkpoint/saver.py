@@ -18,10 +18,9 @@ from paceline.run.checkpoint import codec
 from paceline.run.checkpoint.state import STATE_FILE, capture, rank_file, replicated
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.reporting.writer import FolderWriter
-from paceline.run.steering.plan_history import FILE as CHANGES_FILE
 from paceline.store import arrays, checkpoints
-from paceline.store.checkpoint_writer import Name, staging_for
-from paceline.store.files import read_json, retried, sync
+from paceline.store.checkpoint_writer import Name, make_staging, staging_for
+from paceline.store.files import retried, sync
 from paceline.store.folder import Folder
 from paceline.timeline.changes import Change
 
@@ -76,7 +75,7 @@ class Saver:
             folder = Folder(path) if ranks.rank else folder
         if ranks.rank == 0:
             index = index | self._writer.flush()  # no checkpoint may be ahead of its metrics
-            files |= {CHANGES_FILE: {"changes": list(changes)}} if changes else {}
+            files |= {checkpoints.CHANGES: {"changes": list(changes)}} if changes else {}
             with self._writer.tolerating("the folder of arrays"):
                 self._prune_arrays(folder, changes)
         if shards or ranks.rank == 0:
@@ -117,13 +116,13 @@ class Saver:
         unused = arrays.others(folder, [*arrays.names(changes), *self._writer.journal_arrays])
         assert self._writer.checkpoints is not None
         for path in self._writer.checkpoints.paths() if unused else ():
-            unused -= set(arrays.names(read_json(path / CHANGES_FILE).get("changes")))
+            unused -= set(arrays.names(checkpoints.changes_in(path)))
         for name in unused:
             (folder.arrays / name).unlink()
 
     def _write(self, save: _Save) -> None:
         try:
-            retried(lambda: _make(staging_for(save.target())))
+            retried(lambda: make_staging(save.target()))
             if save.shards:
                 from paceline.run.checkpoint.shards import save as save_shards
 
@@ -159,18 +158,12 @@ def wait_for_saves(folder: Folder) -> None:
             saver.join()
 
 
-def _make(staging: Path) -> None:
-    """Never the run's folder itself, which may have been moved away."""
-    staging.parent.mkdir(exist_ok=True)
-    staging.mkdir(exist_ok=True)
-
-
 def _write_file(save: _Save, name: str, value: Any) -> None:
     """All of it again after an error: a failed fsync can leave any part unwritten."""
     path = staging_for(save.target()) / name
     try:
         with open(path, "wb") as file:
-            if name == CHANGES_FILE:
+            if name == checkpoints.CHANGES:
                 file.write(json.dumps(value).encode())
             else:
                 torch.save(value, file)

@@ -10,8 +10,6 @@ from paceline.store.folder import Folder
 from paceline.timeline.changes import Change
 from paceline.timeline.skips import Skip
 
-FILE = "changes.json"  # in a checkpoint
-
 
 class PlanHistory:
     """Checkpoints hold the `changes`, and the journal the skips, which outlast a rewind."""

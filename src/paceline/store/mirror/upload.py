@@ -15,7 +15,6 @@ from typing import IO
 
 from paceline.store import arrays, checkpoints, journal, metrics
 from paceline.store.checkpoints import DAMAGED, INDEX, Checkpoint
-from paceline.store.files import read_json
 from paceline.store.folder import Folder
 from paceline.store.journal import Entry
 from paceline.store.mirror.contents import (
@@ -132,8 +131,7 @@ class Uploader:
                 raise Changed
         except (FileNotFoundError, ValueError):
             raise Changed from None
-        changes = read_json(checkpoint.path / "changes.json").get("changes")
-        for name in set(arrays.names(changes)):
+        for name in set(arrays.names(checkpoints.changes_in(checkpoint.path))):
             add(f"arrays/{name}", self._folder.arrays / name)
         return opened
 
