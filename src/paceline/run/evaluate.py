@@ -31,7 +31,7 @@ def evaluate(
         )
     ranks, specs = batcher.ranks, feed.epoch_specs(epoch or 0)
     scores: dict[str, list[tuple[Any, float]]] = defaultdict(list)
-    body = key(feed.seed, "evaluate", ranks.rank)
+    body = key(feed.seed, "evaluate", ranks.replica)
     drops = _Drops()
     share_buffers(batcher.state)
     with device.generators_kept(), _eval_mode(batcher.state), torch.set_grad_enabled(grad):

@@ -88,7 +88,7 @@ class Fetcher:
         current, feed = self._current, self._current.plans.feed
         self._batches = self._batcher.batches(feed.specs(current.next_step))
         self.context = StepContext(feed, self._device, current.clock, current.state)
-        self.keys = onward(key(feed.seed, "step", self._batcher.ranks.rank), current.next_step)
+        self.keys = onward(key(feed.seed, "step", self._batcher.ranks.replica), current.next_step)
         if (late := current.late_skip) is not None:
             current.late_skip = None
             text = f"step {late} was finished when run.skip named it, so it stays as it was trained"

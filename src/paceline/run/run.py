@@ -22,7 +22,7 @@ from paceline.run.distributed.device import Device
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.evaluate import Score, evaluate
 from paceline.run.fetching import Fetcher
-from paceline.run.reporting.log import Log, combine
+from paceline.run.reporting.log import Log
 from paceline.run.reporting.sinks import Sink, Sinks
 from paceline.run.reporting.writer import FolderWriter
 from paceline.run.rules import RewindOnSpike, Rule, RuleInput, TimeLimit, memory_key
@@ -75,6 +75,8 @@ class Run:
             a warning. Others take their place. The next one is an error.
         mirror: An fsspec URL, such as "s3://bucket/run", to which the folder is copied in the
             background. A folder that is gone, or behind, is restored from there.
+        data_group: For tensor or pipeline parallelism, this rank's data-parallel process group.
+            Batches are split over it, so the ranks of one replica get the same samples and seeds.
 
     >>> plan = Plan(torch.arange(10), batch_size=2)
     >>> with Run("runs/first", plan, {"totals": {"seen": 0}}) as run:
@@ -104,6 +106,7 @@ class Run:
         rebuild: Callable[[int], object] | None = None,
         skip_errors: int = 0,
         mirror: str | None = None,
+        data_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         self._trial = Trial.from_environment()
         if self._trial is not None:  # `paceline verify` leaves the script's own outputs alone
@@ -131,6 +134,7 @@ class Run:
         self._skip_errors = integer("skip_errors", skip_errors, least=0)
         if self._skip_errors:
             feed_of(plan).check_skip({"step": ENDLESS})
+        self._data_group = data_group
         self._warnings = Warnings()
         self._stack: ExitStack | None = None
         self._thread: threading.Thread | None = None  # that entered it
@@ -171,7 +175,7 @@ class Run:
         check_main_guard()
         check_stream_is_not_in(self.state, current.feed)
         with ExitStack() as stack:
-            self._ranks = Ranks()
+            self._ranks = Ranks(self._data_group)
             stack.callback(self._ranks.close)
             options: Any = {"keep": self._keep, "reopen": self._reopen, "progress": self._progress}
             session.open(stack, self._ranks, **options)
@@ -296,15 +300,14 @@ class Run:
             raise RuntimeError("run.check looks at a step's values; call it inside the loop")
         if wrong := [rule for rule in rules if not isinstance(rule, Rule)]:
             raise TypeError(f"rules holds {wrong[0]!r}; pass rules one by one, as in check(*rules)")
-        ranks, current = self._ranks, self._current
+        current = self._current
         row = self._log.row(step.index)
         watched = {rule.metric for rule in rules if not isinstance(rule, TimeLimit)}
         if not watched.isdisjoint(row):
             self._log.fetch()
-        if watched and ranks.size > 1:
+        if watched:
             own = {name: value for name, value in row.items() if name in watched}
-            if any(count for count, _ in ranks.table(len(own), 0)):  # on most steps, none
-                (row,) = combine(ranks.gather([({"step": step.index, **own}, step.weight)]))
+            row = self._session.shared(own, step.weight)
         ask = partial(self._request, "rule")
         # The others must not act on a step that is about to be taken back.
         for rule in sorted(rules, key=lambda rule: not isinstance(rule, RewindOnSpike)):

@@ -131,6 +131,14 @@ class Session:
             current.clock.resume()
             save = False
 
+    def shared(self, values: Row, weight: float) -> Row:
+        """Some of this step's logged values, combined over the ranks."""
+        ranks = self._ranks
+        if ranks.size > 1 and any(count for count, _ in ranks.table(len(values), 0)):
+            row = {"step": self._current.next_step, **values}
+            (values,) = combine(ranks.gather([(row, weight)]))
+        return values
+
     def report(self) -> None:
         """Bring the status up to date, as when the loop starts or is left."""
         self._next_report = 0.0 if self._ranks.rank == 0 else self._next_report

@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Ranks:
     """The processes of torch.distributed's default group, if it has been set up."""
 
-    def __init__(self) -> None:
+    def __init__(self, data_group: Any = None) -> None:
         self.rank, self.size = 0, 1
         self._group: Any = None
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
@@ -24,6 +24,11 @@ class Ranks:
             self._group = dist.new_group(backend="gloo")
             self._sent = torch.zeros(self.size, 2, dtype=torch.float64, device="cpu")
             self._received, self._own = self._sent.clone(), self._sent.numpy()
+        # A replica is the ranks that share one copy of the model, and so one slice of each batch.
+        self.replica, self.replicas = self.rank, self.size
+        if data_group is not None:
+            self.replica, self.replicas = dist.get_rank(data_group), data_group.size()
+        self.replica_of = self.gather(self.replica)  # by rank
 
     def close(self) -> None:
         """Leave the group. A rank that still waits in it gets an error, and so ends too."""
