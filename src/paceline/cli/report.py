@@ -15,6 +15,10 @@ from paceline.store.folder import Folder
 from paceline.store.text import printable
 
 _SLOW = 5.0  # seconds without a report, after which a live run is said to be in a long step
+_WHY = {
+    "dead": "its process was killed or crashed; start it again to resume",
+    "new": "it has not been started yet; run its script on this folder",
+}
 
 
 def as_text(status: Status) -> str:
@@ -29,13 +33,8 @@ def as_text(status: Status) -> str:
     silence = time.time() - (status.updated or math.inf)
     if status.status == "running" and silence > _SLOW:
         process += f", alive but silent for {_clock(silence)}"
-    gone = (
-        "its process was killed or crashed; start it again to resume"
-        if status.status == "dead"
-        else ""
-    )
     rows = {
-        "reason": status.reason or gone,
+        "reason": status.reason or _WHY.get(status.status, ""),
         "time": spent,
         "process": process,
         "checkpoint": "" if status.checkpoint is None else f"at step {status.checkpoint}",
@@ -44,8 +43,8 @@ def as_text(status: Status) -> str:
         "mirror": pairs(status.mirror or {}),
         "metrics": pairs(status.metrics),
         "rates": pairs(status.rates),
-        "set": pairs(status.settings),
-        "knobs": pairs({k: status.settings.get(k, v) for k, v in status.knobs.items()}),
+        "set": _settings(status),
+        "knobs": exact({k: status.settings.get(k, v) for k, v in status.knobs.items()}),
     }
     lines = [f"{status.status} at step {status.next_step}{total}{epoch}"]
     lines += [f"  {name:<12}{text}" for name, text in rows.items() if text]
@@ -61,6 +60,28 @@ def pairs(values: Mapping[str, Any]) -> str:
     """As in `loss=0.25  mode=easy`."""
     texts = {key: f"{v:.5g}" if isinstance(v, float) else v for key, v in values.items()}
     return printable("  ".join(f"{key}={text}" for key, text in texts.items()))
+
+
+def exact(values: Mapping[str, Any]) -> str:
+    """As `pairs`, with no number rounded."""
+    is_rounded = (k for k, v in values.items() if isinstance(v, float) and float(f"{v:.5g}") != v)
+    return pairs({**values, **{key: repr(values[key]) for key in is_rounded}})
+
+
+def _settings(status: Status) -> str:
+    """What is set, with a word on each setting that does not do what it seems to."""
+    texts, values = [], status.settings
+    for key, value in values.items():
+        note = "" if value is not None else " (this group is exempt)"
+        if key.endswith(".lr_scale") and value is not None:
+            target = key.removesuffix(".lr_scale")
+            groups = [f"{target}.{n}" for n in range(status.optimizers.get(target, 0))] or [target]
+            pins = [values.get(f"{g}.lr", values.get(f"{g.rpartition('.')[0]}.lr")) for g in groups]
+            if hidden := [g for g, pin in zip(groups, pins, strict=True) if pin is not None]:
+                where = "" if hidden == groups else f" for {', '.join(hidden)}"
+                note = f" (ignored{where} while lr is set)"
+        texts.append(exact({key: value}) + note)
+    return "  ".join(texts)
 
 
 def branched(folder: Path, start: int) -> str:

@@ -75,7 +75,7 @@ def set_(run: Path, settings: Sequence[str], timeout: float) -> None:
     control = Control(run, timeout)
     knobs = control.status().knobs
     values = key_values(settings, texts=[key for key in knobs if isinstance(knobs[key], str)])
-    print(f"set {report.pairs(values)} at step {control.set(**values)}")
+    print(f"set {report.exact(values)} at step {control.set(**values)}")
 
 
 @click.command

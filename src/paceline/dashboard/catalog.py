@@ -1,75 +1,89 @@
 """The runs in a folder, by name, and nothing outside that folder."""
 
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paceline.store.control import Control
+from paceline.dashboard.watched import Watched
+from paceline.store.folder import Folder
+from paceline.store.text import natural
 
 _DEEPEST = 5  # folders below the root; a data set that lies beside the runs is not searched through
-_USED = ("run.json", "status.json", "journal.jsonl", "metrics.jsonl", "columns", "lock", "commands")
-_SAVED = ("checkpoints", "snapshots")
+_MOST_VALUES = 2**25  # logged values that stay in memory, at 16 bytes each
+# The folders of a run's own, which hold no runs.
+_OWN = ("checkpoints", "snapshots", "superseded", "abandoned", "columns", "commands", "shown")
+# These may lie on another disk. What is outside the root is then left out.
+_MAY_LEAVE = ("checkpoints", "snapshots", "superseded", "abandoned", "metrics.csv")
 
 
 class Catalog:
     """A run's name is its path from the root, which is "." for the root itself."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root.resolve()
+        self.root = root.resolve()
+        self._watched: dict[Path, Watched] = {}  # the one that was used last comes last
+        self._lock = threading.Lock()
 
-    def open(self, name: str) -> Control:
+    def names(self) -> list[str]:
+        return [path.relative_to(self.root).as_posix() for path in _runs_in(self.root, _DEEPEST)]
+
+    def open(self, name: str) -> Watched:
         """The run of this name. Symlinks are checked every time, as they can change."""
-        path = self._root / name
-        if not (self._holds(path) and os.path.lexists(path / "run.json")):
+        path = Path(os.path.realpath(self.root / name))
+        if not (path.is_relative_to(self.root) and os.path.lexists(path / "run.json")):
             raise FileNotFoundError(f"there is no run named {name!r} in this folder")
-        for file in _USED:
-            if not self._holds(path / file):
+        with os.scandir(path) as entries:
+            links = [entry.name for entry in entries if entry.is_symlink()]
+        for file in links:
+            if file in Folder.names() and file not in _MAY_LEAVE and not self.holds(path / file):
                 raise PermissionError(
                     f"{file} of {name!r} is a link that leaves this folder; "
                     "start the dashboard on a folder that holds both"
                 )
-        return Control(path.resolve())
+        with self._lock:
+            run = self._watched[path] = self._watched.pop(path, None) or Watched(path)
+        return run
 
-    def overview(self) -> dict[str, Any]:
-        """A short status of each run."""
-        names = [path.relative_to(self._root).as_posix() for path in _runs_in(self._root, _DEEPEST)]
-        return {"folder": self._root.name, "runs": [self._brief(name) for name in names]}
+    def trim(self) -> None:
+        """Forget the runs that were used longest ago, if their metrics take too much memory."""
+        with self._lock:
+            values = sum(run.history.size for run in self._watched.values())
+            while values > _MOST_VALUES and len(self._watched) > 1:
+                values -= self._watched.pop(next(iter(self._watched))).history.size
 
     def details(self, name: str) -> dict[str, Any]:
-        """All that the page shows of a run, except its curves."""
-        control = self.open(name)
-        status, journal = control.status(), control.journal()
-        parents = [control.path / entry["parent"] for entry in journal if "parent" in entry]
-        return {
+        """How one run stands, with its parent's name if that is here too."""
+        run = self.open(name)
+        details = run.details()
+        return details | {
             "name": name,
-            "parent": self._name_of(parents[-1]) if parents else None,
-            "status": status,
-            "journal": journal,
-            "epochs": control.epochs(),
+            "parent": details["parent"] and self._name_of(run.control.path / details["parent"]),
             "checkpoints": [
                 {"step": saved.step, "name": saved.name, "snapshot": saved.snapshot}
-                for saved in control.checkpoints()
-                if self._holds(saved.path / "checkpoint.json")
+                for saved in run.control.checkpoints()
+                if self.holds(saved.path / "checkpoint.json")
             ],
         }
 
-    def _brief(self, name: str) -> dict[str, Any]:
-        try:
-            status = self.open(name).status()
-        except (OSError, ValueError):  # it must not hide the others; `details` says what is wrong
-            return {"name": name, "status": "unreadable"}
-        facts = ("status", "next_step", "total_steps", "updated")
-        return {"name": name} | {fact: getattr(status, fact) for fact in facts}
+    def image(self, name: str, file: str) -> Path:
+        """A picture that this run has shown."""
+        run = self.open(name)
+        path = Folder(run.control.path).shown / file
+        is_shown = any(v.get("image") == file for own in run.shown().values() for v in own.values())
+        if not (is_shown and path.suffix == ".png" and self.holds(path) and path.is_file()):
+            raise FileNotFoundError(f"{name!r} has no image {file!r} in this folder")
+        return path
+
+    def holds(self, path: Path) -> bool:
+        # Unlike Path.resolve, this takes a loop of links without raising.
+        return Path(os.path.realpath(path)).is_relative_to(self.root)
 
     def _name_of(self, path: Path) -> str | None:
-        if not (self._holds(path) and (path / "run.json").is_file()):
+        if not (self.holds(path) and (path / "run.json").is_file()):
             return None
-        return path.resolve().relative_to(self._root).as_posix()
-
-    def _holds(self, path: Path) -> bool:
-        # Unlike Path.resolve, this takes a loop of links without raising.
-        return Path(os.path.realpath(path)).is_relative_to(self._root)
+        return path.resolve().relative_to(self.root).as_posix()
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
@@ -81,6 +95,6 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
         return  # deleted meanwhile, or not readable
     if is_run := "run.json" in is_folder:
         yield folder
-    for name in sorted(filter(is_folder.get, is_folder)):
-        if depth and not name.startswith(".") and not (is_run and name in _SAVED):
+    for name in sorted(filter(is_folder.get, is_folder), key=natural):
+        if depth and not name.startswith(".") and not (is_run and name in _OWN):
             yield from _runs_in(folder / name, depth - 1)

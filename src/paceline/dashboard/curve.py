@@ -1,6 +1,6 @@
 """One metric over the steps, and the few of its points that a chart needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -44,7 +44,16 @@ class Curve:
     def before(self, step: int) -> Self:
         return self[: self.steps.searchsorted(step)]
 
-    def drawn(self, view: View) -> dict[str, Any]:
+    def scores(self) -> dict[str, Any]:
+        """Its last point, and its first lowest and highest. Those two are finite, or None."""
+        finite = self[np.isfinite(self.values)]
+        ends = {"min": np.argmin, "max": np.argmax}
+        return {"last": self._point(-1)} | {
+            name: finite._point(find(finite.values)) if finite.steps.size else None
+            for name, find in ends.items()
+        }
+
+    def drawn(self, view: View, x_of: Callable[[Any], Any] = np.asarray) -> dict[str, Any]:
         """Each bucket's lowest and highest point, so that no spike is lost, and its first NaN."""
         is_finite = np.isfinite(self.values)
         finite = self if is_finite.all() else self[is_finite]
@@ -52,15 +61,22 @@ class Curve:
         # One more point on each side carries the line to the chart's edges.
         start, stop = max(start - 1, 0), stop + 1
         kept = start + finite[start:stop]._extremes(view.bucket)
-        broken = self.steps[~is_finite]
-        broken = broken[(view.first <= broken) & (broken <= view.last)]
+        broken = self[~is_finite]
+        broken = broken[(view.first <= broken.steps) & (broken.steps <= view.last)]
+        broken = broken[_bucket_starts(broken.steps, view.bucket)]
         return {
-            "steps": finite.steps[kept].tolist(),
-            "values": finite.values[kept].tolist(),
+            **finite[kept]._lists(x_of),
             "means": finite._means(kept, view.smooth).tolist() if view.smooth > 1 else None,
-            "not_finite": broken[_bucket_starts(broken, view.bucket)].tolist(),
-            "latest": {"step": int(self.steps[-1]), "value": float(self.values[-1])},
+            "not_finite": broken._lists(x_of),
+            "latest": self._point(-1),
         }
+
+    def _point(self, place: Any) -> dict[str, Any]:
+        return {"step": int(self.steps[place]), "value": float(self.values[place])}
+
+    def _lists(self, x_of: Callable[[Any], Any]) -> dict[str, list[Any]]:
+        lists = {"steps": self.steps, "x": x_of(self.steps), "values": self.values}
+        return {name: values.tolist() for name, values in lists.items()}
 
     def _extremes(self, bucket: int) -> Indices:
         starts = _bucket_starts(self.steps, bucket)

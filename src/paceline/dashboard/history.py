@@ -15,6 +15,11 @@ class History:
         self._started: float | None = None
         self._curves: dict[str, Curve] = {}
 
+    @property
+    def size(self) -> int:
+        """How many values it holds."""
+        return sum(len(curve.steps) for curve in self._curves.values())
+
     def curves(self) -> dict[str, Curve]:
         """Every metric as it now stands, in the order of first logging."""
         with self._lock:

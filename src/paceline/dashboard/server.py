@@ -1,17 +1,36 @@
 """Starting the dashboard: its socket, its token and its link."""
 
+import asyncio
 import os
 import secrets
+import signal
 import socket
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import uvicorn
 
+from paceline.dashboard.commands import Commands
 from paceline.dashboard.guard import Address
 from paceline.dashboard.routes import create_app
 
 PORT = 8642
+_LAST_LOOK = 1.0  # seconds in which pages can still fetch what became of their commands
+
+
+class _Server(uvicorn.Server):
+    """Before it ends, it withdraws the commands that wait."""
+
+    def __init__(self, config: uvicorn.Config, commands: Commands) -> None:
+        super().__init__(config)
+        self._commands = commands
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if await asyncio.to_thread(self._commands.close):
+            await asyncio.sleep(_LAST_LOOK)
+        await super().shutdown(sockets)
 
 
 def serve(folder: str | os.PathLike[str], host: str = "127.0.0.1", port: int = PORT) -> None:
@@ -26,9 +45,9 @@ def serve(folder: str | os.PathLike[str], host: str = "127.0.0.1", port: int = P
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise FileNotFoundError(f"{root} is not a folder; give a run's folder, or one above it")
-    address, token = Address(host), secrets.token_urlsafe(24)
+    address, token, commands = Address(host), secrets.token_urlsafe(24), Commands()
     config = uvicorn.Config(
-        create_app(root, address, token),
+        create_app(root, address, token, commands),
         log_level="warning",  # the access log would hold the token
         lifespan="off",
         ws="none",
@@ -41,7 +60,20 @@ def serve(folder: str | os.PathLike[str], host: str = "127.0.0.1", port: int = P
         print(f"Dashboard: {address.url(listener.getsockname()[1])}?token={token}", flush=True)
         if not address.is_loopback:
             print("Other machines can reach it, and its traffic is not encrypted.", flush=True)
-        uvicorn.Server(config).run([listener])
+        with _hangup_as_sigterm():
+            _Server(config, commands).run([listener])
+
+
+@contextmanager
+def _hangup_as_sigterm() -> Iterator[None]:
+    """So that a dropped SSH connection withdraws the waiting commands too."""
+    hangup = getattr(signal, "SIGHUP", None)
+    is_main = threading.current_thread() is threading.main_thread()
+    with ExitStack() as stack:
+        if hangup and is_main and signal.getsignal(hangup) is signal.SIG_DFL:
+            signal.signal(hangup, lambda *_: signal.raise_signal(signal.SIGTERM))
+            stack.callback(signal.signal, hangup, signal.SIG_DFL)
+        yield
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -110,6 +110,8 @@ def _copy_until(source: Folder, target: Folder, step: int) -> Checkpoint:
             _copy(files, checkpoints.path_for(target, start.step, name), is_needed=name is None)
     _copy_arrays(source, target, checkpoints.changes_in(checkpoints.path_for(target, start.step)))
     _copy_metrics(source, target, start.step)
+    if source.times.exists():  # the fork's own first line will cancel those beyond its start
+        shutil.copyfile(source.times, target.times)
     return start
 
 

@@ -15,7 +15,8 @@ from paceline.store.files import read_json, replacing, write_json
 _LARGEST = 2**28  # bytes in a command, which may carry a sampler's weights
 _NO_REASON = "its disk is too full to say why"
 
-Answer = dict[str, Any]  # {"step": ...}, {"refused": ...} or {"expired": True}
+# {"step": ...}, with what was "found" for a question; {"refused": ...}; or {"expired": True}
+Answer = dict[str, Any]
 
 
 class SentCommand:

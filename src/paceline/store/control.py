@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from paceline.store import checkpoints, journal, lock, metrics, offline, skipping, spreadsheet
-from paceline.store.commands import SentCommand
+from paceline.store.commands import Answer, SentCommand
 from paceline.store.files import read_json
 from paceline.store.folder import Folder, PathLike
 
@@ -38,7 +38,8 @@ class Status:
     host: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # the latest value of each
     rates: dict[str, float] = field(default_factory=dict)  # as the next step will use them
-    settings: dict[str, Any] = field(default_factory=dict)  # what `set` has put in force
+    # What `set` has put in force. None frees one group from what is set for its optimizer.
+    settings: dict[str, Any] = field(default_factory=dict)
     knobs: dict[str, Any] = field(default_factory=dict)  # their defaults
     optimizers: dict[str, int] = field(default_factory=dict)  # and how many groups each has
     plan: dict[str, Any] = field(default_factory=dict)  # in force: batch size, sampler, skips
@@ -68,6 +69,7 @@ class Control:
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
             raise ValueError(f"timeout is {timeout!r}; it must be a number of seconds")
         self._timeout = timeout
+        self._is_cancelled = False
 
     @property
     def path(self) -> Path:
@@ -169,6 +171,19 @@ class Control:
         status = Status(**{name: value for name, value in report.items() if name in known})
         return status, holder.get("token") if holder and status.status in LIVE else None
 
+    def _cancel(self) -> None:
+        """From another thread: withdraw the command that waits, unless the run has it already."""
+        self._is_cancelled = True
+
+    def _ask(self, question: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """What a live run finds for one of the dashboard's questions, and at which `step`."""
+        status, token = self._status_and_token()
+        if token is None:
+            raise RuntimeError(f"only a live run can answer, and this one {_gone(status)}")
+        if "found" not in (answer := self._exchange(token, question, arguments)):
+            raise OSError(f"the run in {self.path} cannot answer, as its disk is full")
+        return {"step": answer["step"], **answer["found"]}
+
     def _send(
         self,
         command: str,
@@ -179,7 +194,10 @@ class Control:
         if token is None and if_not_live is not None:
             return if_not_live(status)
         if token is None:
-            raise RuntimeError(f"cannot {command}: the run in {self.path} is {_gone(status)}")
+            raise RuntimeError(f"cannot {command}: the run in {self.path} {_gone(status)}")
+        return int(self._exchange(token, command, arguments)["step"])
+
+    def _exchange(self, token: str, command: str, arguments: dict[str, Any]) -> Answer:
         sent = SentCommand(self._folder.commands, token, command, arguments, self._timeout)
         deadline = time.monotonic() + self._timeout
         try:
@@ -188,9 +206,9 @@ class Control:
                 if answer := sent.answer():
                     break
                 if not alive:
-                    return self._journalled(sent.id)
+                    return {"step": self._journalled(sent.id)}
                 # Once the run has taken a command it will be carried out, so see it through.
-                if time.monotonic() > deadline and sent.withdraw():
+                if (self._is_cancelled or time.monotonic() > deadline) and sent.withdraw():
                     answer = sent.answer() or {"expired": True}
                     break
                 time.sleep(_POLL)
@@ -198,19 +216,21 @@ class Control:
             sent.withdraw()
         if "refused" in answer:
             raise ValueError(f"{command} was refused: {answer['refused']}")
+        if "expired" in answer and self._is_cancelled:
+            raise InterruptedError(f"{command} was withdrawn before the run took it")
         if "expired" in answer:
             raise TimeoutError(
                 f"the run in {self.path} did not finish a step within {self._timeout:g} s; "
                 f"{command} was withdrawn"
             )
-        return int(answer["step"])
+        return answer
 
     def _journalled(self, id: str) -> int:
         """The answer of a run that ended without giving one. What it has journalled holds."""
         for entry in journal.read(self._folder.journal):
             if entry.get("id") == id:
                 return int(entry["to" if "to" in entry else "step"])
-        raise RuntimeError(f"the run in {self.path} did not answer: it is {_gone(self.status())}")
+        raise RuntimeError(f"the run in {self.path} did not answer: it {_gone(self.status())}")
 
 
 def _as_json(value: Any) -> Any:
@@ -228,5 +248,7 @@ def _as_json(value: Any) -> Any:
 
 def _gone(status: Status) -> str:
     if status.status in LIVE:
-        return "now run by another process"
-    return f"{status.status} at step {status.next_step}, and not running"
+        return "is now run by another process"
+    if status.status == "new":
+        return f"has not been started yet; run its script, which starts at step {status.next_step}"
+    return f"is {status.status} at step {status.next_step}, and not running"

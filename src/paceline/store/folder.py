@@ -49,6 +49,7 @@ class Folder:
     abandoned = _Entry("abandoned")
     arrays = _Entry("arrays")
     digests = _Entry("digests.json")
+    times = _Entry("times.jsonl")
     commands = _Entry("commands")
     lock = _Entry("lock")
 
@@ -71,6 +72,11 @@ class Folder:
                 "give a local path, and Run(..., mirror=URL) to keep a copy there"
             )
         return Folder(moved(Path(path).expanduser().absolute()))
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """Of all that a run keeps in its folder."""
+        return [entry._name for entry in vars(cls).values() if isinstance(entry, _Entry)]
 
     @property
     def path(self) -> Path:

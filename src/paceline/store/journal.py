@@ -24,7 +24,12 @@ _EVENTS = {
 
 def read(path: Path) -> list[Entry]:
     """Every entry. An incomplete last line was never acknowledged, so it does not count."""
-    lines = _complete_lines(path).splitlines()
+    return parse(_complete_lines(path), path)
+
+
+def parse(data: bytes, path: Path) -> list[Entry]:
+    """The entries in some complete lines of this file."""
+    lines = data.splitlines()
     with suppress(ValueError):  # several times as fast as line by line
         entries: list[Entry] = json.loads(b"[" + b",".join(lines) + b"]")
         if len(entries) == len(lines) and all(map(_is_entry, entries)):

@@ -27,14 +27,20 @@ def fold(runs: Iterable[tuple[int, T]]) -> list[tuple[range, T]]:
 
 
 def outline(timeline: Timeline) -> list[dict[str, Any]]:
-    """The epochs as plain data, for programs that draw the plan without loading it."""
+    """The epochs as plain data, for programs that draw the plan without loading it.
+
+    If the plan ends in mid-epoch, the last row's `cut_from` is that whole epoch's samples.
+    """
     if not timeline.exact:
         return []
     rows = fold((n, (e.steps, e.samples, e.batch_sizes[-1])) for n, e in timeline.equal_epochs())
-    return [
+    table = [
         {"epochs": len(epochs), "steps": steps, "samples": samples, "batch_size": size or None}
         for epochs, (steps, samples, size) in rows
     ]
+    if not (last := timeline.segments[-1]).ends_epoch:
+        table[-1]["cut_from"] = last.size
+    return table
 
 
 def describe(timeline: Timeline, intervals: Mapping[str, Interval]) -> str:

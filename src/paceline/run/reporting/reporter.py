@@ -1,11 +1,12 @@
-"""Reporting how the run stands: status.json, and the progress bar."""
+"""Reporting how the run stands: status.json, times.jsonl and the progress bar."""
 
 import time
 
+from paceline.data.feed import Feed
 from paceline.run.reporting.progress import Forecast, Progress
+from paceline.run.reporting.times import Times
 from paceline.run.reporting.writer import FolderWriter
 from paceline.run.run_state import RunState, Start
-from paceline.store.journal import merge
 from paceline.timeline.describe import outline
 
 _OUTLINE = 2.0  # seconds between writes of the outline of a plan that keeps changing
@@ -20,7 +21,10 @@ class Reporter:
         self._current, self._writer, self._speaks = current, writer, speaks
         self._forecast = Forecast()
         self._progress = Progress(shown=progress and speaks)
-        self._outlined, self._next_outline = current.feed, 0.0
+        # The folder's outline may be of changes that a fork, a replay or a kill has left behind.
+        self._outlined: Feed | None = None
+        self._next_outline = 0.0
+        self._times: Times | None = None
 
     def opened(self, start: Start) -> None:
         """Say where the run goes on from, or why it does not."""
@@ -45,11 +49,7 @@ class Reporter:
             return
         current, settings = self._current, self._current.settings
         life, timeline = current.lifecycle, current.feed.timeline
-        pending, values = (
-            current.pending_settings.ahead.get(current.next_step, {}),
-            dict(settings.values),
-        )
-        merge(values, pending)
+        pending = current.pending_settings.ahead.get(current.next_step, {})
         left = self._forecast.observe(timeline, current.next_step, current.clock.seconds)
         report = {
             "status": life.status,
@@ -63,15 +63,27 @@ class Reporter:
             "seconds_left": left if life.live else None,
             "metrics": self._writer.latest,
             "rates": settings.rates(pending),
-            "settings": {key: value for key, value in values.items() if value is not None},
+            "settings": settings.in_force(pending),
+            "groups": settings.script_values(),
             "knobs": settings.knobs,
             "optimizers": {name: len(o.param_groups) for name, o in settings.optimizers().items()},
         }
         self._writer.report(report)
-        if current.feed is not self._outlined and (
-            time.monotonic() > self._next_outline or not life.live
-        ):
-            with self._writer.tolerating("run.json"):
-                self._writer.amend_manifest(epochs=outline(timeline))
-                self._outlined, self._next_outline = current.feed, time.monotonic() + _OUTLINE
+        if self._writer.checkpoints is not None:  # the folder can be written
+            self._outline()
+            self._record_time()
         self._progress.show(report, last=not life.live)
+
+    def _outline(self) -> None:
+        feed, is_running = self._current.feed, self._current.lifecycle.status == "running"
+        if feed is not self._outlined and (time.monotonic() > self._next_outline or not is_running):
+            with self._writer.tolerating("run.json"):
+                self._writer.amend_manifest(epochs=outline(feed.timeline))
+                self._next_outline = time.monotonic() + _OUTLINE if self._outlined else 0.0
+                self._outlined = feed
+
+    def _record_time(self) -> None:
+        if (folder := self._writer.folder) and (self._times or self._current.lifecycle.live):
+            with self._writer.tolerating(folder.times.name):
+                self._times = self._times or Times(folder)
+                self._times.record(self._current)

@@ -73,7 +73,7 @@ class RequestQueue:
         if command == "snapshot":
             check_name(arguments.get("name"))
             return {"name": arguments.get("name")}
-        if command == "replan":
+        if command in ("replan", "preview"):
             return changes.checked(arguments)
         if command == "skip":
             return skipping.as_data(
@@ -82,6 +82,8 @@ class RequestQueue:
         if command == "rewind":
             step = arguments.get("step")
             return {"step": None if step is None else integer("step", step, least=0)}
+        if command == "samples":
+            return {"step": integer("step", arguments.get("step"), least=0)}
         if command not in ("pause", "resume", "stop"):
             raise ValueError(f"{command!r} is not a command")
         return {}

@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from paceline.store.journal import FIELDS, merge
+from paceline.store.journal import FIELDS, covers, merge
 
 
 class Settings:
@@ -81,6 +81,27 @@ class Settings:
             if group.get("lr") is not None
         }
 
+    def in_force(self, pending: dict[str, Any]) -> dict[str, Any]:
+        """What is set, after `pending`. None stays only where it frees a group from a wider key."""
+        merge(values := dict(self.values), pending)
+        wider = [key for key in values if key.endswith(FIELDS) and values[key] is not None]
+        return {
+            key: value
+            for key, value in values.items()
+            if value is not None or any(covers(each, key) for each in wider)
+        }
+
+    def script_values(self) -> dict[str, dict[str, float]]:
+        """Each group's own rate and decay, and the rate that its scheduler was made with."""
+        found = {}
+        for _, name, number, group in self._groups():
+            own = {field: group.get(field) for field in ("lr", "weight_decay")}
+            own["configured_lr"] = group.get("max_lr", group.get("initial_lr"))
+            found[f"{name}.{number}"] = {
+                k: float(v) for k, v in own.items() if isinstance(v, Real | torch.Tensor)
+            }
+        return found
+
     def _groups(self) -> Iterator[tuple[str, str, int, dict[str, Any]]]:
         """Each group, with the shortest key that names its rate."""
         optimizers = self.optimizers()
@@ -117,11 +138,11 @@ class Settings:
         kind, given = _kind(self.knobs[key]), _kind(value)
         if value is None:
             return None
-        if given is float and not math.isfinite(value):
-            raise ValueError(f"{key} is {value}; it must be finite")
+        if given is float and math.isnan(value):
+            raise ValueError(f"{key} is nan; it must be a value that can be compared")
         if kind is given or (kind, given) == (float, int):
             return kind(value)
-        if (kind, given) == (int, float) and value == int(value):
+        if (kind, given) == (int, float) and float(value).is_integer():
             return int(value)
         words = {bool: "true or false", int: "an integer", float: "a number", str: "text"}
         raise ValueError(

@@ -9,6 +9,7 @@ from paceline.run.checkpointer import Checkpointer
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.reporting.writer import FolderWriter
 from paceline.run.run_state import RunState
+from paceline.run.steering.questions import QUESTIONS
 from paceline.run.steering.requests import Request, RequestQueue
 from paceline.store import journal
 from paceline.store.folder import FolderGone
@@ -35,6 +36,7 @@ class Steerer:
 
     def carry_out(self, requests: list[Request]) -> list[Request]:
         """Do all but the saving, and return the requests that were not refused."""
+        requests = self._without_questions(requests)
         done: list[Request] = []
         if any(request.command == "rewind" for request in requests):
             with self._checkpointer.guarded():  # a state that is being left must not be saved
@@ -48,6 +50,14 @@ class Steerer:
         if self._current.at_end:
             self._life.finish()
         return done + self._each([r for r in requests if r.command not in CHANGES])
+
+    def _without_questions(self, requests: list[Request]) -> list[Request]:
+        """Answer the questions, and return the other requests."""
+        for request in (request for request in requests if request.command in QUESTIONS):
+            with self._refusing(request):
+                found = QUESTIONS[request.command](self._current, request.arguments)
+                self._queue.answer([request], step=self._current.next_step, found=found)
+        return [request for request in requests if request.command not in QUESTIONS]
 
     def _each(self, requests: list[Request]) -> list[Request]:
         done = []

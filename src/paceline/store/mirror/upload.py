@@ -167,6 +167,10 @@ class Uploader:
             files[JOURNAL] = self._put_log(JOURNAL, file, file.read().rfind(b"\n") + 1)
         with open(folder.metrics, "rb") as file:  # a resume would truncate the later rows
             files[METRICS] = self._put_log(METRICS, file, metrics.offset_of(file, step))
+        if folder.times.exists():
+            with open(folder.times, "rb") as file:
+                name = folder.times.name
+                files[name] = self._put_log(name, file, file.read().rfind(b"\n") + 1)
         return files
 
     def _put_log(self, name: str, file: IO[bytes], end: int) -> Parts:

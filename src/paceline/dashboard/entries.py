@@ -1,0 +1,117 @@
+"""A run's journal as the page tells it: what still holds, and what later entries took back."""
+
+from bisect import bisect_right, insort
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+from paceline.dashboard.texts import as_text
+from paceline.store.journal import Entry, applies_again, covers
+
+_CHANGES = ("set", "replan")
+_TURNS = {"start", "pause", "resume", "rewind", "finished", "stopped", "interrupted", "failed"}
+_PLACES = 150  # across a chart or the timeline; entries in one place share a mark
+_MOST_IN_MARK = 6
+_STEP = itemgetter("step")
+
+
+class Entries:
+    """Each entry gains its `number`, and a change gains `superseded` keys or is `undone`."""
+
+    def __init__(self) -> None:
+        self.all: list[Entry] = []
+        self.parent: str | None = None
+        self.last_turn = -1  # the number of the last entry that changed the run's status
+        # By event and key, the entries that hold, in the order of their steps.
+        self._holding: dict[str, dict[str, list[Entry]]] = {e: defaultdict(list) for e in _CHANGES}
+
+    def add(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            event, entry["number"] = entry["event"], len(self.all)
+            self.all.append(entry)
+            self.parent = entry.get("parent", self.parent)
+            self.last_turn = entry["number"] if event in _TURNS else self.last_turn
+            if event in _CHANGES:
+                self._add_change(entry)
+            elif event in ("start", "rewind"):
+                self._go_back(entry.get("to", entry["step"]))
+
+    def _add_change(self, entry: Entry) -> None:
+        """One from outside supersedes those from outside that the run has not got past."""
+        holding = self._holding[entry["event"]]
+        for key in entry["values"]:
+            for other in [k for k in holding if covers(key, k)] if applies_again(entry) else ():
+                for old in _take(holding[other], entry["step"] - 1, again=True):
+                    old.setdefault("superseded", []).append(other)
+            insort(holding[key], entry, key=_STEP)
+
+    def _go_back(self, step: int) -> None:
+        """What the loop did after this step is undone. It may well do it again."""
+        for holding in self._holding.values():
+            for entries in holding.values():
+                for old in _take(entries, step, again=False):
+                    old["undone"] = True
+
+    def last_set(self, step: int) -> dict[str, list[Entry]]:
+        """For each key, the last entries up to this step: the loop's, and one from outside."""
+        holding = self._holding["set"].items()
+        ends = ((key, own, bisect_right(own, step, key=_STEP)) for key, own in holding)
+        return {key: [shown(e) for e in own[max(end - 2, 0) : end]] for key, own, end in ends}
+
+    def sizes_after(self, step: int) -> list[tuple[int, Any]]:
+        """The changes of the batch size that a checkpoint of this step may lack."""
+        return [
+            (entry["step"], entry["values"]["batch_size"])
+            for entry in self._holding["replan"].get("batch_size", ())
+            if entry["step"] + applies_again(entry) > step
+        ]
+
+    def marks(self, first: int, last: int) -> list[dict[str, Any]]:
+        """What happened in these steps, with a mark for each kind of entry in each place."""
+        marks: dict[tuple[str, int], dict[str, Any]] = {}
+        for entry in self.all:
+            for kind, start, stop in _spans(entry):
+                if start <= last and stop >= first:
+                    place = kind, _PLACES * (start - first) // (last - first + 1)
+                    if (mark := marks.get(place)) is None:
+                        mark = {"kind": kind, "step": start, "stop": stop, "count": 0}
+                        marks[place] = mark = mark | {"entries": []}
+                    mark["step"], mark["stop"] = min(mark["step"], start), max(mark["stop"], stop)
+                    mark["count"] += 1
+                    if mark["count"] <= _MOST_IN_MARK:
+                        mark["entries"].append(shown(entry))
+        return list(marks.values())
+
+
+def shown(entry: Entry) -> Entry:
+    """An entry for the page: without what is long, and with the values of settings as text."""
+    entry = {key: value for key, value in entry.items() if key not in ("before", "id", "serials")}
+    if entry["event"] == "set":
+        entry["values"] = {key: as_text(value) for key, value in entry["values"].items()}
+    elif entry["event"] == "replan" and "sampler" in entry["values"]:
+        entry["values"] = entry["values"] | {"sampler": entry["values"]["sampler"]["kind"]}
+    return entry
+
+
+def _take(entries: list[Entry], step: int, *, again: bool) -> list[Entry]:
+    """Remove and return those beyond a step that do, or do not, apply again after a resume."""
+    beyond = entries[(place := bisect_right(entries, step, key=_STEP)) :]
+    entries[place:] = [entry for entry in beyond if applies_again(entry) != again]
+    return [entry for entry in beyond if applies_again(entry) == again]
+
+
+def _spans(entry: Entry) -> Iterator[tuple[str, int, int]]:
+    """(kind, first step, the step after the last) of each mark for an entry."""
+    event, step = entry["event"], entry["step"]
+    if event in _CHANGES:
+        if not entry.get("undone") and len(entry.get("superseded", ())) < len(entry["values"]):
+            yield event, step, step
+    elif event == "rewind":
+        yield "abandoned", entry["to"], step
+    elif event == "skip":
+        spans = entry.get("steps")
+        for start, stop in spans if isinstance(spans, list) else [(step, step)]:
+            yield "skip", start, stop
+    elif event != "rewound":
+        yield "replan" if event == "reopen" else "event", step, step

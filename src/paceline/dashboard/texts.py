@@ -1,0 +1,32 @@
+"""Settings travel as text, both ways. JavaScript's numbers would round a large integer."""
+
+from contextlib import suppress
+from typing import Any
+
+_KINDS = {bool: "boolean", int: "integer", float: "number", str: "text"}
+
+
+def kind_of(default: Any) -> str:
+    return _KINDS[type(default)]
+
+
+def as_text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
+
+
+def from_text(text: str | None, default: Any = 0.0) -> Any:
+    """A value of the default's kind. Other text stays as it is, and the run says what is wrong."""
+    if text is None or isinstance(default, str):
+        return text
+    if isinstance(default, bool):
+        return {"true": True, "false": False}.get(text.strip().lower(), text)
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        number = float(text)
+        # An integer may be written as 1e6, as far as a float holds it exactly.
+        if isinstance(default, float) or abs(number) < 2**53:
+            return int(number) if isinstance(default, int) and number.is_integer() else number
+    return text

@@ -1,0 +1,145 @@
+"""All that the page shows of one run. Its files are read once, and then only where they grow."""
+
+import threading
+from dataclasses import asdict, replace
+from math import ceil, floor
+from pathlib import Path
+from typing import Any
+
+from paceline.dashboard import axis
+from paceline.dashboard.axis import Axis, Recorded
+from paceline.dashboard.curve import View
+from paceline.dashboard.entries import Entries, shown
+from paceline.dashboard.history import History
+from paceline.dashboard.tail import Tail
+from paceline.dashboard.texts import as_text, kind_of
+from paceline.store import arrays, checkpoints, journal
+from paceline.store import shown as kept
+from paceline.store.control import Control
+from paceline.store.files import read_json
+from paceline.store.folder import Folder
+
+_MOST_ENTRIES = 500  # in the journal's panel
+
+
+class Watched:
+    """Its methods may be called from several threads."""
+
+    def __init__(self, path: Path) -> None:
+        self.control, self._folder = Control(path), Folder(path)
+        self.history = History(self.control)
+        self._lock = threading.RLock()
+        log = self._folder.journal
+        self._entries = Tail(log, Entries, lambda to, lines: to.add(journal.parse(lines, log)))
+        self._recorded = Tail(self._folder.times, Recorded, Recorded.add)
+        self._shown: tuple[str, dict[str, dict[int, dict[str, Any]]]] | None = None
+
+    def details(self) -> dict[str, Any]:
+        """How it stands. The page asks for the rest when the stamps in here have changed."""
+        folder, status = self._folder, self.control.status()
+        with self._lock:
+            entries = self._entries.read()
+            return {
+                "status": asdict(status) | {"settings": _texts(status.settings), "knobs": None},
+                "knobs": [[k, kind_of(v), as_text(v)] for k, v in status.knobs.items()],
+                "groups": read_json(folder.status).get("groups", {}),
+                "last_set": entries.last_set(status.next_step),
+                "last_turn": entries.last_turn,
+                "parent": entries.parent,
+                "stamps": {
+                    "story": stamp(folder.journal, folder.manifest),
+                    "shown": f"{stamp(folder.shown_index)} {status.started}",
+                    "curves": f"{stamp(folder.metrics, folder.journal, folder.manifest)} "
+                    f"{status.started} {status.next_step}",
+                },
+            }
+
+    def story(self) -> dict[str, Any]:
+        """The plan, the end of the journal, and marks for all of it."""
+        outline, status = self.control.epochs(), self.control.status()
+        with self._lock:
+            entries = self._entries.read()
+            end = max(status.total_steps or 0, status.next_step, *(e["step"] for e in entries.all))
+            return {
+                "epochs": outline,
+                "count": len(entries.all),
+                "entries": [shown(entry) for entry in entries.all[-_MOST_ENTRIES:]],
+                "marks": entries.marks(0, end),
+            }
+
+    def count_entries(self) -> int:
+        with self._lock:
+            return len(self._entries.read().all)
+
+    def curves(self, x: str, zoom: tuple[float, float] | None, view: View) -> dict[str, Any]:
+        """The points to draw between two places on the axis `x`, or for the whole run."""
+        curves, reached = self.history.curves(), self.control.status().next_step
+        end = max([reached - 1, 0, *(int(curve.steps[-1]) for curve in curves.values())])
+        try:
+            along = self.axis(x)
+        except LookupError as lack:
+            return {"curves": [], "marks": [], "end": 0, "steps": None, "notice": str(lack)}
+        first, last = (along.step_at(count) for count in zoom) if zoom else (0, end + 1)
+        view = replace(view, first=max(floor(first), 0), last=max(ceil(last), 0))
+        with self._lock:
+            marks = self._entries.read().marks(view.first, view.last)
+        for mark in marks:  # an entry lies between two steps
+            mark["x"] = mark["step"] if x == "steps" else float(along.of(mark["step"] - 1))
+        return {
+            "curves": [{"name": k, **curve.drawn(view, along.of)} for k, curve in curves.items()],
+            "marks": marks,
+            "end": end + 1 if x == "steps" else float(along.of(end)),
+            "steps": [view.first, view.last],
+            "notice": along.notice,
+        }
+
+    def axis(self, x: str) -> Axis:
+        """A LookupError says why the run cannot be drawn by it."""
+        if x == "steps":
+            return axis.STEPS
+        with self._lock:
+            try:
+                recorded = self._recorded.read()
+            except (ValueError, KeyError, TypeError):
+                raise LookupError("has a corrupt times.jsonl; delete that file") from None
+            if x == "time":
+                status = self.control.status()
+                return axis.time_axis(recorded, status.next_step, status.seconds)
+            manifest = self._folder.read_manifest()
+            samples = axis.sample_axis(manifest, self._changed_sizes(), recorded)
+        return samples if x == "samples" else axis.epoch_axis(manifest["epochs"], samples)
+
+    def shown(self) -> dict[str, dict[int, dict[str, Any]]]:
+        """What `run.show` has kept, by name and step."""
+        with self._lock:
+            now = stamp(self._folder.shown_index, self._folder.journal)
+            if self._shown is None or self._shown[0] != now:
+                self._shown = now, {}
+                for each in kept.read(self._folder):
+                    self._shown[1].setdefault(each["name"], {})[each["step"]] = each
+            return self._shown[1]
+
+    def _changed_sizes(self) -> list[tuple[int, Any]]:
+        """The newest checkpoint has the changes before it, which a fork's journal may lack."""
+        newest = checkpoints.listed(self._folder)[:1]
+        changes = checkpoints.changes_in(newest[0].path) if newest else []
+        sizes = [(each["step"], each["batch_size"]) for each in changes if "batch_size" in each]
+        sizes += self._entries.read().sizes_after(newest[0].step if newest else -1)
+        return [(step, arrays.loaded(self._folder, size)) for step, size in sizes]
+
+
+def stamp(*paths: Path) -> str:
+    """A short text that changes whenever one of these files does."""
+    facts = []
+    for path in paths:
+        try:
+            found = path.lstat()
+        except OSError:
+            facts.append((0, 0, 0))
+        else:
+            facts.append((found.st_ino, found.st_size, found.st_mtime_ns))
+    return f"{hash(tuple(facts)):x}"
+
+
+def _texts(values: dict[str, Any]) -> dict[str, str | None]:
+    return {key: as_text(value) for key, value in values.items()}
