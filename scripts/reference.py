@@ -16,7 +16,7 @@ SECTIONS = {
     "RotatingFolds Tasks Episodes pad_collate",
     "Several sources": "Mix Zip",
     "Intervals": "every per_epoch at Interval",
-    "Runs": "Run Step fit load Stretched Trainable PlanChanged NotExact",
+    "Runs": "Run Step Sum fit load Stretched Trainable PlanChanged NotExact",
     "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest RewindOnSpike",
     "Steering": "Control Status",
     "Large data": "Shards Packed",

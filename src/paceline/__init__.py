@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from paceline.fit_loop import fit as fit
     from paceline.run.checkpoint.loading import load as load
     from paceline.run.checkpoint.trainable import Trainable as Trainable
+    from paceline.run.reporting.log import Sum as Sum
     from paceline.run.rules import EarlyStopping as EarlyStopping
     from paceline.run.rules import KeepBest as KeepBest
     from paceline.run.rules import RequireFinite as RequireFinite
@@ -53,6 +54,7 @@ _MODULES = {
     "data.sources.shards": ["Shards"],
     "data.sources.stream": ["Stream"],
     "fit_loop": ["fit"],
+    "run.reporting.log": ["Sum"],
     "run.rules": [
         "EarlyStopping",
         "KeepBest",

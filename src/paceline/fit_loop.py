@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paceline.data.plan import Plan
 from paceline.run.fit_arguments import check_fit
+from paceline.run.reporting.log import Sum
 from paceline.run.rules import Rule
 from paceline.run.run import Run
 from paceline.run.schedules import Stretched
@@ -90,7 +91,10 @@ def fit(
             scaler.scale(values["loss"] * weight).backward()
             share = weight / step.weight if step.weight else 1.0
             for name, value in values.items():
-                means[name] = means.get(name, 0) + torch.as_tensor(value).detach() * share
+                if isinstance(value, Sum):
+                    means[name] = Sum(means.get(name, Sum(0)).value + value.value * bool(weight))
+                else:
+                    means[name] = means.get(name, 0) + torch.as_tensor(value).detach() * share
         return means
 
     first = run.state.get("scheduler")

@@ -3,71 +3,107 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 
 from paceline.data.collate import fields
 from paceline.data.feed import Feed
+from paceline.data.spec import BatchSpec
 from paceline.run.distributed.batches import RankBatch, RankBatcher, ReadFailed
 from paceline.run.distributed.device import Device
+from paceline.run.distributed.ranks import Ranks
 from paceline.run.distributed.wrappers import modules_in, sharded_in, share_buffers
-from paceline.run.reporting.log import fetched, mean, number
+from paceline.run.reporting.log import Sum, fetched, mean, number, total
 from paceline.timeline.keys import key, mix
 from paceline.timeline.not_exact import NotExact
 
 Score = Callable[[Any], Mapping[str, Any]]
 
 
-def evaluate(
-    fn: Score, feed: Feed, batcher: RankBatcher, device: Device, epoch: int | None, *, grad: bool
-) -> dict[str, float]:
-    """The mean of each value that `fn` returns, weighted by the samples or by `batcher.weigh`."""
+class Pass(NamedTuple):
+    """One call of the user's function."""
+
+    spec: BatchSpec
+    amount: float  # how much the batch counts; 0 on a rank that has no samples
+    output: Any
+
+
+def chosen_epoch(feed: Feed, epoch: int | None) -> int:
     if epoch is None and feed.timeline.known_epochs != 1 and feed.timeline.limits.epochs != 1:
         raise ValueError(
             "the plan has several epochs; say which to evaluate, as in epoch=step.epoch"
         )
-    ranks, specs = batcher.ranks, feed.epoch_specs(epoch or 0)
-    scores: dict[str, list[tuple[Any, float]]] = defaultdict(list)
-    body = key(feed.seed, "evaluate", ranks.replica)
-    drops = _Drops()
-    share_buffers(batcher.state)
-    with device.generators_kept(), _eval_mode(batcher.state), torch.set_grad_enabled(grad):
-        # Unless the global batch is weightless, a rank with nothing to count gets a real sample:
-        # a wrapper's forward pass may be a collective, and uneven calls would hang.
-        for spec, batch, weighted in _unwrapping(batcher.batches(specs)):
-            if not weighted:
-                continue
-            if not weighted[0][1]:
-                amount = 0.0
-            elif batcher.weigh is not None:
-                amount = float(batcher.weigh(batch))
-            else:
-                amount = len(spec.items)
-                drops.look_at(batch, len(spec.items))
-                if batch is None and ranks.size == 1:
-                    continue
-            device.seed(mix(body, spec.step))
-            values = fn(device.move(batch))
-            if not isinstance(values, Mapping):
-                raise TypeError(
-                    f"the function gave a {type(values).__name__}; "
-                    'it must return a dict of batch means, as {"loss": loss}'
-                )
-            for name, value in values.items():
-                scores[name].append((number(name, value), amount))
-    for module in sharded_in(batcher.state):
+    return epoch or 0
+
+
+@contextmanager
+def evaluating(state: Mapping[str, Any], device: Device, *, grad: bool) -> Iterator[None]:
+    """Eval mode, with the generators and the modules' modes put back afterwards."""
+    share_buffers(state)
+    with device.generators_kept(), _eval_mode(state), torch.set_grad_enabled(grad):
+        yield
+    for module in sharded_in(state):
         module.reshard()  # with no backward pass, the root would stay gathered
 
-    everyone: dict[str, list[tuple[Any, float]]] = defaultdict(list)
-    for theirs in ranks.gather({name: _fetched(pairs) for name, pairs in scores.items()}):
+
+def passes(
+    fn: Callable[[Any], Any], feed: Feed, epoch: int, batcher: RankBatcher, device: Device
+) -> Iterator[Pass]:
+    """Call `fn` on this rank's part of each batch of the epoch."""
+    ranks, drops = batcher.ranks, _Drops()
+    body = key(feed.seed, "evaluate", ranks.replica)
+    # Unless the global batch is weightless, a rank with nothing to count gets a real sample:
+    # a wrapper's forward pass may be a collective, and uneven calls would hang.
+    for spec, batch, weighted in _unwrapping(batcher.batches(feed.epoch_specs(epoch))):
+        if not weighted:
+            continue
+        if not weighted[0][1]:
+            amount = 0.0
+        elif batcher.weigh is not None:
+            amount = float(batcher.weigh(batch))
+        else:
+            amount = len(spec.items)
+            drops.look_at(batch, len(spec.items))
+            if batch is None and ranks.size == 1:
+                continue
+        device.seed(mix(body, spec.step))
+        yield Pass(spec, amount, fn(device.move(batch)))
+
+
+def evaluate(outputs: Iterable[Pass], ranks: Ranks) -> dict[str, float]:
+    """The mean of each value, weighted by the batches' amounts, or the total of a `Sum`."""
+    scores: dict[str, list[tuple[Any, float]]] = defaultdict(list)
+    sums: set[str] = set()
+    for _, amount, values in outputs:
+        if values is None and ranks.replicas < ranks.size:
+            continue  # only the last stage of a pipeline has anything to give
+        if not isinstance(values, Mapping):
+            raise TypeError(
+                f"the function gave a {type(values).__name__}; "
+                'it must return a dict of batch means, as {"loss": loss}'
+            )
+        for name, value in values.items():
+            if type(value) is Sum:
+                sums.add(name)
+                value = value.value
+            scores[name].append((number(name, value), amount))
+
+    gathered = ranks.gather(({name: _fetched(pairs) for name, pairs in scores.items()}, sums))
+    sums = sums.union(*(theirs for _, theirs in gathered))
+    everyone: dict[str, dict[int, list[tuple[Any, float]]]] = defaultdict(dict)
+    for rank, (theirs, _) in enumerate(gathered):
         for name, pairs in theirs.items():
-            everyone[name] += pairs
-    means = {name: float(mean(pairs)) if pairs else math.nan for name, pairs in everyone.items()}
+            everyone[name].setdefault(ranks.replica_of[rank] if name in sums else rank, pairs)
+    results = {}
+    for name, by_rank in everyone.items():
+        pairs = list(chain(*by_rank.values()))
+        results[name] = total(pairs) if name in sums else float(mean(pairs)) if pairs else math.nan
     # With no batch to count, `fn` has not told its names, so every name gives NaN.
-    return means or defaultdict(lambda: math.nan)
+    return results or defaultdict(lambda: math.nan)
 
 
 def _unwrapping(batches: Iterator[RankBatch]) -> Iterator[RankBatch]:

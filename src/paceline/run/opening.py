@@ -1,18 +1,21 @@
 """Where a run goes on from, and whether the script's plan may take it from there."""
 
+import os
 import warnings
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 from paceline.run.run_state import Start
 from paceline.run.steering.plan_history import PlanHistory
-from paceline.store import checkpoints
+from paceline.store import checkpoints, restarting
 from paceline.store.checkpoints import CHANGES, Checkpoint, Index
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
 from paceline.store.journal import Entry
+from paceline.store.mirror import Mirror
 from paceline.timeline import weights
 from paceline.timeline.changes import BOUNDS, check_fits
 from paceline.timeline.fingerprint import Fingerprint, PlanChanged, difference
@@ -20,6 +23,50 @@ from paceline.timeline.not_exact import NotExact
 from paceline.timeline.reopening import first_altered
 
 _CHANGED = "the plan is not the one that this run has had"
+_RESTART = 'if_exists="restart"'
+_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+
+
+def make_room(folder: Folder | None, mirror: Mirror | None, if_exists: str) -> Path | None:
+    """Unless the run is to resume, refuse an old one or move it aside. Say where it is now."""
+    if folder is None or if_exists == "resume":
+        return None
+    if mirror is not None and mirror.has_run():
+        raise FileExistsError(
+            f"the mirror holds a run, and if_exists={if_exists!r} neither resumes nor deletes it; "
+            'give mirror= a new URL, or pass if_exists="resume"'
+        )
+    if folder.is_vacant():
+        return None
+    folder.read_manifest()  # only a run may be moved
+    if if_exists == "error":
+        raise FileExistsError(
+            f'{folder.path} holds a run already, and if_exists is "error"; use another folder, '
+            f'or pass if_exists="resume" or {_RESTART}'
+        )
+    if requeued := [name for name in _RESTART_COUNTS if os.environ.get(name, "0") != "0"]:
+        warnings.warn(
+            f"this job was started again by its launcher ({requeued[0]}), but {_RESTART} takes it "
+            'back to step 0; pass if_exists="resume", so that it survives preemption',
+            NotExact,
+            stacklevel=1,
+        )
+    return restarting.move_aside(folder.path)
+
+
+def other_config(changes: str, step: int, live: bool, adopted: bool) -> str:
+    """The warning for a script whose hyperparameters are not those of its folder."""
+    effect = "the run has ended, so nothing is trained with it"
+    if live:
+        kept = "records the new config" if adopted else "keeps the first config, until reopen=True"
+        effect = (
+            f"the run goes on from step {step} with the checkpoint's weights, learning rate and "
+            f"schedule (run.set changes the rate), and the folder {kept}"
+        )
+    return (
+        f"the config differs from the run's own in {changes}; {effect}. To train the new config "
+        f"from the start, use another folder, or {_RESTART}"
+    )
 
 
 def newest(folder: Folder) -> tuple[Checkpoint, Index] | None:
@@ -69,7 +116,10 @@ def under_plan(
         remedy = "no finished step would change, so reopen=True lets the run go on with it"
         if altered is not None:
             change = difference(old, new, timeline.epochs_touched(altered + 1)) or change
-            remedy = f"step {altered} is finished, and would change; use a new folder for this plan"
+            remedy = (
+                f"step {altered} is finished, and would change; use a new folder for this plan, "
+                f"or {_RESTART}"
+            )
         raise PlanChanged(f"{_CHANGED}: {change}; {remedy}")
     replanned = {key for each in changes for key in each} - {"step", "end"}
     for key in (k for k in sorted(replanned) if _values(old, k) != _values(new, k)):

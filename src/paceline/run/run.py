@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 
@@ -20,9 +20,11 @@ from paceline.run.data_checks import DataChecks, check_stream_is_not_in
 from paceline.run.distributed.batches import RankBatcher, Weigh
 from paceline.run.distributed.device import Device
 from paceline.run.distributed.ranks import Ranks
-from paceline.run.evaluate import Score, evaluate
+from paceline.run.evaluate import Pass, Score, chosen_epoch, evaluate, evaluating, passes
 from paceline.run.fetching import Fetcher
+from paceline.run.predict import predict
 from paceline.run.reporting.log import Log
+from paceline.run.reporting.showing import encoded
 from paceline.run.reporting.sinks import Sink, Sinks
 from paceline.run.reporting.writer import FolderWriter
 from paceline.run.rules import RewindOnSpike, Rule, RuleInput, TimeLimit, memory_key
@@ -33,10 +35,11 @@ from paceline.run.steering.requests import Request
 from paceline.run.steering.signals import exit_for
 from paceline.run.step import Step
 from paceline.run.trial import Trial
-from paceline.store import skipping
+from paceline.store import configs, skipping
 from paceline.store.checkpoints import check_name
 from paceline.store.folder import Folder, PathLike
 from paceline.store.mirror import Mirror
+from paceline.store.shown import Shown
 from paceline.timeline import changes as plan_changes
 from paceline.timeline.checks import ENDLESS, flag, function, integer, real
 from paceline.timeline.intervals import Interval, interval_for
@@ -75,6 +78,10 @@ class Run:
             a warning. Others take their place. The next one is an error.
         mirror: An fsspec URL, such as "s3://bucket/run", to which the folder is copied in the
             background. A folder that is gone, or behind, is restored from there.
+        config: Hyperparameters to record, as a dict, a dataclass or an argparse namespace, for
+            `paceline compare`, the dashboard and trackers. A resume under others warns.
+        if_exists: What to do if the folder has a run: "resume" it, "restart" after renaming its
+            folder to NAME.old-1, or raise an "error".
         data_group: For tensor or pipeline parallelism, this rank's data-parallel process group.
             Batches are split over it, so the ranks of one replica get the same samples and seeds.
 
@@ -106,19 +113,26 @@ class Run:
         rebuild: Callable[[int], object] | None = None,
         skip_errors: int = 0,
         mirror: str | None = None,
+        config: Any = None,
+        if_exists: Literal["resume", "restart", "error"] = "resume",
         data_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
+        if not (isinstance(if_exists, str) and if_exists in ("resume", "restart", "error")):
+            raise ValueError(
+                f'if_exists is {if_exists!r}; it must be "resume", "restart" or "error"'
+            )
         self._trial = Trial.from_environment()
         if self._trial is not None:  # `paceline verify` leaves the script's own outputs alone
             (path, workers), sinks = self._trial.options(path, workers), ()
-            mirror = None
+            mirror, config, if_exists = None, None, "resume"
         states.check(state)
         self._folder = folder = None if path is None else Folder.at(path)
         if mirror is not None and folder is None:
             raise ValueError("mirror copies the run's folder, and path is None; give a local path")
-        self._keep = None if keep is None else integer("keep", keep)
-        copy = None if mirror is None or folder is None else Mirror(mirror, folder, self._keep)
-        self._writer, self._log = FolderWriter(folder, Sinks(sinks), copy), Log()
+        keep = None if keep is None else integer("keep", keep)
+        copy = None if mirror is None or folder is None else Mirror(mirror, folder, keep)
+        config = {} if config is None else configs.as_data(config)
+        self._writer, self._log = FolderWriter(folder, Sinks(sinks), copy, config), Log()
         user = UserState(state, function("rebuild", rebuild))
         self._current = RunState(PlanHistory(plan, folder), user)
         self._session = Session(self._current, self._log, self._writer)
@@ -129,8 +143,12 @@ class Run:
         if microbatch_size is not None:
             microbatch_size = integer("microbatch_size", microbatch_size)
         self._microbatch_size, self._weigh = microbatch_size, function("weigh", weigh)
-        self._reopen = flag("reopen", reopen)
-        self._progress = progress is None or flag("progress", progress)
+        self._opening: dict[str, Any] = {
+            "keep": keep,
+            "reopen": flag("reopen", reopen),
+            "if_exists": if_exists,
+            "progress": progress is None or flag("progress", progress),
+        }
         self._skip_errors = integer("skip_errors", skip_errors, least=0)
         if self._skip_errors:
             feed_of(plan).check_skip({"step": ENDLESS})
@@ -177,8 +195,7 @@ class Run:
         with ExitStack() as stack:
             self._ranks = Ranks(self._data_group)
             stack.callback(self._ranks.close)
-            options: Any = {"keep": self._keep, "reopen": self._reopen, "progress": self._progress}
-            session.open(stack, self._ranks, **options)
+            session.open(stack, self._ranks, **self._opening)
             stack.enter_context(self._pool)
             self._stack = stack.pop_all()
         batcher = self._batcher(current.feed, self._pool, self._microbatch_size, self._weigh)
@@ -243,13 +260,27 @@ class Run:
         session.report()
 
     def log(self, /, **values: Any) -> None:
-        """Add numbers or 0-d tensors to this step's row or, between steps, to the last step's."""
+        """Add numbers, 0-d tensors or `Sum`s to this step's row or, between steps, to the last."""
         if (step := self._step) is not None:
             self._log.add(step.index, step.epoch, step.weight, values)
             return
         self._entered()
         index = max(self.next_step - 1, 0)
         self._log.add(index, self._current.feed.timeline.locate(index)[0], 1.0, values)
+
+    def show(self, /, **values: Any) -> None:
+        """Keep text or images for this step, for the dashboard and trackers.
+
+        An image is a tensor or an array, a PIL image or a matplotlib figure. A batch of images
+        becomes a grid.
+
+        >>> with Run("runs/shown", Plan(torch.rand(8, 3, 16, 16), batch_size=4), {}) as run:
+        ...     for step in run:
+        ...         run.show(inputs=step.batch, note=f"samples {step.indices}")
+        """
+        self._entered()
+        index = self._step.index if self._step else max(self.next_step - 1, 0)
+        self._log.shown += [Shown(index, name, encoded(name, v)) for name, v in values.items()]
 
     def history(self) -> list[dict[str, Any]]:
         """The rows logged so far, from before a restart too."""
@@ -270,19 +301,14 @@ class Run:
     ) -> dict[str, float]:
         """The exact mean, over samples (or `weigh`) and ranks, of the batch means that `fn` gives.
 
-        The state's modules are in eval mode meanwhile. Every rank must call it. `epoch` picks
-        one of a plan with several, and `grad=True` keeps gradients enabled.
+        A `Sum` is added up instead. The state's modules are in eval mode meanwhile. Every rank must
+        call it. `epoch` picks one of a plan with several, and `grad=True` keeps gradients enabled.
 
         >>> with Run(None, Plan(torch.arange(9), batch_size=3), {}) as run:
         ...     run.evaluate(lambda x: {"mean": x.mean()}, Plan(torch.arange(5.0), batch_size=4))
         {'mean': 2.0}
         """
-        if self._thread is None:
-            self._entered()
-        if not callable(fn):
-            raise TypeError(f"fn is {fn!r}; it must be a function of a batch")
-        weigh, grad = function("weigh", weigh), flag("grad", grad)
-        feed = feed_of(plan)
+        outputs = self._passes(fn, plan, epoch, function("weigh", weigh))
         if weigh is None and self._weigh is not None:
             self._warnings.once(
                 "weigh",
@@ -290,9 +316,36 @@ class Run:
                 "has weigh= and trains on a mean over what that counts, such as tokens; pass "
                 "weigh= to run.evaluate or fit too (for samples, a function that counts those)",
             )
+        with evaluating(self.state, self._device, grad=flag("grad", grad)):
+            return evaluate(outputs, self._ranks)
+
+    def predict(
+        self, fn: Callable[[Any], Any], plan: Plan, *, epoch: int | None = None, grad: bool = False
+    ) -> Any:
+        """What `fn` gives for each sample of the plan, once, in the order of the dataset's indices.
+
+        `fn(batch)` returns a tensor, or a tuple or dict of them, with a row for each sample. Every
+        rank must call it, and gets all rows on the CPU. All else is as in `evaluate`.
+
+        >>> with Run(None, Plan(torch.arange(9), batch_size=3), {}) as run:
+        ...     run.predict(lambda x: x * x, Plan(torch.arange(5), batch_size=2))
+        tensor([ 0,  1,  4,  9, 16])
+        """
+        outputs = self._passes(fn, plan, epoch, None)
+        with evaluating(self.state, self._device, grad=flag("grad", grad)):
+            return predict(outputs, feed_of(plan), self._ranks, epoch or 0)
+
+    def _passes(
+        self, fn: Any, plan: Plan, epoch: int | None, weigh: Weigh | None
+    ) -> Iterator[Pass]:
+        if self._thread is None:
+            self._entered()
+        if not callable(fn):
+            raise TypeError(f"fn is {fn!r}; it must be a function of a batch")
+        feed = feed_of(plan)
         in_place = feed.reader.only_gathers or self._stack is None  # quicker than any worker
         batcher = self._batcher(feed, Pool(0, TIMEOUT) if in_place else self._pool, None, weigh)
-        return evaluate(fn, feed, batcher, self._device, epoch, grad=grad)
+        return passes(fn, feed, chosen_epoch(feed, epoch), batcher, self._device)
 
     def check(self, *rules: Rule) -> None:
         """Apply stop rules to what this step has logged so far. Every rank must call it."""

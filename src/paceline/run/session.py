@@ -12,7 +12,7 @@ from functools import partial
 from paceline.run import opening
 from paceline.run.checkpointer import Checkpointer
 from paceline.run.distributed.ranks import Ranks
-from paceline.run.reporting.log import Log, combine
+from paceline.run.reporting.log import Log, Logged, combine, first_shown
 from paceline.run.reporting.reporter import Reporter
 from paceline.run.reporting.writer import FolderWriter
 from paceline.run.run_state import RunState
@@ -35,7 +35,14 @@ class Session:
         self._next_poll = self._next_report = 0.0
 
     def open(
-        self, stack: ExitStack, ranks: Ranks, *, keep: int | None, reopen: bool, progress: bool
+        self,
+        stack: ExitStack,
+        ranks: Ranks,
+        *,
+        keep: int | None,
+        reopen: bool,
+        if_exists: str,
+        progress: bool,
     ) -> None:
         """Lock the folder, and go to its newest checkpoint that is not corrupt."""
         current, writer, self._ranks = self._current, self._writer, ranks
@@ -52,10 +59,13 @@ class Session:
             "epochs": outline(current.feed.timeline),
         }
         accept = partial(opening.under_plan, new=plan, plans=current.plans, reopen=reopen)
+        aside = ranks.first(lambda: opening.make_room(writer.folder, writer.mirror, if_exists))
         start = ranks.first(lambda: writer.open(stack, manifest, accept))
         self._reporter = Reporter(current, writer, speaks=ranks.rank == 0, progress=progress)
         stack.callback(self._reporter.close)
         say = self._reporter.say
+        if aside is not None:
+            say(f"starting anew; the old run is now in {aside}")
         self._checkpointer = Checkpointer(current, writer, ranks, keep, say)
         self._steerer = Steerer(current, writer, ranks, self._checkpointer, self._requests, say)
         self._checkpointer.restore(start, reopen=reopen)
@@ -70,6 +80,7 @@ class Session:
         if self._life.live:
             ranks.first(writer.flush)  # which refuses a folder that is read-only
             writer.note(current.next_step, "start", ranks=ranks.size)
+        ranks.first(lambda: writer.record_config(start, live=self._life.live, reopen=reopen))
         self._reporter.opened(start)
         writer.wake_mirror()
         current.clock.resume()
@@ -108,7 +119,7 @@ class Session:
             self._poll(time.monotonic())
             gathered = self._ranks.gather((self._requests.take(), self._log.take()))
             if self._ranks.rank == 0 or self._writer.folder is None:
-                self._writer.write(combine([rows for _, rows in gathered]))
+                self._write([logged for _, logged in gathered])
             requests = merged([theirs for theirs, _ in gathered])
             loads = current.loads
             done = self._steerer.carry_out(requests)
@@ -136,7 +147,8 @@ class Session:
         ranks = self._ranks
         if ranks.size > 1 and any(count for count, _ in ranks.table(len(values), 0)):
             row = {"step": self._current.next_step, **values}
-            (values,) = combine(ranks.gather([(row, weight)]))
+            own = Logged([(row, weight)], self._log.sums, [])
+            (values,) = combine(ranks.gather(own), ranks.replica_of)
         return values
 
     def report(self) -> None:
@@ -166,7 +178,7 @@ class Session:
                 life.leave(error)
                 self.attend()
             elif self._ranks.size == 1:  # other ranks may be gone
-                self._writer.write(combine([self._log.take()]))
+                self._write([self._log.take()])
             self._checkpointer.wait()
             if is_sound and error is None:
                 then()
@@ -204,6 +216,11 @@ class Session:
     def last_save(self) -> int | None:
         """The step of the newest checkpoint, which may still be on its way to the disk."""
         return self._checkpointer.started
+
+    def _write(self, by_rank: list[Logged]) -> None:
+        self._writer.write(combine(by_rank, self._ranks.replica_of))
+        if self._ranks.rank == 0 and (items := first_shown(by_rank)):
+            self._writer.show(items)
 
     def _poll(self, now: float) -> None:
         self._next_poll = now + _POLL

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from paceline.store import arrays, checkpoints, journal, metrics
+from paceline.store import arrays, checkpoints, journal, metrics, shown
 from paceline.store.checkpoints import Checkpoint
 from paceline.store.files import sync
 from paceline.store.folder import Folder, PathLike
@@ -67,6 +67,8 @@ def _branch(source: Folder, target: Folder, step: int | None) -> int:
         )
         if (config := earlier if earlier and earlier.exists() else source.config).exists():
             shutil.copyfile(config, draft.config)
+        if source.hyperparameters.exists() and config != earlier:
+            shutil.copyfile(source.hyperparameters, draft.hyperparameters)
         draft.write_manifest({key: value for key, value in manifest.items() if key != "id"})
     return start.step if start else 0
 
@@ -110,6 +112,7 @@ def _copy_until(source: Folder, target: Folder, step: int) -> Checkpoint:
             _copy(files, checkpoints.path_for(target, start.step, name), is_needed=name is None)
     _copy_arrays(source, target, checkpoints.changes_in(checkpoints.path_for(target, start.step)))
     _copy_metrics(source, target, start.step)
+    shown.copy(source, target, start.step)
     return start
 
 

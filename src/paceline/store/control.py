@@ -7,7 +7,16 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from paceline.store import checkpoints, journal, lock, metrics, offline, skipping, spreadsheet
+from paceline.store import (
+    checkpoints,
+    configs,
+    journal,
+    lock,
+    metrics,
+    offline,
+    skipping,
+    spreadsheet,
+)
 from paceline.store.commands import SentCommand
 from paceline.store.files import read_json
 from paceline.store.folder import Folder, PathLike
@@ -133,6 +142,11 @@ class Control:
         """Every entry, with its `step`, `event` and `time`, in the order of writing."""
         self._folder.read_manifest()
         return journal.read(self._folder.journal)
+
+    def config(self) -> dict[str, Any]:
+        """The hyperparameters that `Run(config=)` or `paceline train` has recorded, if any."""
+        self._folder.read_manifest()
+        return configs.read(self._folder)
 
     def checkpoints(self) -> list[checkpoints.Checkpoint]:
         """The checkpoints and snapshots, newest first: `step`, `name`, `snapshot` and `path`."""

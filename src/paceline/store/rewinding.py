@@ -55,13 +55,11 @@ def _set_aside(folder: Folder, rewind: Entry) -> None:
     )
     folder.abandoned.mkdir(exist_ok=True)
     aside.mkdir(exist_ok=True)
-    if folder.metrics.exists() and not (aside / folder.metrics.name).exists():
-        with (
-            open(folder.metrics, "rb") as rows,
-            replacing(aside / folder.metrics.name, binary=True) as copy,
-        ):
-            rows.seek(metrics.offset_of(rows, rewind["to"]))
-            shutil.copyfileobj(rows, copy)
+    for log in (folder.metrics, folder.shown_index):
+        if log.exists() and not (aside / log.name).exists():
+            with open(log, "rb") as rows, replacing(aside / log.name, binary=True) as copy:
+                rows.seek(metrics.offset_of(rows, rewind["to"]))
+                shutil.copyfileobj(rows, copy)
     # Moving one away can uncover the one that it had replaced.
     while later := [each for each in checkpoints.stored(folder) if each.order > target]:
         for each in later:

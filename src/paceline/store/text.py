@@ -1,6 +1,14 @@
-"""Users' names and values, made safe to print."""
+"""Users' names and values, made safe to print and sorted as people expect."""
+
+import re
 
 
 def printable(text: str) -> str:
     """The text with its control characters spelt out, so that a terminal does not obey them."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key that puts trial-2 before trial-10."""
+    parts = re.split(r"([0-9]{1,30})", name.casefold())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]

@@ -59,7 +59,7 @@ class RankBatcher:
 
     def read(self, specs: Iterator[BatchSpec]) -> Iterator[tuple[Slice, list[Any]]]:
         """For each step, this rank's slice and its microbatches."""
-        place = self.ranks.rank, self.ranks.size, self.microbatch_size
+        place = self.ranks.replica, self.ranks.replicas, self.microbatch_size
         specs = reading_ahead(specs, self.reader.parts["dataset"])
         slices = (spec.for_rank(*place) for spec in self._compared(specs))
         return self.pool.read(self.reader, slices, self.allocate, while_waiting=self.while_waiting)
@@ -89,10 +89,10 @@ class RankBatcher:
                 failure = error
             total, most = self._totals(amounts, failure)
             if self.weigh is None:
-                largest = own.global_batch.for_rank(0, self.ranks.size, self.microbatch_size)
+                largest = own.global_batch.for_rank(0, self.ranks.replicas, self.microbatch_size)
                 total, most = len(own.global_batch.items), len(largest.microbatches)
             weighted = [
-                (batch, self.ranks.size * amount / total)
+                (batch, self.ranks.replicas * amount / total)
                 for batch, amount in zip(batches, amounts, strict=True)
                 if amount
             ]
@@ -129,7 +129,8 @@ class RankBatcher:
         table = self.ranks.table(sum(amounts), -1 if failure else sum(map(bool, amounts)))
         if any(count < 0 for _, count in table):
             raise self._failed(failure)
-        return sum(row[0] for row in table), int(max(row[1] for row in table))
+        by_replica = dict(zip(self.ranks.replica_of, table, strict=True)).values()
+        return sum(row[0] for row in by_replica), int(max(row[1] for row in table))
 
     def _failed(self, error: Exception | None) -> ReadFailed:
         kind, index = type(error).__name__, getattr(error, "paceline_index", None)

@@ -2,15 +2,43 @@
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from paceline.store.metrics import Row
+from paceline.store.shown import Shown
 
 Weighted = tuple[Row, float]  # with this rank's share of the step
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A value to add up, where a plain one is averaged: a count of tokens, or of errors.
+
+    In `run.log` it is added up over ranks, and over the calls within one step. In `run.evaluate`
+    it is added up over batches and ranks. A rank that has no samples adds nothing.
+
+    Args:
+        value: A number, or a 0-d tensor.
+
+    >>> with Run(None, Plan(torch.arange(4), batch_size=4), {}) as run:
+    ...     run.evaluate(lambda x: {"odd": Sum((x % 2).sum())}, Plan(torch.arange(9), batch_size=4))
+    {'odd': 4}
+    """
+
+    value: Any
+
+
+class Logged(NamedTuple):
+    """What one rank has logged and shown since the last write."""
+
+    rows: list[Weighted]
+    sums: set[tuple[int, str]]  # the step and name of each value that is a `Sum`
+    shown: list[Shown]
 
 
 class Log:
@@ -18,6 +46,8 @@ class Log:
 
     def __init__(self) -> None:
         self.rows: list[Weighted] = []
+        self.sums: set[tuple[int, str]] = set()
+        self.shown: list[Shown] = []
         self._on_device: list[tuple[Row, str, torch.Tensor]] = []
         self._names: set[str] = set()
 
@@ -33,11 +63,21 @@ class Log:
             rows[-1][0] if rows and rows[-1][0]["step"] == step else {"step": step, "epoch": epoch}
         )
         for name, value in values.items():
+            if type(value) is Sum:
+                value = self._added(row, name, number(name, value.value))
+            elif self.sums:
+                self.sums.discard((step, name))
             if type(value) is not float and type(value := number(name, value)) is torch.Tensor:
                 self._on_device.append((row, name, value))
             if len(row) == 2:  # its first value
                 rows.append((row, weight))
             row[name] = value
+
+    def _added(self, row: Row, name: str, value: Any) -> Any:
+        if (row["step"], name) in self.sums:
+            return row[name] + value
+        self.sums.add((row["step"], name))
+        return value
 
     def _admit(self, values: dict[str, Any], **own: int) -> None:
         """Check names that are new, and take out the two that every row has already."""
@@ -56,10 +96,11 @@ class Log:
             row[name] = value
         self._on_device = []
 
-    def take(self) -> list[Weighted]:
+    def take(self) -> Logged:
         self.fetch()
-        rows, self.rows = self.rows, []
-        return rows
+        taken = Logged(self.rows, self.sums, self.shown)
+        self.rows, self.sums, self.shown = [], set(), []
+        return taken
 
 
 def number(name: str, value: Any) -> Any:
@@ -110,13 +151,35 @@ def mean(pairs: list[tuple[Any, float]]) -> Any:
     return add(value * weight for value, weight in counted) / add(weight for _, weight in counted)
 
 
-def combine(by_rank: list[list[Weighted]]) -> list[Row]:
-    """One row for each step: the mean over the ranks that logged a name, by their shares."""
+def total(pairs: list[tuple[Any, float]]) -> Any:
+    """The sum of (value, weight). A rank with no samples saw another's, so it does not count."""
+    values = [value for value, weight in pairs if weight] or [value for value, _ in pairs]
+    is_exact = all(type(value) is float and math.isfinite(value) for value in values)
+    return math.fsum(values) if is_exact else sum(values)
+
+
+def combine(by_rank: list[Logged], replica_of: list[int]) -> list[Row]:
+    """One row for each step: the mean over the ranks that logged a name, or the `Sum`."""
     if len(by_rank) == 1:
-        return [row for row, _ in by_rank[0]]
-    steps: dict[int, dict[str, list[tuple[Any, float]]]] = defaultdict(lambda: defaultdict(list))
-    for rows in by_rank:
-        for row, weight in rows:
+        return [row for row, _ in by_rank[0].rows]
+    sums = set().union(*(logged.sums for logged in by_rank))
+    steps: dict[int, dict[str, dict[int, Any]]] = defaultdict(lambda: defaultdict(dict))
+    for rank, logged in enumerate(by_rank):
+        for row, weight in logged.rows:
             for name, value in row.items():
-                steps[row["step"]][name].append((value, weight))
-    return [{name: mean(pairs) for name, pairs in steps[step].items()} for step in sorted(steps)]
+                # The ranks of one replica have the same samples, so a sum counts them once.
+                who = replica_of[rank] if (row["step"], name) in sums else rank
+                steps[row["step"]][name].setdefault(who, (value, weight))
+    return [
+        {
+            name: (total if (step, name) in sums else mean)(list(pairs.values()))
+            for name, pairs in steps[step].items()
+        }
+        for step in sorted(steps)
+    ]
+
+
+def first_shown(by_rank: list[Logged]) -> list[Shown]:
+    """For each step and name, what the lowest rank has shown last."""
+    found = {item[:2]: item for logged in reversed(by_rank) for item in logged.shown}
+    return sorted(found.values(), key=lambda item: item.step)

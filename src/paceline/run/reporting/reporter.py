@@ -28,7 +28,10 @@ class Reporter:
         if not current.lifecycle.live:
             self._progress.close()
             longer = " with a longer plan" * current.at_end
-            self.say(f"{current}; reopen=True{longer} lets it go on")
+            self.say(
+                f"this run has already {current}, so there is nothing to train; "
+                f'if_exists="restart" starts it anew, and reopen=True{longer} lets it go on'
+            )
         elif start.checkpoint is not None:
             self.say(f"resuming at step {current.next_step} from {start.checkpoint}")
 

@@ -18,10 +18,11 @@ import torch
 from paceline.run import opening
 from paceline.run.reporting.sinks import Sinks
 from paceline.run.run_state import Start
-from paceline.store import arrays, checkpoints, journal, metrics, rewinding
+from paceline.store import arrays, checkpoints, configs, journal, metrics, rewinding, shown
 from paceline.store.checkpoint_writer import CheckpointWriter
 from paceline.store.checkpoints import Checkpoint
 from paceline.store.commands import CommandDir
+from paceline.store.configs import Config
 from paceline.store.files import read_json, retried, write_json
 from paceline.store.folder import Folder, FolderGone
 from paceline.store.journal import Entry
@@ -38,8 +39,10 @@ _PATIENCE = 2.0  # seconds for which a file may fail to be written before a warn
 class FolderWriter:
     """With no folder, it keeps the metrics in memory and nothing else."""
 
-    def __init__(self, folder: Folder | None, sinks: Sinks, mirror: Mirror | None) -> None:
-        self.folder, self._sinks, self.mirror = folder, sinks, mirror
+    def __init__(
+        self, folder: Folder | None, sinks: Sinks, mirror: Mirror | None, config: Config
+    ) -> None:
+        self.folder, self._sinks, self.mirror, self.config = folder, sinks, mirror, config
         self.checkpoints: CheckpointWriter | None = None
         self.commands: CommandDir | None = None
         self.latest: dict[str, float] = {}  # the last value of each metric
@@ -51,6 +54,8 @@ class FolderWriter:
         self._journal: journal.Journal | None = None
         self._metrics: MetricsLog | None = None
         self._rows: list[Row] = []  # that are not in a file
+        self._shown_writer: shown.Writer | None = None
+        self._shown: list[shown.Shown] = []  # likewise
         self._warnings = Warnings()
         self._failing: dict[str, float] = {}  # since when
 
@@ -104,6 +109,7 @@ class FolderWriter:
         serial = rewinding.last_serial(start.entries)
         self.checkpoints = retried(lambda: CheckpointWriter(folder, self._resumed, serial))
         self._metrics = retried(lambda: MetricsLog(folder, step))
+        self._shown_writer = retried(lambda: shown.Writer(folder, step))
         self._holder["started"] = time.time()
         self.journal_arrays = set(arrays.names(list(filter(_applies_again, start.entries))))
         self.commands = self.commands or CommandDir(
@@ -118,6 +124,22 @@ class FolderWriter:
                 "while its run was live, copy that file again",
                 UserWarning,
             )
+
+    def record_config(self, start: Start, *, live: bool, reopen: bool) -> None:
+        """Keep the config that the run began with, unless the user has said that it changes."""
+        if (folder := self.folder) is None:
+            return
+        old, step = configs.read(folder), start.index.get("step", 0)
+        changes = configs.changes(old, self.config) if step else ""
+        events = [entry["event"] for entry in start.entries]
+        is_new_branch = "fork" in events and "start" not in events[events.index("fork") :]
+        if adopts := bool(self.config) and live and (reopen or is_new_branch or not changes):
+            if self.config != old:
+                retried(lambda: write_json(folder.hyperparameters, self.config, durable=True))
+        else:
+            self.config = old or self.config
+        if changes:
+            self._warnings.once("config", opening.other_config(changes, step, live, adopts))
 
     def rewind(self, step: int, latest: int, **details: Any) -> Start:
         """Set aside all that follows the newest checkpoint up to `latest`, and go on from that."""
@@ -179,6 +201,17 @@ class FolderWriter:
             with self.tolerating("the metrics"):
                 self._write_rows()
 
+    def show(self, items: list[shown.Shown]) -> None:
+        if self.folder is not None:
+            self._shown += items
+            self._write_shown()
+
+    def _write_shown(self, *, at_once: bool = False) -> None:
+        with self.tolerating("what was shown", at_once=at_once):
+            while self._shown and self._shown_writer is not None:
+                self._shown_writer.append(self._shown[0])
+                del self._shown[0]
+
     def flush(self) -> dict[str, Any]:
         """Write all that waits, or raise. Return what a checkpoint notes of the metrics."""
         if self.read_only:
@@ -186,6 +219,7 @@ class FolderWriter:
         if self._metrics is None or self._journal is None:
             return {}
         retried(self._write_rows)
+        self._write_shown()
         with self.tolerating("the journal"):
             self._journal.flush()
         return {"logged": self._metrics.last_step, "metrics": dict(self.latest)}
@@ -211,6 +245,7 @@ class FolderWriter:
     def finish(self) -> None:
         """Bring metrics.csv up to date, and write what has failed so far."""
         if self._metrics is not None and self._journal is not None:
+            self._write_shown(at_once=True)
             for name, write in (
                 ("the metrics", self._write_rows),
                 ("the journal", self._journal.flush),

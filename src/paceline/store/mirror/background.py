@@ -78,6 +78,17 @@ class Mirror:
         if self._error:
             self._warn_of_outage()
 
+    def has_run(self) -> bool:
+        """Whether a start in an empty folder would restore one."""
+        try:
+            self._remote.read()
+        except (Refused, Corrupt):
+            raise
+        except Exception as error:
+            text = f"the mirror {self._remote.name} cannot be read: {self._remote.explain(error)}"
+            raise ConnectionError(text) from None
+        return bool(self._remote.contents.manifest)
+
     def wake(self) -> None:
         """There is something new to upload. It is called from any thread, and never waits."""
         self._busy_since = self._busy_since or time.monotonic()

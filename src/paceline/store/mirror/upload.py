@@ -13,13 +13,12 @@ from hashlib import sha256
 from pathlib import Path
 from typing import IO
 
-from paceline.store import arrays, checkpoints, journal, metrics
+from paceline.store import arrays, checkpoints, journal, metrics, shown
 from paceline.store.checkpoints import DAMAGED, INDEX, Checkpoint
 from paceline.store.folder import Folder
 from paceline.store.journal import Entry
 from paceline.store.mirror.contents import (
     JOURNAL,
-    METRICS,
     Contents,
     Files,
     Parts,
@@ -157,16 +156,20 @@ class Uploader:
     def _put_others(self, entries: list[Entry], step: int) -> Files:
         folder, remote = self._folder, self._remote
         files = {n: parts for n, parts in remote.contents.files.items() if remote.has(parts)}
-        for name in {f"arrays/{name}" for name in arrays.names(decisions(entries))} - set(files):
+        named = {f"arrays/{name}" for name in arrays.names(decisions(entries))}
+        named |= {f"{folder.shown.name}/{name}" for name in shown.images(folder, step)}
+        for name in named - set(files):
             with open(folder.path / name, "rb") as file:
                 files[name] = self._put_file(file)[0]
-        for path in [*folder.path.glob("config*.yaml"), *folder.path.glob(folder.digests.name)]:
+        small = ("config*.yaml", folder.hyperparameters.name, folder.digests.name)
+        for path in (path for pattern in small for path in folder.path.glob(pattern)):
             text = path.read_bytes().decode(errors="surrogateescape")
             files[path.name] = [remote.put(remote.masked(text).encode(errors="surrogateescape"))]
         with open(folder.journal, "rb") as file:
             files[JOURNAL] = self._put_log(JOURNAL, file, file.read().rfind(b"\n") + 1)
-        with open(folder.metrics, "rb") as file:  # a resume would truncate the later rows
-            files[METRICS] = self._put_log(METRICS, file, metrics.offset_of(file, step))
+        for path in (folder.metrics, *folder.path.glob(folder.shown_index.name)):
+            with open(path, "rb") as file:  # a resume would truncate the later rows
+                files[path.name] = self._put_log(path.name, file, metrics.offset_of(file, step))
         return files
 
     def _put_log(self, name: str, file: IO[bytes], end: int) -> Parts:
