@@ -4,6 +4,7 @@ Each method is a collective: unless every rank calls it, at the same point, they
 """
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -18,10 +19,11 @@ class Ranks:
     def __init__(self, data_group: Any = None) -> None:
         self.rank, self.size = 0, 1
         self._group: Any = None
+        self._groups: list[Any] = []
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             # A group of its own, on the CPU, so that agreeing never waits for a device.
-            self._group = dist.new_group(backend="gloo")
+            self._group = self.new_group()
             self._sent = torch.zeros(self.size, 2, dtype=torch.float64, device="cpu")
             self._received, self._own = self._sent.clone(), self._sent.numpy()
         # A replica is the ranks that share one copy of the model, and so one slice of each batch.
@@ -30,11 +32,16 @@ class Ranks:
             self.replica, self.replicas = dist.get_rank(data_group), data_group.size()
         self.replica_of = self.gather(self.replica)  # by rank
 
+    def new_group(self) -> Any:
+        """A gloo group of all ranks, with the timeout of `init_process_group`, until `close`."""
+        self._groups.append(group := dist.new_group(backend="gloo", timeout=_users_timeout()))
+        return group
+
     def close(self) -> None:
-        """Leave the group. A rank that still waits in it gets an error, and so ends too."""
-        if self._group is not None and dist.is_initialized():
-            dist.destroy_process_group(self._group)
+        """Leave the groups. A rank that still waits in one gets an error, and so ends too."""
         self._group = None
+        while self._groups and dist.is_initialized():
+            dist.destroy_process_group(self._groups.pop())
 
     def table(self, first: float, second: float) -> list[list[float]]:
         """Two numbers from every rank."""
@@ -71,3 +78,15 @@ class Ranks:
         if self._group is None:
             raise RuntimeError("on several ranks, use a run only inside its `with` block")
         return self._group
+
+
+def _users_timeout() -> timedelta | None:
+    """That of the default group, which torch does not hand on to new ones.
+
+    Without one of the user's, gloo's 30 minutes hold: NCCL's 10 could cut off a slow save.
+    """
+    world: Any = dist.group.WORLD
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    timeout = getattr(options, "_timeout", None)  # MPI has none
+    default = dist.distributed_c10d._get_default_timeout(dist.get_backend())
+    return None if timeout == default else timeout
