@@ -79,12 +79,13 @@ def _cut(knots: Knots, step: int, most: float = inf) -> None:
 
 def time_axis(recorded: Recorded, step: int, seconds: float) -> Axis:
     """`step` and `seconds` are those of the run's last report."""
-    if recorded.since is None:
-        raise LookupError("has no record of its time, as an earlier paceline trained it")
+    if recorded.since is None and step and not seconds:
+        raise LookupError("has no record of its time")
     knots = [(0.0, 0.0), *recorded.seconds]
     steps, counts = np.array([*knots, (step, seconds)] if step > knots[-1][0] else knots).T
-    notice = f"has no record of its time before step {recorded.since:,}, so that is estimated"
-    return Axis(steps, np.maximum.accumulate(counts), notice if recorded.since else "")
+    since = step if recorded.since is None else recorded.since
+    notice = f"has no record of its time before step {since:,}, so that is spread evenly"
+    return Axis(steps, np.maximum.accumulate(counts), notice if since else "")
 
 
 def sample_axis(manifest: dict[str, Any], changed: list[tuple[int, Any]], own: Recorded) -> Axis:

@@ -14,8 +14,9 @@ _DEEPEST = 5  # folders below the root; a data set that lies beside the runs is 
 _MOST_VALUES = 2**25  # logged values that stay in memory, at 16 bytes each
 # The folders of a run's own, which hold no runs.
 _OWN = ("checkpoints", "snapshots", "superseded", "abandoned", "columns", "commands", "shown")
-# These may lie on another disk. What is outside the root is then left out.
-_MAY_LEAVE = ("checkpoints", "snapshots", "superseded", "abandoned", "metrics.csv")
+# These must lie within the root. Anything else that does not, such as checkpoints, is left out.
+_USED = {"run.json", "status.json", "journal.jsonl", "metrics.jsonl", "columns", "lock", "commands"}
+_USED |= {"shown.jsonl", "times.jsonl"}
 
 
 class Catalog:
@@ -37,7 +38,7 @@ class Catalog:
         with os.scandir(path) as entries:
             links = [entry.name for entry in entries if entry.is_symlink()]
         for file in links:
-            if file in Folder.names() and file not in _MAY_LEAVE and not self.holds(path / file):
+            if file in _USED and not self._holds(path / file):
                 raise PermissionError(
                     f"{file} of {name!r} is a link that leaves this folder; "
                     "start the dashboard on a folder that holds both"
@@ -53,37 +54,37 @@ class Catalog:
             while values > _MOST_VALUES and len(self._watched) > 1:
                 values -= self._watched.pop(next(iter(self._watched))).history.size
 
-    def details(self, name: str) -> dict[str, Any]:
-        """How one run stands, with its parent's name if that is here too."""
-        run = self.open(name)
-        details = run.details()
-        return details | {
-            "name": name,
-            "parent": details["parent"] and self._name_of(run.control.path / details["parent"]),
-            "checkpoints": [
-                {"step": saved.step, "name": saved.name, "snapshot": saved.snapshot}
-                for saved in run.control.checkpoints()
-                if self.holds(saved.path / "checkpoint.json")
-            ],
-        }
-
-    def image(self, name: str, file: str) -> Path:
-        """A picture that this run has shown."""
-        run = self.open(name)
-        path = Folder(run.control.path).shown / file
-        is_shown = any(v.get("image") == file for own in run.shown().values() for v in own.values())
-        if not (is_shown and path.suffix == ".png" and self.holds(path) and path.is_file()):
-            raise FileNotFoundError(f"{name!r} has no image {file!r} in this folder")
-        return path
-
-    def holds(self, path: Path) -> bool:
-        # Unlike Path.resolve, this takes a loop of links without raising.
-        return Path(os.path.realpath(path)).is_relative_to(self.root)
-
-    def _name_of(self, path: Path) -> str | None:
-        if not (self.holds(path) and (path / "run.json").is_file()):
+    def parent_of(self, run: Watched, origin: dict[str, Any] | None) -> str | None:
+        """The name of the run that this one was forked or replayed from, if that is here too."""
+        path = run.control.path / (origin["parent"] if origin else "")
+        if not (origin and self._holds(path) and (path / "run.json").is_file()):
             return None
         return path.resolve().relative_to(self.root).as_posix()
+
+    def checkpoints_of(self, run: Watched) -> list[dict[str, Any]]:
+        return [
+            {"step": saved.step, "name": saved.name, "snapshot": saved.snapshot}
+            for saved in run.control.checkpoints()
+            if self._holds(saved.path / "checkpoint.json")
+        ]
+
+    def config_of(self, run: Watched) -> dict[str, Any]:
+        folder = Folder(run.control.path)
+        links = filter(os.path.islink, (folder.config, folder.hyperparameters))
+        return run.control.config() if all(map(self._holds, links)) else {}
+
+    def image_of(self, run: Watched, file: str) -> Path:
+        """A picture that this run has shown."""
+        path = Folder(run.control.path).shown / file
+        if not (
+            path.name == file and file.endswith(".png") and self._holds(path) and path.is_file()
+        ):
+            raise FileNotFoundError(f"the run has no image {file!r} in this folder")
+        return path
+
+    def _holds(self, path: Path) -> bool:
+        # Unlike Path.resolve, this takes a loop of links without raising.
+        return Path(os.path.realpath(path)).is_relative_to(self.root)
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:

@@ -1,6 +1,6 @@
 """One metric over the steps, and the few of its points that a chart needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -44,6 +44,10 @@ class Curve:
     def before(self, step: int) -> Self:
         return self[: self.steps.searchsorted(step)]
 
+    def at(self, step: int) -> float | None:
+        found = self[self.steps.searchsorted(step) : self.steps.searchsorted(step, "right")]
+        return float(found.values[0]) if found.steps.size else None
+
     def scores(self) -> dict[str, Any]:
         """Its last point, and its first lowest and highest. Those two are finite, or None."""
         finite = self[np.isfinite(self.values)]
@@ -53,7 +57,7 @@ class Curve:
             for name, find in ends.items()
         }
 
-    def drawn(self, view: View, x_of: Callable[[Any], Any] = np.asarray) -> dict[str, Any]:
+    def drawn(self, view: View) -> dict[str, Any]:
         """Each bucket's lowest and highest point, so that no spike is lost, and its first NaN."""
         is_finite = np.isfinite(self.values)
         finite = self if is_finite.all() else self[is_finite]
@@ -65,18 +69,16 @@ class Curve:
         broken = broken[(view.first <= broken.steps) & (broken.steps <= view.last)]
         broken = broken[_bucket_starts(broken.steps, view.bucket)]
         return {
-            **finite[kept]._lists(x_of),
+            "steps": finite.steps[kept].tolist(),
+            "values": finite.values[kept].tolist(),
             "means": finite._means(kept, view.smooth).tolist() if view.smooth > 1 else None,
-            "not_finite": broken._lists(x_of),
+            "not_finite": broken.steps.tolist(),
+            "not_finite_values": broken.values.tolist(),
             "latest": self._point(-1),
         }
 
     def _point(self, place: Any) -> dict[str, Any]:
         return {"step": int(self.steps[place]), "value": float(self.values[place])}
-
-    def _lists(self, x_of: Callable[[Any], Any]) -> dict[str, list[Any]]:
-        lists = {"steps": self.steps, "x": x_of(self.steps), "values": self.values}
-        return {name: values.tolist() for name, values in lists.items()}
 
     def _extremes(self, bucket: int) -> Indices:
         starts = _bucket_starts(self.steps, bucket)

@@ -1,6 +1,7 @@
 """A run's journal as the page tells it: what still holds, and what later entries took back."""
 
-from bisect import bisect_right, insort
+import os
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Iterator
 from operator import itemgetter
@@ -9,11 +10,13 @@ from typing import Any
 from paceline.dashboard.texts import as_text
 from paceline.store.journal import Entry, applies_again, covers
 
+Span = tuple[int, int, int]  # a first step, the step after the last, and an entry's number
+
 _CHANGES = ("set", "replan")
 _TURNS = {"start", "pause", "resume", "rewind", "finished", "stopped", "interrupted", "failed"}
 _PLACES = 150  # across a chart or the timeline; entries in one place share a mark
-_MOST_IN_MARK = 6
-_STEP = itemgetter("step")
+_MOST_IN_MARK = 4
+_STEP, _START, _STOP = itemgetter("step"), itemgetter(0), itemgetter(1)
 
 
 class Entries:
@@ -21,17 +24,23 @@ class Entries:
 
     def __init__(self) -> None:
         self.all: list[Entry] = []
-        self.parent: str | None = None
+        self.origin: Entry | None = None  # of a fork or a replay
         self.last_turn = -1  # the number of the last entry that changed the run's status
+        self.furthest = 0  # step of any entry
+        self.revision = os.urandom(4).hex()  # it changes whenever an earlier entry does
         # By event and key, the entries that hold, in the order of their steps.
         self._holding: dict[str, dict[str, list[Entry]]] = {e: defaultdict(list) for e in _CHANGES}
+        self._spans: dict[str, list[Span]] = defaultdict(list)  # by the kind of mark, sorted
 
     def add(self, entries: list[Entry]) -> None:
         for entry in entries:
             event, entry["number"] = entry["event"], len(self.all)
             self.all.append(entry)
-            self.parent = entry.get("parent", self.parent)
+            self.origin = entry if "parent" in entry else self.origin
             self.last_turn = entry["number"] if event in _TURNS else self.last_turn
+            self.furthest = max(self.furthest, entry["step"])
+            for kind, start, stop in _spans(entry):
+                insort(self._spans[kind], (start, stop, entry["number"]))
             if event in _CHANGES:
                 self._add_change(entry)
             elif event in ("start", "rewind"):
@@ -43,7 +52,7 @@ class Entries:
         for key in entry["values"]:
             for other in [k for k in holding if covers(key, k)] if applies_again(entry) else ():
                 for old in _take(holding[other], entry["step"] - 1, again=True):
-                    old.setdefault("superseded", []).append(other)
+                    self._take_back(old, superseded=[*old.get("superseded", ()), other])
             insort(holding[key], entry, key=_STEP)
 
     def _go_back(self, step: int) -> None:
@@ -51,7 +60,15 @@ class Entries:
         for holding in self._holding.values():
             for entries in holding.values():
                 for old in _take(entries, step, again=False):
-                    old["undone"] = True
+                    self._take_back(old, undone=True)
+
+    def _take_back(self, entry: Entry, **why: Any) -> None:
+        """It loses its mark once none of its values holds."""
+        had_mark, self.revision = _holds(entry), os.urandom(4).hex()
+        entry.update(why)
+        if had_mark and not _holds(entry):
+            spans = self._spans[entry["event"]]
+            del spans[bisect_left(spans, (entry["step"], entry["step"], entry["number"]))]
 
     def last_set(self, step: int) -> dict[str, list[Entry]]:
         """For each key, the last entries up to this step: the loop's, and one from outside."""
@@ -68,20 +85,21 @@ class Entries:
         ]
 
     def marks(self, first: int, last: int) -> list[dict[str, Any]]:
-        """What happened in these steps, with a mark for each kind of entry in each place."""
-        marks: dict[tuple[str, int], dict[str, Any]] = {}
-        for entry in self.all:
-            for kind, start, stop in _spans(entry):
-                if start <= last and stop >= first:
-                    place = kind, _PLACES * (start - first) // (last - first + 1)
-                    if (mark := marks.get(place)) is None:
-                        mark = {"kind": kind, "step": start, "stop": stop, "count": 0}
-                        marks[place] = mark = mark | {"entries": []}
-                    mark["step"], mark["stop"] = min(mark["step"], start), max(mark["stop"], stop)
-                    mark["count"] += 1
-                    if mark["count"] <= _MOST_IN_MARK:
-                        mark["entries"].append(shown(entry))
-        return list(marks.values())
+        """What began in these steps, with a mark for each kind of entry in each place."""
+        marks, width = [], (last - first) // _PLACES
+        for kind, spans in self._spans.items():
+            low = bisect_left(spans, first, key=_START)
+            while low < len(spans) and (start := spans[low][0]) <= last:
+                near = spans[low : bisect_right(spans, start + width, key=_START)]
+                entries = [shown(self.all[number]) for *_, number in near[:_MOST_IN_MARK]]
+                mark = {"kind": kind, "step": start, "stop": max(map(_STOP, near))}
+                marks.append(mark | {"count": len(near), "entries": entries})
+                low += len(near)
+        return marks
+
+
+def _holds(entry: Entry) -> bool:
+    return not entry.get("undone") and len(entry.get("superseded", ())) < len(entry["values"])
 
 
 def shown(entry: Entry) -> Entry:
@@ -105,8 +123,7 @@ def _spans(entry: Entry) -> Iterator[tuple[str, int, int]]:
     """(kind, first step, the step after the last) of each mark for an entry."""
     event, step = entry["event"], entry["step"]
     if event in _CHANGES:
-        if not entry.get("undone") and len(entry.get("superseded", ())) < len(entry["values"]):
-            yield event, step, step
+        yield event, step, step
     elif event == "rewind":
         yield "abandoned", entry["to"], step
     elif event == "skip":

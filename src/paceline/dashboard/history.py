@@ -1,9 +1,12 @@
-"""A run's metrics as curves in memory, kept up to date by reading only what is new."""
+"""What a run has logged and shown, in memory, kept up to date by reading only what is new."""
 
 import threading
+from typing import Any
 
 from paceline.dashboard.curve import Curve
+from paceline.store import shown
 from paceline.store.control import Control
+from paceline.store.folder import Folder
 
 
 class History:
@@ -38,3 +41,24 @@ class History:
             known = [curves[name].before(since)] if name in curves else []
             curves[name] = Curve.joined([*known, Curve(*column)])
         self._curves = curves
+
+
+class Gallery:
+    """What `run.show` has kept: for each name, its texts or image files in the order of steps."""
+
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._lock = threading.Lock()
+        self._started: float | None = None
+        self._items: dict[str, list[dict[str, Any]]] = {}
+
+    def items(self) -> dict[str, list[dict[str, Any]]]:
+        with self._lock:
+            started = self._control.status().started
+            known = self._items if started is not None and started == self._started else {}
+            since = max((own[-1]["step"] for own in known.values()), default=0)
+            items = {k: own[: len(own) - (own[-1]["step"] == since)] for k, own in known.items()}
+            for item in shown.read(Folder(self._control.path), since):
+                items.setdefault(item["name"], []).append(item)
+            self._started, self._items = started, {k: own for k, own in items.items() if own}
+            return self._items

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.dashboard.catalog import Catalog
-from paceline.dashboard.texts import as_text
+from paceline.dashboard.texts import config_text
 from paceline.dashboard.watched import stamp
 from paceline.store.configs import differing
 from paceline.store.control import LIVE
@@ -49,6 +49,8 @@ class Table:
     def scores(self, metric: str) -> dict[str, Any]:
         """Each run's last, lowest and highest value. If there are `more`, ask again."""
         deadline, found = time.monotonic() + _PATIENCE, []
+        if not self._rows:
+            self.overview()
         rows = [(name, row) for name, row in self._rows.items() if metric in row.metrics]
         # Live runs come first, or a long log that is read anew would keep them from ever showing.
         for name, row in sorted(rows, key=lambda each: each[1].brief["status"] not in LIVE):
@@ -61,19 +63,22 @@ class Table:
 
     def _row(self, name: str) -> _Row:
         folder = Folder(self._catalog.root / name)
-        now = stamp(folder.manifest, folder.status, folder.journal, folder.metrics, folder.lock)
+        logs = stamp(folder.manifest, folder.journal, folder.metrics, folder.shown_index)
+        now = logs + stamp(folder.status, folder.lock, folder.checkpoints, folder.snapshots)
         row = self._rows.get(name)
         if row and row.stamp == now and row.brief["status"] not in (*LIVE, "unreadable"):
             return row
         try:
             run = self._catalog.open(name)
-            status, config = run.control.status(), run.control.config()
+            status, config = run.control.status(), self._catalog.config_of(run)
             # A fork that has not started has metrics, and no report of them.
             metrics = list(run.history.curves() if status.status == "new" else status.metrics)
-        except (OSError, ValueError):  # it must not hide the others; opening it says what is wrong
+        except Exception:  # it must not hide the others; opening it says what is wrong
             return _Row(now, {"name": name, "status": "unreadable", "stamp": now}, {}, [])
-        brief = {"name": name, "stamp": f"{now} {status.status}"}
-        return _Row(now, brief | {fact: getattr(status, fact) for fact in _FACTS}, config, metrics)
+        brief = {"name": name} | {fact: getattr(status, fact) for fact in _FACTS}
+        # A paused run keeps writing the same status, which is no news.
+        news = f"{logs if status.status in LIVE else now} {status.status} {status.next_step}"
+        return _Row(now, brief | {"stamp": news}, config, metrics)
 
     def _scores(self, name: str) -> dict[str, dict[str, Any]]:
         try:
@@ -85,4 +90,4 @@ class Table:
 
 
 def _cell(config: dict[str, Any], key: str) -> str | None:
-    return ("None" if config[key] is None else as_text(config[key])) if key in config else None
+    return config_text(config[key]) if key in config else None

@@ -16,9 +16,13 @@ def as_text(value: Any) -> str | None:
     return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
 
 
-def from_text(text: str | None, default: Any = 0.0) -> Any:
+def config_text(value: Any) -> str:
+    return as_text(value) or repr(value)
+
+
+def from_text(text: Any, default: Any = 0.0) -> Any:
     """A value of the default's kind. Other text stays as it is, and the run says what is wrong."""
-    if text is None or isinstance(default, str):
+    if not isinstance(text, str) or isinstance(default, str):
         return text
     if isinstance(default, bool):
         return {"true": True, "false": False}.get(text.strip().lower(), text)

@@ -10,11 +10,10 @@ from paceline.dashboard import axis
 from paceline.dashboard.axis import Axis, Recorded
 from paceline.dashboard.curve import View
 from paceline.dashboard.entries import Entries, shown
-from paceline.dashboard.history import History
+from paceline.dashboard.history import Gallery, History
 from paceline.dashboard.tail import Tail
 from paceline.dashboard.texts import as_text, kind_of
 from paceline.store import arrays, checkpoints, journal
-from paceline.store import shown as kept
 from paceline.store.control import Control
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
@@ -27,66 +26,78 @@ class Watched:
 
     def __init__(self, path: Path) -> None:
         self.control, self._folder = Control(path), Folder(path)
-        self.history = History(self.control)
-        self._lock = threading.RLock()
+        self.history, self.gallery = History(self.control), Gallery(self.control)
+        self._lock = threading.Lock()
         log = self._folder.journal
         self._entries = Tail(log, Entries, lambda to, lines: to.add(journal.parse(lines, log)))
         self._recorded = Tail(self._folder.times, Recorded, Recorded.add)
-        self._shown: tuple[str, dict[str, dict[int, dict[str, Any]]]] | None = None
 
     def details(self) -> dict[str, Any]:
         """How it stands. The page asks for the rest when the stamps in here have changed."""
         folder, status = self._folder, self.control.status()
+        stamps = {
+            "story": stamp(folder.journal, folder.manifest),
+            "shown": f"{stamp(folder.shown_index)} {status.started}",
+            "curves": f"{stamp(folder.metrics, folder.journal, folder.manifest)} "
+            f"{status.started} {status.next_step}",
+        }
+        settings = {key: as_text(value) for key, value in status.settings.items()}
         with self._lock:
             entries = self._entries.read()
             return {
-                "status": asdict(status) | {"settings": _texts(status.settings), "knobs": None},
+                "status": asdict(status) | {"settings": settings, "knobs": None},
                 "knobs": [[k, kind_of(v), as_text(v)] for k, v in status.knobs.items()],
                 "groups": read_json(folder.status).get("groups", {}),
                 "last_set": entries.last_set(status.next_step),
                 "last_turn": entries.last_turn,
-                "parent": entries.parent,
-                "stamps": {
-                    "story": stamp(folder.journal, folder.manifest),
-                    "shown": f"{stamp(folder.shown_index)} {status.started}",
-                    "curves": f"{stamp(folder.metrics, folder.journal, folder.manifest)} "
-                    f"{status.started} {status.next_step}",
-                },
+                "origin": entries.origin,
+                "stamps": stamps,
             }
 
-    def story(self) -> dict[str, Any]:
-        """The plan, the end of the journal, and marks for all of it."""
+    def story(self, revision: str, known: int) -> dict[str, Any]:
+        """The plan, marks for the journal, and its entries after those `known` at `revision`."""
         outline, status = self.control.epochs(), self.control.status()
         with self._lock:
             entries = self._entries.read()
-            end = max(status.total_steps or 0, status.next_step, *(e["step"] for e in entries.all))
+            first = max(known * (revision == entries.revision), len(entries.all) - _MOST_ENTRIES)
             return {
                 "epochs": outline,
+                "revision": entries.revision,
                 "count": len(entries.all),
-                "entries": [shown(entry) for entry in entries.all[-_MOST_ENTRIES:]],
-                "marks": entries.marks(0, end),
+                "entries": [shown(entry) for entry in entries.all[first:]],
+                "marks": entries.marks(0, max(status.total_steps or 0, entries.furthest)),
             }
 
-    def count_entries(self) -> int:
+    def moment(self) -> dict[str, Any]:
+        """By this the page tells whether the run has moved on since it answered a command."""
         with self._lock:
-            return len(self._entries.read().all)
+            entries = len(self._entries.read().all)
+        return {"entries": entries, "started": self.control.status().started}
 
-    def curves(self, x: str, zoom: tuple[float, float] | None, view: View) -> dict[str, Any]:
-        """The points to draw between two places on the axis `x`, or for the whole run."""
+    def row(self, step: int) -> list[tuple[str, str]]:
+        """What was logged at a step, as text that reads back as the very same numbers."""
+        values = ((name, curve.at(step)) for name, curve in self.history.curves().items())
+        return [(name, str(as_text(value))) for name, value in values if value is not None]
+
+    def curves(self, x: str, low: float, high: float | None, view: View) -> dict[str, Any]:
+        """The points to draw from `low` on the axis `x` up to `high`, or to the run's end."""
         curves, reached = self.history.curves(), self.control.status().next_step
         end = max([reached - 1, 0, *(int(curve.steps[-1]) for curve in curves.values())])
-        try:
-            along = self.axis(x)
-        except LookupError as lack:
-            return {"curves": [], "marks": [], "end": 0, "steps": None, "notice": str(lack)}
-        first, last = (along.step_at(count) for count in zoom) if zoom else (0, end + 1)
+        along = self.axis(x)
+        first = along.step_at(low)
+        last = max(end + 1 if high is None else along.step_at(high), first)
         view = replace(view, first=max(floor(first), 0), last=max(ceil(last), 0))
         with self._lock:
             marks = self._entries.read().marks(view.first, view.last)
-        for mark in marks:  # an entry lies between two steps
-            mark["x"] = mark["step"] if x == "steps" else float(along.of(mark["step"] - 1))
+        drawn = [{"name": name, **curve.drawn(view)} for name, curve in curves.items()]
+        if x != "steps":
+            for curve in drawn:
+                curve["x"] = along.of(curve["steps"]).tolist()
+                curve["not_finite_x"] = along.of(curve["not_finite"]).tolist()
+            for mark in marks:  # an entry lies between two steps
+                mark["x"] = float(along.of(mark["step"] - 1))
         return {
-            "curves": [{"name": k, **curve.drawn(view, along.of)} for k, curve in curves.items()],
+            "curves": drawn,
             "marks": marks,
             "end": end + 1 if x == "steps" else float(along.of(end)),
             "steps": [view.first, view.last],
@@ -109,16 +120,6 @@ class Watched:
             samples = axis.sample_axis(manifest, self._changed_sizes(), recorded)
         return samples if x == "samples" else axis.epoch_axis(manifest["epochs"], samples)
 
-    def shown(self) -> dict[str, dict[int, dict[str, Any]]]:
-        """What `run.show` has kept, by name and step."""
-        with self._lock:
-            now = stamp(self._folder.shown_index, self._folder.journal)
-            if self._shown is None or self._shown[0] != now:
-                self._shown = now, {}
-                for each in kept.read(self._folder):
-                    self._shown[1].setdefault(each["name"], {})[each["step"]] = each
-            return self._shown[1]
-
     def _changed_sizes(self) -> list[tuple[int, Any]]:
         """The newest checkpoint has the changes before it, which a fork's journal may lack."""
         newest = checkpoints.listed(self._folder)[:1]
@@ -139,7 +140,3 @@ def stamp(*paths: Path) -> str:
         else:
             facts.append((found.st_ino, found.st_size, found.st_mtime_ns))
     return f"{hash(tuple(facts)):x}"
-
-
-def _texts(values: dict[str, Any]) -> dict[str, str | None]:
-    return {key: as_text(value) for key, value in values.items()}

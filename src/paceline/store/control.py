@@ -157,7 +157,8 @@ class Control:
 
     def epochs(self) -> list[dict[str, Any]]:
         """The plan, as runs of equal `epochs` with their `steps`, `samples` and `batch_size`."""
-        return self._folder.read_manifest()["epochs"]  # type: ignore[no-any-return]
+        keys = ("epochs", "steps", "samples", "batch_size")
+        return [{key: row[key] for key in keys} for row in self._folder.read_manifest()["epochs"]]
 
     def export(self, file: IO[str]) -> None:
         """Write the metrics as CSV to a text file that was opened with newline=""."""
@@ -186,7 +187,7 @@ class Control:
         return status, holder.get("token") if holder and status.status in LIVE else None
 
     def _cancel(self) -> None:
-        """From another thread: withdraw the command that waits, unless the run has it already."""
+        """From another thread: withdraw this and any later command, unless the run has it."""
         self._is_cancelled = True
 
     def _ask(self, question: str, arguments: dict[str, Any]) -> dict[str, Any]:

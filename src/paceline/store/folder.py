@@ -76,11 +76,6 @@ class Folder:
             )
         return Folder(moved(Path(path).expanduser().absolute()))
 
-    @classmethod
-    def names(cls) -> list[str]:
-        """Of all that a run keeps in its folder."""
-        return [entry._name for entry in vars(cls).values() if isinstance(entry, _Entry)]
-
     @property
     def path(self) -> Path:
         """Never that of another folder which has taken its name."""

@@ -17,11 +17,11 @@ class Shown(NamedTuple):
     value: str | bytes  # text, or a PNG
 
 
-def read(folder: Folder) -> list[dict[str, Any]]:
+def read(folder: Folder, since: int = 0) -> list[dict[str, Any]]:
     """By step: `step`, `name`, and either `text` or the file name of an `image`."""
     return [
         {"step": row["step"], "name": name, **value}
-        for row in chain.from_iterable(metrics.read(folder.shown_index))
+        for row in chain.from_iterable(metrics.read(folder.shown_index, since))
         for name, value in row.items()
         if isinstance(value, dict) and ("text" in value or _is_image(value.get("image")))
     ]

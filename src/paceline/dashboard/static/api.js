@@ -2,23 +2,34 @@
 
 const token = new URLSearchParams(location.search).get("token");
 
-export class Unreachable extends Error {}
-
-export function url(route, query = {}) {
-  return `api/${route}?${new URLSearchParams({ ...query, token })}`;
+/** A list in `query` gives its key several times, and null leaves it out. */
+export function url(path, query = {}) {
+  const pairs = Object.entries({ ...query, token }).flatMap(([key, values]) =>
+    [values ?? []].flat().map((value) => [key, value]),
+  );
+  return `${path}?${new URLSearchParams(pairs)}`;
 }
 
+/** The answer, or null if the server has nothing new to say. */
 export async function get(route, query, options) {
-  const response = await fetch(url(route, query), options).catch(() => {
-    throw new Unreachable("The dashboard’s server does not answer. Runs go on without it.");
+  const response = await fetch(url(`page/${route}`, query), options).catch(() => {
+    throw new Error("The dashboard’s server does not answer. Runs go on without it.");
   });
   if (!response.ok) throw new Error(await response.text());
-  return response.json();
+  return response.status === 204 ? null : response.json();
 }
 
-/** Send a command, and wait for the step at which it took effect. */
-export async function send(run, command) {
+export function post(route, query, body) {
   const headers = { "Content-Type": "application/json" };
-  const options = { method: "POST", headers, body: JSON.stringify(command) };
-  return (await get("command", { run }, options)).step;
+  return get(route, query, { method: "POST", headers, body: JSON.stringify(body) });
+}
+
+/** A `get` that asks the server only if the query or the `stamp` differs from the last one. */
+export function remembered(route) {
+  let [key, answer] = [null, null];
+  return async (query, stamp) => {
+    const wanted = JSON.stringify([query, stamp]);
+    if (wanted !== key) [answer, key] = [await get(route, query), wanted];
+    return answer;
+  };
 }

@@ -1,6 +1,6 @@
 // The range, ticks and labels of a chart's axes, for any values that a diverging run can log.
 
-import { count, number } from "./words.js";
+import { number } from "./words.js";
 
 const LARGEST = 1e300; // so that a range's width is still a number
 
@@ -43,8 +43,22 @@ export function valueLabels(ticks) {
   }
 }
 
-export function stepLabels(ticks) {
+const timeUnit = (seconds) => (seconds >= 7200 ? [3600, "h"] : seconds >= 180 ? [60, "min"] : [1, "s"]);
+
+/** For the x axis, which counts "steps", "epochs", "samples" or "time" in seconds. */
+export function xTicks(x, low, high, most) {
+  const [unit] = x === "time" ? timeUnit(high) : [1];
+  const least = x === "steps" || x === "samples" ? 1 : 0;
+  return linearTicks(low / unit, high / unit, most, least).map((tick) => tick * unit);
+}
+
+export function xLabels(x, ticks, high) {
+  const plain = (n) => Math.abs(n).toLocaleString("en-US", { maximumFractionDigits: 6 });
+  if (x === "time") {
+    const [unit, word] = timeUnit(high);
+    return ticks.map((tick) => `${plain(tick / unit)} ${word}`);
+  }
   const isRound = ticks.every((tick) => tick % 1000 === 0);
-  const short = (tick) => (tick < 1e6 ? `${tick / 1e3}k` : `${tick / 1e6}M`);
-  return ticks.map((tick) => (isRound && tick ? short(tick) : count(Math.abs(tick))));
+  const [unit, letter] = high >= 1e9 ? [1e9, "B"] : high >= 1e6 ? [1e6, "M"] : [1e3, "k"];
+  return ticks.map((tick) => (isRound && tick ? `${plain(tick / unit)}${letter}` : plain(tick)));
 }

@@ -1,116 +1,121 @@
-// One metric's chart, with a line for each run that logged it.
+// One metric's chart, with a line for each run that logged it. uPlot gives it axes and a cursor.
 
-import { clamp, linearTicks, logTicks, stepLabels, valueLabels, valueRange } from "./axes.js";
-import { el, write } from "./dom.js";
+import { linearTicks, logTicks, valueLabels, valueRange, xLabels, xTicks } from "./axes.js";
+import { el, fill, write } from "./dom.js";
+import { draw, extent, nearest, pathOf, place, pointed } from "./lines.js";
 import { marks } from "./marks.js";
+import { showAll, zoomTo } from "./range.js";
+import { inspect } from "./step.js";
 import uPlot from "./uplot/uPlot.esm.js";
-import { change, toggle, view, zoomTo } from "./view.js";
-import { count, number } from "./words.js";
+import { toggleLog, view } from "./view.js";
+import { brief, count, exact } from "./words.js";
+
+export const FEW = 8; // runs that each have a row in the legend, and marks
 
 const HEIGHT = 208;
 const FONT = "11px Inter, system-ui, sans-serif";
-const SPARSE = 60; // points; a line with no more than these shows each
-const dark = matchMedia("(prefers-color-scheme: dark)");
+const SVG = "http://www.w3.org/2000/svg";
+const CORNERS = [[0, 1], [1, 1]]; // all the data that uPlot gets, as the ranges are ours
+
+export const dark = matchMedia("(prefers-color-scheme: dark)");
 
 // A canvas cannot use CSS variables itself.
-const color = (variable) => getComputedStyle(document.body).getPropertyValue(variable);
+const resolved = (color) =>
+  color.replace(/var\((.+?)\)/, (_, name) => getComputedStyle(document.body).getPropertyValue(name));
 
 export class Chart {
   #plot = null;
   #lines = []; // {run, curve}, the open run first
-  #steps = [0, 1];
+  #x = "steps";
+  #range = [0, 1];
   #shape = null; // what the plot was built for
   #content = null; // what it was last given
+  #click = null; // a timer, as the click may turn out to be half of a double click
 
-  constructor(name, parent) {
+  constructor(name) {
     this.name = name;
-    this.logButton = el("button.toggle", { onclick: () => toggle("logs", name) }, "log");
+    this.logButton = el("button.toggle.small", { onclick: () => toggleLog(name) }, "log");
     this.logButton.ariaLabel = "Log scale";
-    this.area = el("div.plot", { style: { height: `${HEIGHT}px` } });
+    this.area = el("div.plot", { style: { height: `${HEIGHT}px` }, tabIndex: 0, role: "button" });
+    this.area.ariaLabel = `Inspect the highest point of ${name}`;
+    this.area.onkeydown = ({ key }) => void (key === "Enter" && this.#inspectHighest());
     this.marks = el("div.marks");
+    this.tip = el("div.tip", {}, el("span"), el("small"), el("strong"));
+    this.dot = el("div.dot");
+    this.path = document.createElementNS(SVG, "path");
+    const outline = document.createElementNS(SVG, "svg");
+    outline.append(this.path);
+    this.pointer = el("div.pointer", { hidden: true }, outline, this.dot, this.tip);
     this.legend = el("ul.legend");
+    this.others = el("p.hint");
     const heading = el("div.heading", {}, el("h2", {}, name), this.logButton);
-    this.node = el("figure.chart.card", { ariaLabel: name }, heading, this.area, this.legend);
-    parent.append(this.node);
+    const parts = [heading, this.area, this.legend, this.others];
+    this.node = el("figure.chart.card", { ariaLabel: name }, ...parts);
     this.resizing = new ResizeObserver(() => this.#plot?.setSize(this.#size()));
     this.resizing.observe(this.area);
   }
 
-  remove() {
+  close() {
     this.resizing.disconnect();
     this.#plot?.destroy();
-    this.node.remove();
   }
 
-  show(runs, steps) {
-    const isLog = view.logs.includes(this.name);
-    this.#steps = steps;
+  show(runs, x, range) {
+    const isLog = view.log.includes(this.name);
+    const shape = JSON.stringify([isLog, dark.matches]);
+    const content = JSON.stringify([shape, range, runs.map((run) => [run.key, run.color])]);
+    if (content === this.#content) return;
+    [this.#x, this.#range] = [x, range];
     this.#lines = runs
       .map((run) => ({ run, curve: run.curves.find((curve) => curve.name === this.name) }))
-      .filter((line) => line.curve);
-    const looks = this.#lines.map(({ run, curve }) => [run.label, run.color, !curve.means]);
-    const shape = JSON.stringify([looks, isLog, dark.matches]);
-    const content = JSON.stringify([shape, runs.map((run) => [run.key, run.journal.length])]);
-    if (content === this.#content) return;
+      .filter((line) => line.curve)
+      .map((line) => ({ ...line, stroke: resolved(line.run.color), points: [], broken: [] }));
     if (shape !== this.#shape) this.#build(isLog);
     [this.#shape, this.#content] = [shape, content];
-    this.#plot.setData(this.#data(isLog));
-    this.marks.replaceChildren(...marks(this.#lines, steps));
-    this.#showLegend();
+    this.#plot.setData(CORNERS);
+    this.marks.replaceChildren(...marks(this.#lines, range));
   }
 
   #size() {
     return { width: this.area.clientWidth || 300, height: HEIGHT };
   }
 
-  /** Later series are drawn on top, so the open run comes last. */
-  #data(isLog) {
-    const drawable = (values) => values.map((value) => (isLog && value <= 0 ? null : clamp(value)));
-    const tables = this.#lines.map(({ curve: { steps, values, means } }) =>
-      means ? [steps, drawable(values), drawable(means)] : [steps, drawable(values)],
-    );
-    return uPlot.join(tables.reverse());
-  }
-
-  #series({ run, curve }) {
-    const stroke = color(run.color);
-    const size = () => this.#lines.find((line) => line.run.name === run.name).curve.steps.length;
-    const points = { show: () => size() <= SPARSE, size: 5, width: 0, fill: stroke };
-    const main = { stroke, width: 1.4, pxAlign: 0, points };
-    const faint = { ...main, width: 1, alpha: 0.25, points: { show: false } };
-    return curve.means ? [faint, main] : [main];
-  }
-
   #build(isLog) {
-    const axis = { font: FONT, stroke: color("--muted"), ticks: { show: false }, gap: 6 };
+    const axis = { font: FONT, stroke: resolved("var(--muted)"), ticks: { show: false }, gap: 6 };
     const ticks = isLog ? logTicks : linearTicks;
     // uPlot draws no axis unless one of its own increments fits, though the ticks are ours.
-    const anyRange = { incrs: [10], space: 0 };
+    const anyRange = { incrs: [10], space: 0, filter: (plot, ticks) => ticks };
+    const values = () => valueRange(...extent(this.#lines, this.#range, isLog), isLog);
+    const redraw = (plot) => {
+      for (const line of this.#lines) place(line, plot, isLog);
+      draw(this.#lines, plot, this.#lines.length > FEW);
+      this.#follow();
+    };
     const options = {
       ...this.#size(),
       padding: [10, 22, 0, 0],
       legend: { show: false },
-      series: [{}, ...this.#lines.toReversed().flatMap((line) => this.#series(line))],
+      series: [{}, { paths: () => null, points: { show: false } }],
       scales: {
-        x: { time: false, range: () => this.#steps },
-        y: { distr: isLog ? 3 : 1, range: (plot, low, high) => valueRange(low, high, isLog) },
+        x: { time: false, range: () => this.#range },
+        y: { distr: isLog ? 3 : 1, range: values },
       },
       axes: [
         {
           ...axis,
+          ...anyRange,
           size: 24,
           grid: { show: false },
-          border: { show: true, stroke: color("--line"), width: 1 },
-          splits: (plot, index, low, high) => linearTicks(low, high, plot.width / 70, 1),
-          values: (plot, ticks) => stepLabels(ticks),
+          border: { show: true, stroke: resolved("var(--line)"), width: 1 },
+          splits: (plot, index, low, high) => xTicks(this.#x, low, high, plot.width / 70),
+          values: (plot, ticks) => xLabels(this.#x, ticks, this.#range[1]),
         },
         {
           ...axis,
           ...anyRange,
           size: (plot, labels) => 10 + 7 * Math.max(5, ...(labels ?? []).map((l) => l.length)),
-          grid: { stroke: color("--grid"), width: 1 },
+          grid: { stroke: resolved("var(--grid)"), width: 1 },
           splits: (plot, index, low, high) => ticks(low, high, 6),
-          filter: (plot, ticks) => ticks,
           values: (plot, ticks) => valueLabels(ticks),
         },
       ],
@@ -118,48 +123,81 @@ export class Chart {
         y: false,
         points: { show: false },
         drag: { setScale: false, dist: 4 },
-        sync: {
-          key: "steps",
-          filters: { pub: (type) => type === "mousemove" || type === "mouseleave" },
-        },
-        bind: { dblclick: () => () => change({ zoom: null }) },
+        sync: { key: "x", filters: { pub: (type) => ["mousemove", "mouseleave"].includes(type) } },
+        bind: { dblclick: () => () => this.#doubleClicked() },
       },
-      hooks: {
-        setCursor: [() => this.#showLegend()],
-        setSelect: [(plot) => zoomToSelection(plot)],
-      },
+      hooks: { draw: [redraw], setCursor: [() => this.#follow()], setSelect: [zoomToSelection] },
     };
     this.#plot?.destroy();
-    this.#plot = new uPlot(options, [[]], this.area);
-    this.#plot.over.append(this.marks);
+    this.#plot = new uPlot(options, CORNERS, this.area);
+    this.#plot.over.append(this.marks, this.pointer);
+    this.#plot.over.onclick = (event) => this.#clicked(event);
     this.logButton.ariaPressed = String(isLog);
-    this.legend.replaceChildren(
-      ...this.#lines.map(({ run }) => {
-        const style = { "--color": `var(${run.color})` };
-        return el("li", { style }, el("span", {}, run.label), el("small"), el("strong"));
-      }),
-    );
   }
 
-  /** Each run's value under the cursor, or else its latest. */
-  #showLegend() {
-    const left = this.#plot?.cursor.left ?? -1;
-    this.#lines.forEach(({ curve }, place) => {
-      const point = left >= 0 ? nearest(curve, this.#plot.posToVal(left, "x")) : curve.latest;
-      const [, where, what] = this.legend.children[place].children;
-      const mean = point.mean === undefined ? "" : `mean ${number(point.mean)} · `;
-      write(where, `${mean}step ${count(point.step)}`);
-      write(what, number(point.value));
-      what.classList.toggle("refused", typeof point.value === "string");
+  /** Show what lies under the cursor, which may be that of another chart. */
+  #follow() {
+    const { left, top } = this.#plot.cursor;
+    const isHere = left >= 0 && this.#plot.over.matches(":hover");
+    const found = isHere ? nearest(this.#lines, left, top) : undefined;
+    const isCrowded = this.#lines.length > FEW;
+    const lines = isCrowded ? [found?.line ?? this.#lines[0]] : this.#lines;
+    const looks = lines.map(({ run }) => [run.label, run.color]);
+    fill(this.legend, looks, () => looks.map(legendRow));
+    lines.forEach((line, row) => {
+      const point = left >= 0 && pointed(line, left, isHere ? top : null).point;
+      showPoint(this.legend.children[row], point || line.curve.latest, brief);
     });
+    const others = count(this.#lines.length - 1);
+    write(this.others, isCrowded ? `and ${others} more; point at a line to see its run` : "");
+    this.pointer.hidden = !found;
+    if (found) this.#point(found);
+  }
+
+  #point({ line, point }) {
+    const { clientWidth: width, clientHeight: height } = this.#plot.over;
+    const style = this.pointer.style;
+    style.setProperty("--color", line.run.color);
+    style.setProperty("--left", `${Math.max(0, Math.min(point.left, width))}px`);
+    style.setProperty("--top", `${point.top ?? height}px`);
+    style.setProperty("--share", Math.max(0, Math.min(point.left / width, 1)));
+    this.pointer.classList.toggle("high", (point.top ?? height) < height / 2);
+    this.path.setAttribute("d", this.#lines.length > FEW ? pathOf(line) : "");
+    write(this.tip.firstChild, this.#lines.length > 1 ? line.run.label : "");
+    showPoint(this.tip, point, exact);
+  }
+
+  #clicked({ clientX, clientY }) {
+    const box = this.#plot.over.getBoundingClientRect();
+    const found = nearest(this.#lines, clientX - box.left, clientY - box.top);
+    clearTimeout(this.#click);
+    if (found) this.#click = setTimeout(() => inspect(found.line.run, found.point.step), 250);
+  }
+
+  #doubleClicked() {
+    clearTimeout(this.#click);
+    showAll();
+  }
+
+  #inspectHighest() {
+    const [{ run, points, broken }] = this.#lines;
+    const seen = points.filter(({ left }) => left >= 0 && left <= this.#plot.over.clientWidth + 1);
+    const point = broken[0] ?? seen.sort((a, b) => b.value - a.value)[0];
+    if (point) inspect(run, point.step);
   }
 }
 
-function nearest({ steps, values, means, latest }, step) {
-  if (!steps.length) return latest;
-  const distances = steps.map((each) => Math.abs(each - step));
-  const place = distances.indexOf(Math.min(...distances));
-  return { step: steps[place], value: values[place], mean: means?.[place] };
+function legendRow([label, color]) {
+  const style = { "--color": color };
+  return el("li", { style }, el("span", {}, label), el("small"), el("strong"));
+}
+
+function showPoint({ children: [, where, what] }, { step, value, mean }, asText) {
+  const isTip = asText === exact;
+  write(where, `step ${count(step)}${isTip && mean !== undefined ? ` · mean ${brief(mean)}` : ""}`);
+  write(what, asText(value));
+  what.title = exact(value);
+  what.classList.toggle("refused", typeof value === "string");
 }
 
 function zoomToSelection(plot) {

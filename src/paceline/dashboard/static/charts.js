@@ -1,71 +1,80 @@
-// A chart for each metric, and the toolbar that they share.
+// A chart for each metric of the runs that are drawn, and the toolbar that they share.
 
-import { Chart } from "./chart.js";
-import { byId, write } from "./dom.js";
-import { change, onChange, view, zoomTo } from "./view.js";
+import { get } from "./api.js";
+import { Chart, FEW } from "./chart.js";
+import { announce, byId, keep, write } from "./dom.js";
+import { showFields, showRange, wanted } from "./range.js";
+import { showWindow } from "./timeline.js";
+import { change, onChange, view } from "./view.js";
 import { count, plural } from "./words.js";
 
 const WINDOWS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000, 20000];
-const FEW = 6; // charts that need no filter
+const UNFILTERED = 6; // charts that need no filter
+const AT_ONCE = 50; // runs in a request, whose names must fit into a URL
 const [grid, slider, filter] = ["charts", "smooth", "filter"].map(byId);
-const { first, last } = byId("zoom").elements;
-const charts = new Map();
-let drawn = []; // the names of the runs in them
+
+let fetched = new Map(); // by run: its curves, and the `key` of what they were asked with
+let charts = [];
+
+/** Each run has a `name`, a `label`, a `color`, and a `stamp` that changes when its log does. */
+export async function drawRuns(runs) {
+  const { first, last } = wanted();
+  const [{ x, smooth }, marks] = [view, runs.length <= FEW];
+  const query = { x, first, last, smooth, marks, width: width(runs.length) };
+  const keyOf = (run) => JSON.stringify([run.name, run.stamp, query]);
+  const stale = runs.filter((run) => fetched.get(run.name)?.key !== keyOf(run));
+  grid.ariaBusy = String(runs.some((run) => !fetched.has(run.name)));
+  for (let start = 0; start < stale.length; start += AT_ONCE) {
+    const some = stale.slice(start, start + AT_ONCE);
+    const answers = await get("curves", { ...query, run: some.map((run) => run.name) });
+    some.forEach((run, at) => fetched.set(run.name, { ...answers[at], key: keyOf(run) }));
+  }
+  fetched = new Map(runs.map(({ name }) => [name, fetched.get(name)]));
+  grid.ariaBusy = "false";
+  if (x === view.x) show(runs.map((run) => ({ ...run, ...fetched.get(run.name) })));
+}
 
 /** In device pixels, and in coarse steps, so that resizing does not ask for new curves. */
-export function chartWidth() {
+function width(runs) {
+  if (runs > FEW) return runs > 5 * FEW ? 100 : 250;
   const pixels = Math.min(grid.clientWidth, 1000) * Math.min(devicePixelRatio, 2);
   return Math.max(Math.ceil(pixels / 250) * 250, 250);
 }
 
-/** Fade the charts while they are still those of other runs. */
-export function expectRuns(runs) {
-  grid.ariaBusy = String(runs.some((run) => !drawn.includes(run.name)));
-}
-
-export function showCharts(runs, steps) {
-  drawn = runs.map((run) => run.name);
-  expectRuns(runs);
+function show(runs) {
   const names = new Set(runs.flatMap((run) => run.curves.map((curve) => curve.name)));
-  for (const [name, chart] of charts) {
-    if (names.has(name)) continue;
-    chart.remove();
-    charts.delete(name);
-  }
-  for (const name of names) if (!charts.has(name)) charts.set(name, new Chart(name, grid));
+  const range = showRange(Math.max(0, ...runs.map((run) => run.end)));
+  charts = keep(grid, [...names], (name) => new Chart(name));
   applyFilter();
-  for (const chart of charts.values()) chart.show(runs, steps);
+  for (const chart of charts) chart.show(runs, view.x, range);
+  const { first, last } = wanted();
+  showWindow((first || last) && runs[0]?.steps);
 
-  byId("unzoom").disabled = !view.zoom;
-  [first, last].forEach((input, side) => {
-    input.placeholder = count(steps[side]);
-    if (input !== document.activeElement) input.value = view.zoom?.[side] ?? "";
-  });
+  const noticed = runs.filter((run) => run.notice);
+  const notices = noticed.slice(0, 3).map((run) => `${run.label} ${run.notice}.`);
+  if (noticed.length > 3) notices.push(`${count(noticed.length - 3)} more runs have such a note.`);
+  announce(byId("notices"), notices.join("\n"));
 }
 
 function applyFilter() {
-  filter.hidden = charts.size <= FEW && !filter.value;
-  const matches = (name) => name.toLowerCase().includes(filter.value.toLowerCase());
-  for (const [name, chart] of charts) chart.node.hidden = !matches(name);
-  byId("no-charts").hidden = [...charts.keys()].some(matches);
+  filter.hidden = charts.length <= UNFILTERED && !filter.value;
+  const text = filter.value.toLowerCase();
+  for (const { name, node } of charts) node.hidden = !name.toLowerCase().includes(text);
   const nothing = "Nothing has been logged yet. Each name given to run.log() gets a chart.";
-  write(byId("no-charts"), charts.size ? "No metric has that in its name." : nothing);
+  const why = charts.length ? "No metric has that in its name." : nothing;
+  const isBlank = charts.every(({ node }) => node.hidden);
+  const isExplained = !charts.length && [...fetched.values()].some((run) => run.notice);
+  announce(byId("no-charts"), isBlank && !isExplained ? why : "");
 }
 
-function showSmoothing() {
+function showToolbar() {
   slider.value = WINDOWS.findLastIndex((steps) => steps <= view.smooth);
   write(byId("smooth-steps"), view.smooth > 1 ? plural(view.smooth, "step") : "off");
+  showFields();
 }
 
 slider.max = WINDOWS.length - 1;
-slider.oninput = () => change({ smooth: WINDOWS[slider.value] });
-first.onchange = last.onchange = () => {
-  if (!first.value && !last.value) return change({ zoom: null });
-  zoomTo(Number(first.value), Number(last.value || last.placeholder.replaceAll(",", "")));
-};
-byId("zoom").onsubmit = (event) => event.preventDefault();
-byId("unzoom").onclick = () => change({ zoom: null });
+slider.oninput = () => change({ smooth: WINDOWS[slider.value] }, { quietly: true });
 filter.oninput = applyFilter;
-onChange(showSmoothing);
-showSmoothing();
-write(byId("no-charts"), "Reading the metrics…");
+onChange(showToolbar);
+showToolbar();

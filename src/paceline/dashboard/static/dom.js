@@ -22,13 +22,48 @@ export function fill(node, data, build) {
   node.replaceChildren(...build());
 }
 
+const kept = new WeakMap();
+
+/**
+ * Give `parent` the `node` of `make(key)` for each key, and return those objects. One that it has
+ * already stays, with its text and its focus.
+ */
+export function keep(parent, keys, make) {
+  const [old, focused] = [kept.get(parent) ?? new Map(), document.activeElement];
+  const parts = new Map(keys.map((key) => [key, old.get(key) ?? make(key)]));
+  kept.set(parent, parts);
+  for (const [key, part] of old) {
+    if (parts.has(key)) continue;
+    part.node.remove();
+    part.close?.();
+  }
+  let next = parent.firstChild;
+  for (const { node } of parts.values()) {
+    if (node === next) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+  if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
+  return [...parts.values()];
+}
+
+/** Hide or show a node. If it has the focus, that goes to `heir`, and is not lost. */
+export function hide(node, isHidden, heir) {
+  if (isHidden && node.contains(document.activeElement)) heir.focus();
+  node.hidden = isHidden;
+}
+
 /** Set a node's text, and leave it (and a selection in it) alone if that is what it says. */
 export function write(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-/** Show how a command stands. `kind` is "waiting", "done" or "refused". */
-export function tell(output, kind, text) {
-  output.className = kind;
-  write(output, text);
+/** Set a node's text, and hide it if there is none. */
+export function announce(node, text) {
+  write(node, text);
+  node.hidden = !text;
+}
+
+/** Put a value in a field, unless someone is typing there. */
+export function preset(input, value) {
+  if (input !== document.activeElement) input.value = value;
 }

@@ -1,88 +1,101 @@
 // How the open run stands, and the buttons that pause, resume, save and stop it.
 
-import { send, url } from "./api.js";
-import { byId, tell, write } from "./dom.js";
+import { url } from "./api.js";
+import { Answer, send } from "./commands.js";
+import { announce, byId, hide, write } from "./dom.js";
 import { count, duration, isLive, plural } from "./words.js";
 
 const DONE = { pause: "Paused", resume: "Resumed", snapshot: "Saved", stop: "Stopped" };
 const SLOW = 15; // seconds without a report, before the page says so
-const [snapshotName, snapshotButton] = byId("snapshot").elements;
+const [title, toggle, stop, snapshot] = ["name", "toggle", "stop", "snapshot"].map(byId);
+const [snapshotName] = snapshot.elements;
+const answer = new Answer(toggle);
 
-let name = null;
-let afterCommand = () => {};
+let run = null;
 
-export const onCommand = (listener) => (afterCommand = listener);
-
-export function showHeader(run) {
+export function showHeader(latest) {
+  if (latest.name !== run?.name) snapshotName.value = "";
+  run = latest;
   const { status } = run.status;
-  if (run.name !== name) tell(byId("answer"), "", "");
-  name = run.name;
-  document.title = `${run.label} · ${status} · paceline`;
-  byId("run").style.setProperty("--color", `var(${run.color})`);
-  write(byId("name"), run.label);
-  write(byId("status"), status);
+  write(title, run.label);
+  write(byId("status"), status === "new" ? "not started" : status);
   write(byId("facts"), facts(run));
-  write(byId("ending"), ending(run));
-  byId("ending").hidden = !byId("ending").textContent;
+  announce(byId("ending"), ending(run));
   byId("status").dataset.status = byId("ending").dataset.status = status;
-  byId("pause").hidden = status !== "running";
-  byId("resume").hidden = status !== "paused";
-  byId("stop").hidden = byId("snapshot").hidden = !isLive(status);
-  byId("csv").href = url("csv", { run: name });
+  write(toggle, status === "paused" ? "Resume" : "Pause");
+  answer.show(run, "header", run.last_turn, (done) => (done && status !== "dead" ? told(done) : ""));
+  for (const control of [toggle, stop, snapshot]) hide(control, !isLive(status), title);
+  byId("csv").href = url("api/csv", { run: run.name });
 }
 
-function facts({ status: { status, next_step, total_steps, epoch, ...times }, parent }) {
+function told({ command, step, name, answer }) {
+  if (command === "redo") return `Rewound to step ${count(answer.step)}, to skip step ${count(step)}`;
+  return `${DONE[command]}${name ? ` “${name}”` : ""} at step ${count(answer.step)}`;
+}
+
+const parentOf = ({ parent, origin }) => parent ?? origin.parent.replace(/^(\.\.\/)+/, "");
+
+function facts(run) {
+  const { status, next_step, total_steps, epoch, ...times } = run.status;
   const silence = Date.now() / 1000 - times.updated;
   const isRunning = status === "running";
-  const step = `Step ${count(next_step)}${total_steps ? ` of ${count(total_steps)}` : ""}`;
+  const word = status === "new" ? "Starts at step" : "Step";
+  const step = `${word} ${count(next_step)}${total_steps ? ` of ${count(total_steps)}` : ""}`;
   const parts = [
     status === "finished" ? plural(next_step, "step") : step,
     epoch !== null && status !== "finished" && `epoch ${count(epoch)}`,
     times.seconds > 0 && `${duration(times.seconds)} of training`,
     isRunning && times.seconds_left !== null && `about ${duration(times.seconds_left)} left`,
     isRunning && times.updated && silence > SLOW && `last report ${duration(silence)} ago`,
-    parent && `from ${parent}`,
+    run.origin && `${run.origin.event} of ${parentOf(run)}`,
   ];
   return parts.filter(Boolean).join(" · ");
 }
 
 /** Why a run that has not finished is not running, and what to do about it. */
-function ending({ status: { status, reason, next_step, checkpoint } }) {
+function ending(run) {
+  const { status, reason, next_step, checkpoint } = run.status;
   if (isLive(status) || status === "finished") return "";
-  if (status === "new") {
-    return `Nothing has run here yet. Point your script at this folder, and it starts from step ${count(next_step)}.`;
-  }
+  if (status === "new") return unstarted(run);
   const what =
     status === "dead"
       ? `Its process vanished after step ${count(next_step)}, without a word.`
       : `${status[0].toUpperCase()}${status.slice(1)} at step ${count(next_step)} (${reason}).`;
-  if (status === "stopped" && reason !== "from outside") {
+  if (status === "stopped" && !/^(from outside|rewound from step \d+)$/.test(reason)) {
     return `${what} With reopen=True it can go on.`;
   }
   return `${what} Start it again, and it goes on from step ${count(checkpoint ?? 0)}.`;
 }
 
-async function command(button, command, details = {}) {
-  const run = name;
-  const say = (kind, text) => run === name && tell(byId("answer"), kind, text);
-  button.disabled = true;
-  say("waiting", "Waiting for the step to end…");
-  try {
-    say("done", `${DONE[command]} at step ${count(await send(run, { command, ...details }))}`);
-  } catch (error) {
-    say("refused", error.message);
-  }
-  button.disabled = false;
-  afterCommand();
+function unstarted(run) {
+  const [start, { event, step } = {}] = [run.status.next_step, run.origin ?? undefined];
+  const how = `Run your script on this folder, and it starts from step ${count(start)}`;
+  if (!event) return `This run has not been started. ${how}.`;
+  const what = `This ${event} has not been started.`;
+  if (event === "replay") return `${what} ${how}, with all changes of ${parentOf(run)}.`;
+  const copied = start ? ` Its metrics so far are those of ${parentOf(run)}.` : "";
+  const repeats = step > start ? `, and repeats that run up to step ${count(step)}` : "";
+  return `${what}${copied} ${how}${repeats}.`;
 }
 
-byId("pause").onclick = () => command(byId("pause"), "pause");
-byId("resume").onclick = () => command(byId("resume"), "resume");
-byId("stop").onclick = () => {
-  // The page cannot start a run again, and on a cluster that means queueing.
-  if (confirm(`Save and stop ${byId("name").textContent}?`)) command(byId("stop"), "stop");
+answer.output.id = "answer";
+byId("commands").append(answer.node);
+
+toggle.onclick = (event) => {
+  // The second click of a double click would find the button changed, and undo the first.
+  if (event.detail < 2) send(run.name, "header", { command: toggle.textContent.toLowerCase() });
 };
-byId("snapshot").onsubmit = (event) => {
+toggle.onkeydown = (event) => !(event.repeat && event.key === "Enter");
+stop.onclick = () => {
+  // The page cannot start a run again, and on a cluster that means queueing.
+  if (confirm(`Save and stop ${run.label}?`)) send(run.name, "header", { command: "stop" });
+};
+snapshot.onsubmit = async (event) => {
   event.preventDefault();
-  command(snapshotButton, "snapshot", { name: snapshotName.value.trim() || null });
+  const [{ name }, command] = [run, { command: "snapshot", name: snapshotName.value.trim() || null }];
+  const { would_replace: step } = await send(name, "header", command);
+  if (step === undefined) return;
+  if (confirm(`Replace the snapshot “${command.name}” of step ${count(step)}?`)) {
+    send(name, "header", { ...command, replace: true });
+  }
 };

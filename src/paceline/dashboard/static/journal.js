@@ -1,39 +1,58 @@
-// What happened to the open run, newest first.
+// What happened to the open run, newest first. Only entries that are new are fetched.
 
-import { byId, el, fill, write } from "./dom.js";
+import { get } from "./api.js";
+import { byId, el, keep, write } from "./dom.js";
 import { count, describe } from "./words.js";
 
 const MOST = 500;
-const BY = { loop: "by the loop", signal: "by a signal" };
+const BY = { loop: "by the loop", signal: "by a signal", error: "after an error" };
 
-export function showJournal({ name, journal, status }) {
-  const shown = journal.slice(-MOST).reverse();
-  // After a resume from an earlier checkpoint, or in a replay, settings wait for their step.
-  const ahead = shown.map(
-    ({ event, by, step }) =>
-      ["set", "replan"].includes(event) && by === "outside" && step > status.next_step,
-  );
-  const rows = () => shown.map((entry, place) => row(entry, ahead[place]));
-  fill(byId("journal"), [name, shown, ahead], rows);
-  write(
-    byId("journal-count"),
-    journal.length > MOST ? `last ${MOST} of ${count(journal.length)}` : "",
-  );
+let story = null;
+
+/** The run's `epochs`, the `marks` of its whole journal, and its last `entries`. */
+export async function readStory({ name, stamps }) {
+  const known = story?.name === name ? story : { entries: [] };
+  if (known.stamp === stamps.story) return story;
+  const fresh = await get("story", { run: name, version: known.revision, number: known.count });
+  const earlier = fresh.revision === known.revision ? known.entries : [];
+  const entries = [...earlier, ...fresh.entries].slice(-MOST);
+  return (story = { ...fresh, entries, name, stamp: stamps.story });
 }
 
-function row(entry, isAhead) {
-  const date = new Date(entry.time * 1000);
-  const time = date.toLocaleTimeString([], {
-    hour: "2-digit",
-    minute: "2-digit",
-    hourCycle: "h23",
-  });
-  const note = isAhead ? "still ahead" : BY[entry.by];
-  return el(
-    entry.event === "set" ? "li.set" : "li",
+export function showJournal({ story, status }) {
+  const entries = story.entries.filter(({ event }) => event !== "rewound").reverse();
+  const byKey = new Map(entries.map((entry) => [`${story.revision} ${entry.number}`, entry]));
+  const rows = keep(byId("journal"), [...byKey.keys()], (key) => row(byKey.get(key)));
+  rows.forEach(({ note }, place) => write(note, noteOn(entries[place], status)));
+  const total = count(story.count);
+  write(byId("journal-count"), story.count > MOST ? `last ${MOST} of ${total}` : "");
+}
+
+function noteOn({ event, by, step, values, superseded = [], undone }, { status, next_step }) {
+  if (undone) return "undone, as the run went back";
+  if (superseded.length) {
+    const isPart = superseded.length < Object.keys(values).length;
+    return isPart ? `${superseded.join(" and ")} superseded` : "superseded";
+  }
+  // After a resume from an earlier checkpoint, or in a replay, changes wait for their step.
+  if (["set", "replan"].includes(event) && by === "outside" && step > next_step) {
+    return status === "finished" ? "never reached" : "still ahead";
+  }
+  return BY[by] ?? "";
+}
+
+function row(entry) {
+  const date = new Date((entry.time ?? 0) * 1000);
+  const time = date.toLocaleTimeString([], { timeStyle: "short", hourCycle: "h23" });
+  const isChange = ["set", "replan", "skip", "rewind"].includes(entry.event);
+  const isVoid = entry.undone || entry.superseded?.length >= Object.keys(entry.values ?? {}).length;
+  const note = el("small");
+  const node = el(
+    isVoid ? "li.void" : isChange ? "li.change" : "li",
     {},
     el("span.step", { title: "step" }, count(entry.step)),
-    el("span.what", {}, describe(entry), note && el("small", {}, ` ${note}`)),
+    el("span.what", {}, el("span", {}, describe(entry)), " ", note),
     el("time", { title: date.toLocaleString(), dateTime: date.toISOString() }, time),
   );
+  return { node, note };
 }

@@ -1,111 +1,149 @@
-// Keeps the page in step with the server: the list of runs, the chosen ones, and their curves.
-// Each is polled by itself, so the buttons work while a long log is still being read.
+// Keeps the page in step with the server. Each part is polled by itself, so the buttons work while a
+// long log is being read. A poll asks nothing unless a stamp has changed, so an idle page asks only
+// whether the list of runs has.
 
-import { get, Unreachable } from "./api.js";
-import { chartWidth, expectRuns, showCharts } from "./charts.js";
-import { byId, write } from "./dom.js";
-import { onCommand, showHeader } from "./header.js";
-import { showJournal } from "./journal.js";
+import { get, remembered } from "./api.js";
+import { dark } from "./chart.js";
+import { drawRuns } from "./charts.js";
+import { onCommand, readCommands } from "./commands.js";
+import { announce, byId, el, fill } from "./dom.js";
+import { showGallery } from "./gallery.js";
+import { showHeader } from "./header.js";
+import { readStory, showJournal } from "./journal.js";
 import { poll } from "./poll.js";
-import { colorsFor, showRuns } from "./runs.js";
-import { onSet, showSettings } from "./settings.js";
+import { showReplan } from "./replan.js";
+import { showRuns, showSearch } from "./runs.js";
+import { showSettings } from "./settings.js";
+import { metricOf, showTable } from "./table.js";
 import { showTimeline } from "./timeline.js";
-import { change, onChange, view } from "./view.js";
-import { isLive } from "./words.js";
+import { change, colors, onChange, tick, view } from "./view.js";
+
+const PACE = { running: 1, paused: 2000 }; // ms for which the details of a live run are fresh
+const read = Object.fromEntries(
+  ["run", "config", "gallery", "scores"].map((route) => [route, remembered(route)]),
+);
 
 let overview = null;
-let runs = []; // those that are drawn, with their details
-let wantsParent = false; // whether the run in view was just opened
-const fetched = new Map(); // by run: its curves, and what they were asked with
-const troubles = new Map(); // by the poll that met them
+let scores = null;
+let run = null; // the open one, with its details
+let answers = 0; // to commands, each of which may have changed it
 
-const chosen = () => [...new Set([view.run, ...view.others])];
-
-function open(name) {
-  wantsParent = true;
-  change({ run: name, others: view.others.filter((other) => other !== name), zoom: null });
-}
-
-function report(source, errors) {
-  troubles.set(source, errors);
-  const text = [...new Set([...troubles.values()].flat().map((error) => error.message))].join("\n");
-  write(byId("trouble"), text);
-  byId("trouble").hidden = !text;
-}
-
-/**
- * The answers to a poll's requests, so that one run that fails does not hide the others.
- * With the server gone it is null, and the page keeps what it last knew.
- */
-async function settle(source, requests) {
-  const results = await Promise.allSettled(requests);
-  const errors = results.map((result) => result.reason).filter(Boolean);
-  report(source, errors);
-  if (errors.some((error) => error instanceof Unreachable)) return null;
-  return results.map((result) => result.value).filter(Boolean);
-}
+const listed = (name) => overview?.runs.find((each) => each.name === name);
+const opened = () => (run?.name === view.run && listed(run.name) ? run : null);
 
 async function readOverview() {
-  const answers = await settle("overview", [get("runs")]);
-  if (!answers?.length) return;
-  if (!overview) queueMicrotask(refreshRuns);
-  [overview] = answers;
-  byId("empty").hidden = overview.runs.length > 0;
-  showRuns(overview, runs, open);
-  const listed = (name) => overview.runs.some((run) => run.name === name);
-  if (!view.others.every(listed)) change({ others: view.others.filter(listed) });
-  if (listed(view.run)) return;
-  const newest = overview.runs.toSorted(
-    (a, b) => isLive(b.status) - isLive(a.status) || (b.updated ?? 0) - (a.updated ?? 0),
-  )[0];
-  if (newest) open(newest.name);
-  else if (view.run !== null) change({ run: null });
+  const fresh = await get("runs", { version: overview?.version });
+  if (!fresh) return;
+  const isFirst = !overview?.runs.length;
+  const labelled = (each) => ({ ...each, label: each.name === "." ? fresh.folder : each.name });
+  overview = { ...fresh, runs: fresh.runs.map(labelled) };
+  if (isFirst && fresh.runs.length === 1 && view.run === null) {
+    change({ run: fresh.runs[0].name }, { quietly: true });
+  }
+  refresh();
 }
 
-async function readRuns() {
-  if (!overview) return;
-  const [name, names] = [view.run, view.run === null ? [] : chosen()];
-  const answers = await settle(
-    "runs",
-    names.map((run) => get("run", { run })),
-  );
-  if (!answers || name !== view.run) return;
-  const colors = colorsFor(names);
-  const label = (name) => (name === "." ? overview.folder : name);
-  runs = answers.map((run) => ({ ...run, label: label(run.name), color: colors.get(run.name) }));
-  showRuns(overview, runs, open);
-  const run = runs.find((each) => each.name === name);
-  byId("run").hidden = !run;
-  if (!run) return;
-  for (const show of [showHeader, showTimeline, showSettings, showJournal]) show(run);
-  const parent = wantsParent && run.parent;
-  wantsParent = false;
-  if (parent && !names.includes(parent)) change({ others: [...view.others, parent] });
-  else refreshCurves();
+async function readScores() {
+  const metric = overview && !listed(view.run) && metricOf(overview);
+  if (!metric) return;
+  const fresh = await read.scores({ name: metric }, [overview.version, scores?.more && Date.now()]);
+  if (fresh.runs === scores?.runs) return;
+  scores = { ...fresh, metric };
+  showPage();
+  if (scores.more) refreshScores();
+}
+
+async function readRun() {
+  const brief = listed(view.run);
+  if (!brief) return;
+  const [query, pace] = [{ run: brief.name }, PACE[opened()?.status.status]];
+  const stamp = [brief.stamp, answers, pace && Math.floor(Date.now() / pace)];
+  const details = await read.run(query, stamp).catch((error) => {
+    if (brief.name !== run?.name || brief.status === "unreadable") run = null;
+    showPage();
+    throw error;
+  });
+  const [story, config] = await Promise.all([
+    readStory(details),
+    read.config(query, [details.status.started, details.stamps.story]),
+  ]);
+  if (brief.name !== view.run || details.status === run?.status) return;
+  const isNew = brief.name !== run?.name;
+  run = { ...details, story, config, label: brief.label };
+  // A fork opens beside its parent, unless other runs have been chosen.
+  if (isNew && listed(run.parent) && colors().size === 1) tick([run.parent], true, { quietly: true });
+  showPage();
+  refreshCurves();
+  refreshGallery();
 }
 
 async function readCurves() {
-  const asked = runs;
-  if (!asked.length) return;
-  expectRuns(asked);
-  const end = Math.max(1, ...asked.map((run) => run.status.next_step));
-  const [first, last] = view.zoom ?? [0, end];
-  const query = { first, last, width: chartWidth(), smooth: view.smooth };
-  const withCurves = async (run) => {
-    const key = JSON.stringify([query, run.status.updated, run.status.status]);
-    if (fetched.get(run.name)?.key !== key) {
-      fetched.set(run.name, { key, curves: await get("curves", { run: run.name, ...query }) });
-    }
-    return { ...run, ...fetched.get(run.name) };
-  };
-  const drawn = await settle("curves", asked.map(withCurves));
-  if (drawn) showCharts(drawn, [first, last]);
+  if (!overview || (listed(view.run) && !opened())) return;
+  const drawn = [...colors()].filter(([name]) => listed(name));
+  const runs = drawn.map(([name, color]) => {
+    const own = name === opened()?.name && { status: run.status.status, stamp: run.stamps.curves };
+    return { ...listed(name), ...own, color };
+  });
+  await drawRuns(runs);
 }
 
-poll(readOverview, 2000);
-const refreshRuns = poll(readRuns, 500);
-const refreshCurves = poll(readCurves, 5000);
+async function readGallery() {
+  const asked = opened();
+  const lasts = asked && (await read.gallery({ run: asked.name }, asked.stamps.shown));
+  if (asked?.name === opened()?.name) showGallery(asked?.name, lasts ?? []);
+}
 
-onChange(refreshRuns);
-onSet(refreshRuns);
-onCommand(refreshRuns);
+function showPage() {
+  if (!overview) return;
+  const [brief, drawn] = [listed(view.run), colors()];
+  const page = !overview.runs.length ? "empty" : brief ? "run" : "table";
+  document.body.dataset.page = page;
+  document.body.classList.toggle("solo", page !== "run" || overview.runs.every(isRoot));
+  byId("empty").hidden = page !== "empty";
+  byId("table").hidden = page !== "table";
+  const isDrawing = [...drawn.keys()].some(listed);
+  byId("metrics").hidden = page === "run" ? !opened() : !isDrawing;
+  byId("tick-hint").hidden = isDrawing;
+  for (const part of document.querySelectorAll(".of-run")) part.hidden = !opened();
+  const missing = [...drawn.keys()].filter((name) => !listed(name)).map((name) => `“${name}”`);
+  const notice = `There is no run named ${missing.join(" or ")} in ${overview.folder}.`;
+  announce(byId("missing"), missing.length ? notice : "");
+  document.title = `${overview.folder} · paceline`;
+  showSearch();
+  if (page === "table") showTable(overview, scores);
+  if (page === "run") showRuns({ ...overview, runs: overview.runs.map(upToDate) });
+  if (opened()) showRun(drawn.get(run.name));
+}
+
+const isRoot = ({ name }) => name === ".";
+const upToDate = (brief) => (brief.name === opened()?.name ? { ...brief, ...run.status } : brief);
+
+function showRun(color) {
+  document.title = `${run.label} · ${run.status.status} · paceline`;
+  byId("content").style.setProperty("--color", color);
+  for (const show of [showHeader, showTimeline, showReplan, showSettings, showJournal]) show(run);
+  byId("config").hidden = !run.config.length;
+  fill(byId("config").lastElementChild, run.config, () =>
+    run.config.flatMap(([key, text]) => [el("dt", {}, key), el("dd", {}, text)]),
+  );
+}
+
+function refresh() {
+  showPage();
+  for (const again of [refreshScores, refreshRun, refreshCurves, refreshGallery]) again();
+}
+
+const refreshOverview = poll(readOverview, 2000);
+const refreshScores = poll(readScores, 2000);
+const refreshRun = poll(readRun, 500);
+const refreshCurves = poll(readCurves, 2000);
+const refreshGallery = poll(readGallery, 2000);
+poll(() => overview && readCommands([overview.commands, run?.commands]), 200);
+
+onChange(refresh);
+dark.addEventListener("change", refresh);
+onCommand(() => {
+  answers += 1;
+  refresh();
+  refreshOverview();
+});

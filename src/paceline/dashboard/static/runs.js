@@ -1,60 +1,81 @@
-// The list of runs: a click opens one, and a tick draws it on the same axes.
+// The list of runs beside the open one: a click opens another, and a tick draws it on the same axes.
 
-import { byId, el, fill, write } from "./dom.js";
-import { toggle, view } from "./view.js";
+import { hasWaiting } from "./commands.js";
+import { byId, el, keep, preset, write } from "./dom.js";
+import { change, colors, linkTo, tick, view } from "./view.js";
 import { count } from "./words.js";
 
-const COLORS = 8; // --run-0 to --run-7 in base.css
-const slots = new Map();
+const FEW = 10; // runs that need no search
 
-/** A CSS variable for each name. A run keeps its colour for as long as it is drawn. */
-export function colorsFor(names) {
-  for (const name of slots.keys()) if (!names.includes(name)) slots.delete(name);
-  for (const name of names.filter((name) => !slots.has(name))) {
-    const taken = new Set(slots.values());
-    slots.set(
-      name,
-      [...Array(taken.size + 1).keys()].find((slot) => !taken.has(slot)),
-    );
-  }
-  return new Map([...slots].map(([name, slot]) => [name, `--run-${slot % COLORS}`]));
-}
-
-export function showRuns({ folder, runs }, drawn, open) {
-  const list = byId("runs");
-  const names = runs.map((run) => run.name);
-  write(byId("folder"), folder);
-  document.body.classList.toggle(
-    "solo",
-    names.every((name) => name === "."),
-  );
-  fill(list, names, () => names.map((name) => item(name, name === "." ? folder : name, open)));
-  runs.forEach((brief, place) => {
-    const details = drawn.find((run) => run.name === brief.name);
-    update(list.children[place], brief.name, details?.status ?? brief, details?.color);
+/** Those that have every word of the search. "lr=0.1" asks for just that value in the config. */
+export function matching({ runs, keys }) {
+  const words = view.search.toLowerCase().split(/\s+/).filter(Boolean);
+  return runs.filter(({ label, status, config }) => {
+    const pairs = keys.flatMap((key, at) => (config[at] === null ? [] : `${key}=${config[at]}`));
+    const texts = [label, status, ...pairs].map((text) => text.toLowerCase());
+    const has = (word) => (text) => (/.=./.test(word) ? text.endsWith(word) : text.includes(word));
+    return words.every((word) => texts.some(has(word)));
   });
 }
 
-function item(name, label, open) {
-  const ariaLabel = `Compare with ${label}`;
-  return el(
-    "li",
-    {},
-    el("input", { type: "checkbox", ariaLabel, onchange: () => toggle("others", name) }),
-    el("button", { onclick: () => open(name) }, el("strong", {}, label), el("small")),
-  );
+export function showRuns(overview) {
+  const [found, drawn] = [new Set(matching(overview)), colors()];
+  const runs = overview.runs.filter((run) => found.has(run) || run.name === view.run);
+  write(byId("run-count"), count(overview.runs.length));
+  byId("find").hidden = overview.runs.length <= FEW && !view.search;
+  const names = runs.map((run) => run.name);
+  keep(byId("runs"), names, (name) => new Item(name)).forEach((item, place) => {
+    item.show(runs[place], drawn);
+  });
 }
 
-function update(node, name, { status, next_step, total_steps }, color = "--accent") {
-  const [box, button] = node.children;
-  const isOpen = name === view.run;
-  box.checked = isOpen || view.others.includes(name);
-  box.inert = isOpen;
-  button.ariaCurrent = String(isOpen);
-  node.dataset.status = status;
-  node.style.setProperty("--color", `var(${color})`);
-  const share = total_steps ? `${Math.floor((100 * next_step) / total_steps)}%` : null;
-  const progress = share ?? `step ${count(next_step ?? 0)}`;
-  const isPartWay = !["finished", "unreadable"].includes(status);
-  write(button.lastChild, isPartWay ? `${status} · ${progress}` : status);
+/** A run's tick, link and status, for this list and for the table. */
+export class Parts {
+  constructor(name) {
+    this.box = el("input", { type: "checkbox", onchange: () => tick([name], this.box.checked) });
+    this.tick = el("label.tick", {}, this.box);
+    this.link = el("a", linkTo(name));
+    this.label = el("strong");
+    this.status = el("small.status");
+  }
+
+  show({ name, label, status, next_step, total_steps }, drawn) {
+    this.box.checked = view.with.includes(name);
+    this.box.ariaLabel = `Draw ${label}`;
+    this.node.dataset.status = status;
+    this.node.style.setProperty("--color", drawn.get(name) ?? "var(--accent)");
+    write(this.label, label);
+    const share = total_steps ? `${Math.floor((100 * next_step) / total_steps)}%` : null;
+    const isPartWay = !["finished", "unreadable", "new"].includes(status);
+    const words = [
+      status === "new" ? "not started" : status,
+      isPartWay && (share ?? `step ${count(next_step)}`),
+      hasWaiting(name) && "a command waits",
+    ];
+    write(this.status, words.filter(Boolean).join(" · "));
+  }
 }
+
+class Item extends Parts {
+  constructor(name) {
+    super(name);
+    this.link.append(this.label, this.status);
+    this.node = el("li", {}, this.tick, this.link);
+  }
+
+  show(run, drawn) {
+    super.show(run, drawn);
+    const [isOpen, wasOpen] = [run.name === view.run, this.link.ariaCurrent === "true"];
+    this.link.ariaCurrent = String(isOpen);
+    if (isOpen && !wasOpen) this.node.scrollIntoView({ block: "nearest", inline: "nearest" });
+  }
+}
+
+export function showSearch() {
+  for (const id of ["find", "search"]) preset(byId(id), view.search);
+}
+
+for (const input of ["find", "search"].map(byId)) {
+  input.oninput = () => change({ search: input.value }, { quietly: true });
+}
+Object.assign(byId("all-runs"), linkTo(null));

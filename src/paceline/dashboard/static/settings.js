@@ -1,124 +1,145 @@
-// A field for each rate, scale, weight decay and knob, with the step at which it took effect.
+// A field for each rate, scale, weight decay and knob, with what the run is really using.
 
-import { send } from "./api.js";
-import { byId, el, fill, tell } from "./dom.js";
-import { count, isLive, number } from "./words.js";
+import { Answer, send } from "./commands.js";
+import { byId, el, fill, hide, keep, write } from "./dom.js";
+import { brief, count, isLive, typed } from "./words.js";
 
 const LABELS = { lr: "Learning rate", lr_scale: "Rate scale", weight_decay: "Weight decay" };
 const target = byId("target");
 
 let run = null;
-let fields = [];
-let afterSet = () => {};
-
-export const onSet = (listener) => (afterSet = listener);
 
 target.onchange = () => showSettings(run);
 
 export function showSettings(latest) {
   run = latest;
-  const { optimizers, knobs } = run.status;
-  const targets = Object.entries(optimizers).flatMap(([name, groups]) => [
-    name,
-    ...Array.from({ length: groups > 1 ? groups : 0 }, (_, group) => `${name}.${group}`),
-  ]);
-  fill(target, targets, () => targets.map((name) => new Option(name, name)));
+  const targets = Object.keys(run.status.optimizers).flatMap((name) =>
+    groupsOf(name).length > 1 ? [name, ...groupsOf(name)] : [name],
+  );
+  const chosen = target.value;
+  fill(target, targets, () => targets.map((name) => new Option(name, name, false, name === chosen)));
   target.hidden = targets.length < 2;
 
   const own = targets.length ? Object.entries(LABELS) : [];
   const specs = [
-    ...own.map(([field, label]) => ({ key: `${target.value}.${field}`, label, field })),
-    ...Object.entries(knobs).map(([key, value]) => ({ key, label: key, kind: typeof value })),
+    ...own.map(([field, label]) => override(target.value, field, label)),
+    ...run.knobs.map(([key, , usual]) => ({ key, label: key, unset: typed(usual), notes: [] })),
   ];
-  fill(byId("fields"), [run.name, specs], () => {
-    fields = specs.map((spec) => new Field(spec));
-    return fields.map((field) => field.form);
-  });
+  const keys = specs.map(({ key }) => JSON.stringify([run.name, key]));
+  const fields = keep(byId("fields"), keys, (key) => new Field(specs[keys.indexOf(key)]));
+  fields.forEach((field, place) => field.show(specs[place]));
   byId("no-fields").hidden = specs.length > 0;
-  for (const field of fields) field.show();
+}
+
+const setting = (key) => (Object.hasOwn(run.status.settings, key) ? run.status.settings[key] : undefined);
+const isOptimizer = (name) => Object.hasOwn(run.status.optimizers, name);
+const optimizerOf = (name) => (isOptimizer(name) ? name : name.replace(/\.\d+$/, ""));
+
+function groupsOf(name) {
+  if (!isOptimizer(name)) return [name];
+  return Array.from({ length: run.status.optimizers[name] }, (_, group) => `${name}.${group}`);
+}
+
+/** What is set for a group. Its own key wins over its optimizer's, even if that lifts it. */
+function inForce(group, field) {
+  const own = setting(`${group}.${field}`);
+  return (own === undefined ? setting(`${optimizerOf(group)}.${field}`) : own) ?? null;
+}
+
+/** What a group trains with, as text. */
+function inUse(group, field) {
+  const { rates } = run.status;
+  // A first group's rate goes by the optimizer's name, or by "lr" if there is one optimizer.
+  const rate = rates[`${group}.lr`] ?? rates[`${optimizerOf(group)}.lr`] ?? rates.lr;
+  const own = { lr: rate, lr_scale: 1, weight_decay: run.groups[group]?.weight_decay }[field];
+  return inForce(group, field) ?? (own === undefined ? "script’s" : brief(own));
+}
+
+/** The field of an optimizer or of a group, with notes on all that its value alone would hide. */
+function override(name, field, label) {
+  const [key, groups, wider] = [`${name}.${field}`, groupsOf(name), optimizerOf(name)];
+  const inherited = name === wider ? undefined : setting(`${wider}.${field}`);
+  const listed = (some) => some.map((group) => group.split(".").at(-1)).join(", ");
+  const values = groups.map((group) => inUse(group, field));
+  const isUniform = new Set(values).size === 1;
+  const notes = groups.map((group, place) => {
+    const own = group === name ? undefined : setting(`${group}.${field}`);
+    const why = own === undefined ? "" : own === null ? " (exempt)" : " (set for this group)";
+    const differs = setting(key) === undefined && !isUniform;
+    return (why || differs) && `Group ${listed([group])}: ${values[place]}${why}`;
+  });
+  if (inherited !== undefined && setting(key) === undefined) notes.push(`Set for all of ${wider}`);
+  if (inherited !== undefined && setting(key) === null) {
+    notes.push(`Exempt from the ${inherited} of ${wider}`);
+  }
+  const isScaled = (group) => inForce(group, "lr_scale") !== null;
+  const hidden = groups.filter((group) => isScaled(group) && inForce(group, "lr") !== null);
+  const where = hidden.length < groups.length ? ` in group ${listed(hidden)}` : "";
+  const { lr, configured_lr } = run.groups[groups[0]] ?? {};
+  if (field === "lr_scale" && hidden.length) notes.push(`Ignored${where} while the rate is set`);
+  if (field === "lr" && hidden.length) notes.push(`It hides the rate scale${where}`);
+  if (field === "lr" && isUniform) {
+    const isChanged = inForce(groups[0], "lr") !== null || isScaled(groups[0]);
+    if (isChanged && lr !== undefined) notes.push(`The script’s is ${brief(lr)}`);
+    if ((configured_lr ?? lr) !== lr) notes.push(`Configured as ${brief(configured_lr)}`);
+  }
+  const canLift = groups.some((group) => inForce(group, field) !== null);
+  return { key, label, unset: isUniform ? values[0] : "by group", notes: notes.filter(Boolean), canLift };
 }
 
 class Field {
-  #answer = null; // [kind, text] while a command waits, and after it was refused
+  #sent = null; // the command that carries the text in the input
 
-  constructor({ key, label, field, kind = "number" }) {
-    Object.assign(this, { key, field, kind });
-    this.input = el("input", { autocomplete: "off", spellcheck: false, required: true });
-    this.input.oninput = () => this.#say(null);
+  constructor({ key, label }) {
+    this.key = key;
+    this.input = el("input", { autocomplete: "off", spellcheck: false });
+    this.input.oninput = () => {
+      this.answer.dismiss();
+      showSettings(run);
+    };
     this.lift = el("button", { type: "button", onclick: () => this.#send(null) }, "Lift");
     this.lift.title = "Give this setting back to the script";
-    this.output = el("output");
+    this.answer = new Answer(this.input);
+    this.notes = el("small.notes");
     const parts = [el("label", {}, el("span", {}, label), this.input), el("button", {}, "Set")];
     this.fieldset = el("fieldset", {}, ...parts, this.lift);
-    this.form = el("form.field", { ariaLabel: label }, this.fieldset, this.output);
-    this.form.onsubmit = (event) => {
+    this.node = el("form.field", { ariaLabel: label }, this.fieldset, this.answer.node, this.notes);
+    this.node.onsubmit = (event) => {
       event.preventDefault();
-      this.#send(this.#typed());
+      this.#send(this.input.value);
     };
   }
 
-  show() {
-    const { status, settings } = run.status;
-    const value = settings[this.key];
-    this.fieldset.disabled = !isLive(status);
-    this.form.classList.toggle("set", value !== undefined);
-    this.lift.hidden = value === undefined;
-    this.input.placeholder = String(value ?? this.#unset());
-    tell(this.output, ...(this.#answer ?? ["done", this.#history(value)]));
-  }
-
-  /** The value in use while this key is not set, where the run reports it. */
-  #unset() {
-    const { rates, knobs, settings, optimizers } = run.status;
-    if (!this.field) return knobs[this.key];
-    const isGroup = !Object.hasOwn(optimizers, target.value);
-    const optimizer = isGroup ? target.value.replace(/\.\d+$/, "") : target.value;
-    if (this.field !== "lr") {
-      return settings[`${optimizer}.${this.field}`] ?? (this.field === "lr_scale" ? 1 : "script’s");
+  show({ unset, notes, canLift }) {
+    const value = setting(this.key) ?? null;
+    const entries = Object.hasOwn(run.last_set, this.key) ? run.last_set[this.key] : [];
+    const lastEntry = Math.max(-1, ...entries.map((entry) => entry.number));
+    const shown = this.answer.show(run, `set ${this.key}`, lastEntry, () => this.#since(entries));
+    if (shown.state === "done" && shown.id === this.#sent?.id) {
+      if (this.input.value === this.#sent.values[this.key]) this.input.value = "";
+      this.#sent = null;
     }
-    // A first group's rate goes by the optimizer's name, or by "lr" if there is one optimizer.
-    const rate = rates[this.key] ?? rates[`${optimizer}.lr`] ?? rates.lr;
-    return rate === undefined ? "script’s" : number(rate);
+    this.fieldset.disabled = !isLive(run.status.status);
+    this.node.classList.toggle("set", value !== null);
+    hide(this.lift, !(canLift ?? value !== null), this.input);
+    this.input.placeholder = value === null ? unset : typed(value);
+    // Only a knob of text can be set to nothing.
+    this.input.required = !run.knobs.some(([key, kind]) => key === this.key && kind === "text");
+    write(this.notes, notes.join("\n"));
   }
 
   /** From the journal, so that it also tells of changes made in a shell or by the loop. */
-  #history(value) {
-    const changes = run.journal.filter(
-      ({ event, step, values }) =>
-        event === "set" && step <= run.status.next_step && Object.hasOwn(values, this.key),
-    );
-    const last = changes.findLast(({ values }) => values[this.key] === (value ?? null));
-    if (value === undefined) {
-      return last && last === changes.at(-1) ? `Lifted at step ${count(last.step)}` : "";
-    }
-    return last ? `${value} since step ${count(last.step)}` : String(value);
+  #since(entries) {
+    const value = setting(this.key) ?? null;
+    const last = entries.findLast(({ values }) => values[this.key] === value);
+    if (value === null) return last && last === entries.at(-1) ? `Lifted at step ${count(last.step)}` : "";
+    return last ? `${typed(value)} since step ${count(last.step)}` : typed(value);
   }
 
-  /** Text that is not of the field's kind is sent as it is, and the run says what is wrong. */
-  #typed() {
-    const text = this.input.value;
-    const word = text.trim().toLowerCase();
-    if (this.kind === "number" && word && Number.isFinite(Number(word))) return Number(word);
-    if (this.kind === "boolean" && ["true", "false"].includes(word)) return word === "true";
-    return text;
-  }
-
-  async #send(value) {
-    this.#say(["waiting", "Waiting for the step to end…"]);
-    try {
-      const step = await send(run.name, { command: "set", values: { [this.key]: value } });
-      this.#answer = null;
-      this.input.value = "";
-      const what = value === null ? "Lifted at" : `${value} since`;
-      tell(this.output, "done", `${what} step ${count(step)}`);
-    } catch (error) {
-      this.#say(["refused", error.message]);
-    }
-    afterSet();
-  }
-
-  #say(answer) {
-    this.#answer = answer;
-    this.show();
+  /** It travels as text, and the run says what is wrong with it. */
+  async #send(text) {
+    const command = { command: "set", values: { [this.key]: text } };
+    this.#sent = await send(run.name, `set ${this.key}`, command);
+    showSettings(run);
   }
 }

@@ -1,67 +1,117 @@
-// The plan from end to end: epochs at their true lengths, checkpoints, and where the run is.
+// The plan from end to end: epochs at their true lengths, what was changed, skipped and abandoned,
+// the checkpoints, and where the run is.
 
 import { byId, el, fill, write } from "./dom.js";
-import { view, zoomTo } from "./view.js";
-import { count, percent, plural } from "./words.js";
+import { change } from "./view.js";
+import { count, describeMark, percent, plural } from "./words.js";
 
 const MOST_BLOCKS = 100; // with more epochs than this, equal ones share a block
+const MOST_LANES = 4; // of snapshots' names; any that finds no room is left to its tooltip
+const KINDS = { set: "setting", replan: "plan changed", skip: "skipped", abandoned: "abandoned" };
+const saves = byId("saves");
 
-export function showTimeline({ epochs, checkpoints, status }) {
-  const planned = sum(epochs, (row) => row.epochs * row.steps);
-  // A stream of unknown length has no end to draw, so the track leaves some room ahead.
-  const total = planned || (status.total_steps ?? Math.ceil(status.next_step * 1.25));
-  const at = (step) => percent(Math.min(step, total), total);
-  const length = `${plural(
-    sum(epochs, (row) => row.epochs),
-    "epoch",
-  )}, ${plural(total, "step")}`;
+let total = 1;
 
-  write(byId("plan-summary"), planned ? length : "a stream of unknown length");
-  byId("timeline").classList.toggle("endless", !planned);
-  byId("timeline").style.setProperty("--now", at(status.next_step));
-  write(byId("now").firstChild, count(status.next_step));
-  fill(byId("epochs"), epochs, () => blocks(epochs).map((each) => block(each, at)));
-  fill(byId("saves"), [checkpoints, total], () => checkpoints.map((each) => save(each, at)));
-  byId("window").hidden = !view.zoom;
-  if (view.zoom) {
-    byId("window").style.left = at(view.zoom[0]);
-    byId("window").style.right = `calc(100% - ${at(view.zoom[1])})`;
-  }
+const at = (step) => percent(Math.min(step, total), total);
+const sum = (rows, term) => rows.reduce((all, row) => all + term(row), 0);
+
+export const stepsOf = (epochs) => sum(epochs, (row) => row.epochs * row.steps);
+
+export function summary(epochs) {
+  if (!epochs.length) return "a stream of unknown length";
+  const number = sum(epochs, (row) => row.epochs);
+  return `${plural(number, "epoch")}, ${plural(stepsOf(epochs), "step")}`;
 }
 
-const sum = (rows, term) => rows.reduce((total, row) => total + term(row), 0);
+export function showTimeline({ story: { epochs, marks }, checkpoints, status }) {
+  // A stream of unknown length has no end to draw, so the track leaves some room ahead.
+  total = stepsOf(epochs) || (status.total_steps ?? Math.ceil(status.next_step * 1.25));
+  write(byId("plan-summary"), summary(epochs));
+  byId("timeline").classList.toggle("endless", !epochs.length);
+  byId("timeline").style.setProperty("--now", at(status.next_step));
+  write(byId("now").firstChild, count(status.next_step));
+  fill(byId("epochs"), epochs, () => blocks(epochs, total, "button"));
 
-/** Each row with its first `epoch` and its `first` step. */
-function blocks(rows) {
+  const changes = marks.filter(({ kind }) => Object.hasOwn(KINDS, kind));
+  const kinds = Object.keys(KINDS).filter((kind) => changes.some((mark) => mark.kind === kind));
+  fill(byId("changes"), [changes, total], () => changes.map(changeMark));
+  fill(byId("key"), kinds, () => kinds.map((kind) => el("li", {}, el(`i.${kind}`), KINDS[kind])));
+  fill(saves, [checkpoints, total], () => {
+    queueMicrotask(placeNames);
+    return [...Map.groupBy(checkpoints.toReversed(), (each) => each.step)].map(save);
+  });
+}
+
+/** Frame the steps that the charts show, or none. */
+export function showWindow(steps) {
+  byId("window").hidden = !steps;
+  if (!steps) return;
+  byId("window").style.left = at(steps[0]);
+  byId("window").style.right = `calc(100% - ${at(steps[1])})`;
+}
+
+/** An element for each epoch, as wide as its share of `steps`. A "button" zooms to it. */
+export function blocks(rows, steps, tag) {
   if (sum(rows, (row) => row.epochs) <= MOST_BLOCKS) {
     rows = rows.flatMap((row) => Array(row.epochs).fill({ ...row, epochs: 1 }));
   }
   let [epoch, first] = [0, 0];
   return rows.map((row) => {
-    const placed = { ...row, epoch, first };
+    const node = block(tag, row, epoch, first);
+    node.style.width = percent(row.epochs * row.steps, steps);
     epoch += row.epochs;
     first += row.epochs * row.steps;
-    return placed;
+    return node;
   });
 }
 
-function block({ epoch, epochs, first, steps, samples, batch_size }, at) {
+function block(tag, { epochs, steps, samples, batch_size }, epoch, first) {
   const last = first + epochs * steps - 1;
   const numbers = epochs > 1 ? `${count(epoch)}–${count(epoch + epochs - 1)}` : count(epoch);
   const word = epochs > 1 ? "epochs " : "epoch ";
   const size = batch_size === null ? "varies" : count(batch_size);
   const each = `${plural(steps, "step")}, ${plural(samples, "sample")}${epochs > 1 ? " each" : ""}`;
   const title = `${word}${numbers}: ${each}, batch size ${size}\nsteps ${count(first)} to ${count(last)}`;
+  const zoom = () => change({ x: "steps", from: `${first}`, to: `${Math.max(last, first + 1)}` });
   return el(
-    "button.epoch",
-    { title, style: { width: at(epochs * steps) }, onclick: () => zoomTo(first, last) },
+    `${tag}.epoch`,
+    { title, onclick: tag === "button" ? zoom : null },
     el("strong", {}, el("span", {}, word), numbers),
     el("small", {}, el("span", {}, "batch "), size),
   );
 }
 
-function save({ step, name, snapshot }, at) {
-  const title = `${snapshot ? "snapshot" : "checkpoint"}${name ? ` “${name}”` : ""} at step ${count(step)}`;
-  const properties = { title, role: "img", style: { "--at": at(step) } };
-  return el(snapshot ? "div.save.kept" : "div.save", properties, name && el("span", {}, name));
+function changeMark(mark) {
+  const isStretch = mark.kind === "skip" || mark.kind === "abandoned";
+  const width = `calc(${at(mark.stop)} - ${at(mark.step)})`;
+  const style = { left: at(mark.step), ...(isStretch && { width }) };
+  return el(`i.${mark.kind}`, { title: describeMark(mark), role: "img", style });
 }
+
+function save([step, saved]) {
+  const inOrder = new Intl.Collator("en", { numeric: true }).compare;
+  const names = saved.flatMap(({ name }) => name ?? []).sort(inOrder);
+  const isKept = saved.some(({ snapshot }) => snapshot);
+  const quoted = names.map((name) => ` “${name}”`).join(",");
+  const title = `${isKept ? "snapshot" : "checkpoint"}${quoted} at step ${count(step)}`;
+  const label = names.length > 0 && el("span", {}, names.join(", "));
+  const properties = { title, role: "img", style: { "--at": at(step) } };
+  return el(isKept ? "div.save.kept" : "div.save", properties, label);
+}
+
+/** Put each name in the first lane in which it covers no other. */
+function placeNames() {
+  const labels = [...saves.querySelectorAll("span")];
+  const boxes = labels.map((label) => label.getBoundingClientRect());
+  const ends = [];
+  labels.forEach((label, place) => {
+    const free = ends.findIndex((end) => end + 8 < boxes[place].left);
+    const lane = free < 0 ? ends.length : free;
+    if (lane < MOST_LANES) ends[lane] = boxes[place].right;
+    label.style.visibility = lane < MOST_LANES ? "" : "hidden";
+    label.style.setProperty("--lane", lane);
+  });
+  saves.style.setProperty("--lanes", ends.length);
+}
+
+new ResizeObserver(placeNames).observe(byId("track"));

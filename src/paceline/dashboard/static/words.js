@@ -8,14 +8,25 @@ export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 export const percent = (part, whole) => `${(100 * part) / (whole || 1)}%`;
 
-/** A metric's value, to a few digits. NaN and the infinities arrive as strings. */
+/** A metric's value to the last digit. NaN and the infinities arrive as strings. */
+export const exact = (value) => String(value).replace("Infinity", "inf");
+
+/** The same to a few digits. */
 export function number(value, digits = 4) {
   const [n, size] = [Number(value), Math.abs(value)];
-  if (!Number.isFinite(n)) return String(n).replace("Infinity", "inf");
+  if (!Number.isFinite(n)) return exact(n);
   if (size >= 1e7 || (size < 1e-4 && size > 0)) {
     return n.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
   }
   return size >= 10 ** digits ? count(Math.round(n)) : String(Number(n.toPrecision(digits)));
+}
+
+/** To five digits, or to as many as keep a count whole and 0.999996 from passing for 1. */
+export function brief(value) {
+  if (Number.isInteger(value) && Math.abs(value) < 1e12) return count(value);
+  let digits = 5;
+  while (digits < 9 && Math.abs(value) < 1000 && /^-?\d+$/.test(number(value, digits))) digits++;
+  return number(value, digits);
 }
 
 export function duration(seconds) {
@@ -25,6 +36,9 @@ export function duration(seconds) {
   return minutes ? `${minutes} min ${whole % 60} s` : `${whole} s`;
 }
 
+/** A setting, which arrives as text. */
+export const typed = (text) => (text.trim() === text && text ? text : `“${text}”`);
+
 /** What a journal entry says, less its step. */
 export function describe(entry) {
   const { event, values, name, parent, reason, ranks } = entry;
@@ -33,7 +47,7 @@ export function describe(entry) {
   if (event === "rewind") return `rewind to step ${count(entry.to)}`;
   if (event === "reopen") return `reopen: ${entry.change}`;
   if (event === "set") {
-    const change = ([key, value]) => (value === null ? `${key} lifted` : `${key} = ${value}`);
+    const change = ([key, value]) => `${key} ${value === null ? "lifted" : `= ${typed(value)}`}`;
     return Object.entries(values).map(change).join(", ");
   }
   if (parent) return `${event} of ${parent.replace(/^(\.\.\/)+/, "")}`;
@@ -42,9 +56,18 @@ export function describe(entry) {
   return reason ? `${event}: ${reason}` : event;
 }
 
-function changes({ end, sampler, ...others }) {
-  const shown = { ...others, ...end, ...(sampler && { sampler: sampler.kind }) };
-  return Object.entries(shown).map(([key, value]) => {
+/** A line for each of the first entries behind a mark. */
+export function describeMark({ kind, count: total, entries }) {
+  const line = (entry) =>
+    kind === "abandoned"
+      ? `steps ${count(entry.to)} to ${count(entry.step)} were abandoned by a rewind`
+      : `step ${count(entry.step)}: ${describe(entry)}`;
+  const more = total > entries.length ? [`and ${count(total - entries.length)} more`] : [];
+  return [...entries.map(line), ...more].join("\n");
+}
+
+function changes({ end, ...others }) {
+  return Object.entries({ ...others, ...end }).map(([key, value]) => {
     return `${key} = ${typeof value === "object" ? JSON.stringify(value) : value}`;
   });
 }
@@ -52,7 +75,8 @@ function changes({ end, sampler, ...others }) {
 /** A long list is not in the journal, but in a file that it names. */
 function skipped({ steps, samples }) {
   const span = ([start, stop]) => (stop - start > 1 ? `${start}-${stop - 1}` : start);
-  const listed = (noun, list, show) => `${noun} ${list.file ? "from a file" : list.map(show)}`;
+  const listed = (noun, list, show) =>
+    `${noun} ${list.file ? "from a file" : list.map(show).join(", ")}`;
   return [steps && listed("steps", steps, span), samples && listed("samples", samples, String)]
     .filter(Boolean);
 }

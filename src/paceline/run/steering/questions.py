@@ -1,7 +1,6 @@
 """What the dashboard may ask of a live run. An answer changes nothing, and is not journalled."""
 
 from collections.abc import Callable
-from copy import copy
 from typing import Any
 
 from paceline.data.stream_feed import StreamFeed
@@ -19,13 +18,14 @@ def samples(current: RunState, arguments: dict[str, Any]) -> dict[str, Any]:
     if step >= (total := feed.timeline.total_steps):
         raise ValueError(f"there is no step {step}; the plan has steps 0 to {total - 1}")
     # A copy, so that the loop's feed keeps the order that it has worked out for its own epoch.
-    (spec,) = copy(feed).specs(step, step + 1)
+    (spec,) = feed.skipping([]).specs(step, step + 1)
     indices = spec.items.ravel()[:_MOST_INDICES]
     names = feed.sources_of(indices) or [""] * len(indices)
     sources: dict[str, list[int]] = {}
     for name, index in zip(names, indices.tolist(), strict=True):
         sources.setdefault(name, []).append(index)
-    return {"count": spec.items.size, "sources": list(sources.items())}
+    is_skipped = feed.skips.has_step(step)
+    return {"count": spec.items.size, "sources": list(sources.items()), "skipped": is_skipped}
 
 
 def preview(current: RunState, change: dict[str, Any]) -> dict[str, Any]:
@@ -33,7 +33,6 @@ def preview(current: RunState, change: dict[str, Any]) -> dict[str, Any]:
     feed = current.plans.with_change({"step": current.next_step, **change})
     current.schedules.check(feed.timeline)
     return {
-        "steps_before": current.feed.timeline.known_steps,
         "steps": feed.timeline.known_steps,
         "epochs": outline(feed.timeline),
         "text": "\n".join([describe(feed.timeline, {}), *feed.notes()]),
