@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from playwright.sync_api import expect
+from support.page import chart, enter, press, step_in
 from support.processes import started
 
 from paceline import Control, Plan, Run, Stream
@@ -40,31 +41,10 @@ def train(path):
             time.sleep(0.02)
 
 
-def chart(page, name):
-    return page.get_by_role("figure", name=name, exact=True)
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
-def step_in(output, words):
-    """Wait for `words` and a step to be shown, and return the step."""
-    expect(output).to_have_text(re.compile(rf"^{re.escape(words)} step [\d,]+$"))
-    return int(output.inner_text().split()[-1].replace(",", ""))
-
-
-def enter(page, label, text):
-    field = page.get_by_role("form", name=label, exact=True)
-    field.get_by_role("textbox").fill(text)
-    press(field, "Set")
-    return field.locator("output")
-
-
 def curves_after(page, action, query):
-    with page.expect_response(re.compile(rf"api/curves.*{query}")) as response:
+    with page.expect_response(re.compile(rf"page/curves.*{query}")) as response:
         action()
-    return response.value.json()
+    return response.value.json()[0]["curves"]
 
 
 def test_a_live_run_appears_and_is_steered_from_the_page(page, link, folder):
@@ -80,6 +60,9 @@ def test_a_live_run_appears_and_is_steered_from_the_page(page, link, folder):
         press(page, "Pause")
         paused = step_in(answer, "Paused at")
         expect(page.locator("#status")).to_have_text("paused")
+        expect(page.get_by_role("button", name="Resume")).to_be_focused()
+        page.mouse.down(click_count=2)  # the late half of a double click
+        page.mouse.up(click_count=2)
         assert (control.status().status, control.status().next_step) == ("paused", paused)
 
         for label, text in [
@@ -106,7 +89,7 @@ def test_a_live_run_appears_and_is_steered_from_the_page(page, link, folder):
 
         page.get_by_label("Snapshot name").fill("before")
         press(page, "Snapshot")
-        assert step_in(answer, "Saved at") == paused
+        assert step_in(answer, "Saved “before” at") == paused
         expect(page.locator(".save.kept")).to_have_text("before")
 
         press(page, "Resume")
@@ -114,11 +97,14 @@ def test_a_live_run_appears_and_is_steered_from_the_page(page, link, folder):
         expect(chart(page, "lr").locator(".legend strong")).to_have_text("0.002")
         assert [row["lr"] for row in control.metrics(paused - 1)[:2]] == [0.01, 0.002]
         expect(page.locator("#journal")).to_contain_text("optimizer.lr = 0.002")
-        expect(chart(page, "loss").locator(".mark.set")).to_have_count(1)
+        expect(chart(page, "loss").locator(".mark.change")).to_have_count(1)
 
         from_a_shell = control.set(weight_decay=0.2)
         decay = page.get_by_role("form", name="Weight decay").locator("output")
         assert step_in(decay, "0.2 since") == from_a_shell
+
+        control.pause()  # as from another tab
+        expect(answer).to_be_empty()
 
         page.once("dialog", lambda dialog: dialog.accept())
         press(page, "Stop")
@@ -133,7 +119,7 @@ def test_a_killed_run_is_shown_as_dead_and_cannot_be_steered(page, link, folder)
         expect(chart(page, "loss")).to_be_visible()
     expect(page.locator("#status")).to_have_text("dead")
     expect(page.locator("#ending")).to_contain_text("vanished")
-    expect(page.locator("#pause")).to_be_hidden()
+    expect(page.locator("#toggle")).to_be_hidden()
     expect(page.get_by_role("textbox", name="Learning rate")).to_be_disabled()
 
 
@@ -162,7 +148,7 @@ def test_the_timeline_has_epochs_and_checkpoints_at_their_true_places(page, link
     assert saved["x"] + saved["width"] / 2 == pytest.approx(second["x"], abs=1)
 
     page.locator(".epoch").last.click()
-    expect(page.get_by_label("First step")).to_have_value("10")
+    expect(page.get_by_label("From", exact=True)).to_have_value("10")
     with page.expect_download() as download:
         page.get_by_text("Download CSV").click()
     assert Path(download.value.path()).read_bytes() == (folder / "a/metrics.csv").read_bytes()
@@ -217,34 +203,41 @@ def test_the_log_scale_and_smoothing_change_the_chart_and_outlast_a_reload(
     expect(page.locator("#smooth-steps")).to_have_text("2 steps")
     expect(loss.get_by_role("button", pressed=True)).to_be_visible()
     loss.locator(".u-over").hover()
-    expect(loss.locator(".legend small")).to_contain_text("mean")
+    expect(loss.locator(".tip small")).to_contain_text("mean")
 
 
 def test_a_fork_opens_beside_its_parent_and_others_can_join(page, link, folder, record):
     record(folder / "other")
-    fork(record(folder / "parent"), folder / "forks" / "child", 10)
+    fork(record(folder / "parent"), folder / "forks" / "child", 12)
     page.goto(link)
-    page.get_by_role("button", name="forks/child").click()
+    page.get_by_role("link", name="forks/child").click()
     names = chart(page, "loss").locator(".legend span")
     expect(names).to_have_text(["forks/child", "parent"])
-    expect(page.locator("#ending")).to_contain_text("starts from step 10")
-    page.get_by_label("Compare with other").click()
+    expect(page.locator("#ending")).to_have_text(
+        "This fork has not been started. Its metrics so far are those of parent. Run your script "
+        "on this folder, and it starts from step 10, and repeats that run up to step 12."
+    )
+    page.locator("#runs").get_by_label("Draw other").click()
     expect(names).to_have_text(["forks/child", "parent", "other"])
-    page.get_by_label("Compare with parent").click()
+    page.locator("#runs").get_by_label("Draw parent").click()
     expect(names).to_have_text(["forks/child", "other"])
 
 
 def test_markup_in_names_is_shown_as_text(page, link, folder):
     markup = "<img src=x onerror=alert(1)>"
-    with Run(folder / markup, Plan(torch.arange(4), batch_size=1), {}) as run:
+    plan = Plan(torch.arange(4), batch_size=1)
+    with Run(folder / markup, plan, {}, config={markup: markup}) as run:
         for _ in run:
+            run.show(**{markup: markup})
             run.log(**{markup: 1, "__proto__": 2})
             run.knob(markup, markup)
             run.stop(markup)
     page.goto(link)
     expect(page.locator(".chart h2")).to_have_text([markup, "__proto__"])
-    for place in ("#name", "#runs", "#fields", "#journal", "#ending"):
+    for place in ("#name", "#runs", "#fields", "#journal", "#ending", "#config", "#gallery"):
         expect(page.locator(place)).to_contain_text(markup)
+    page.get_by_role("link", name="All runs").click()
+    expect(page.locator("#rows")).to_contain_text(markup)
     expect(page.locator("img[src=x]")).to_have_count(0)
 
 
@@ -264,7 +257,7 @@ def test_the_page_keeps_what_it_knew_while_the_server_is_away(page, link, folder
     record(folder / "a")
     page.goto(link)
     expect(chart(page, "loss")).to_be_visible()
-    page.route("**/api/**", lambda route: route.abort())
+    page.route("**/page/**", lambda route: route.abort())
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
     expect(chart(page, "loss")).to_be_visible()
     page.unroute_all()
@@ -283,5 +276,5 @@ def test_the_page_follows_a_rewind_and_a_changed_plan(page, link, folder):
         run.replan(batch_size=8)
         list(run.take(0))
         expect(latest).to_have_text("3")
-        for text in ("skip steps 6-7 and samples 3", "rewind to step 4", "batch_size = 8"):
+        for text in ("skip steps 6-7 and sample 3", "rewind to step 4", "batch_size = 8"):
             expect(page.locator("#journal")).to_contain_text(text)

@@ -1,13 +1,17 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from starlette.testclient import TestClient
 
+from paceline import Plan, Run
 from paceline.dashboard.guard import Address
 from paceline.dashboard.routes import create_app
 from paceline.store.branch import fork
 
 READS = ["/", "/api/runs", "/api/run", "/api/curves", "/api/csv"]
+READS += ["/page/run", "/page/story", "/page/config", "/page/row", "/page/gallery"]
 
 
 def client_for(root):
@@ -170,3 +174,68 @@ def test_a_command_to_an_ended_run_says_how_it_ended(ask):
     response = ask("/api/command", method="POST", run="a", json={"command": "pause"})
     assert response.status_code == 409
     assert "finished at step 15" in response.text
+
+
+def test_a_script_gets_the_step_of_its_command_or_why_it_was_refused(ask, served):
+    def carried_out(**values):
+        body = {"command": "set", "values": values}
+        sent = pool.submit(ask, "/api/command", method="POST", run="b", json=body)
+        while not sent.done():
+            list(run.take(0))
+        return sent.result()
+
+    with Run(served / "b", Plan(range(9), batch_size=1), {}) as run, ThreadPoolExecutor() as pool:
+        for _ in run.take(2):
+            run.knob("depth", 1)
+        assert carried_out(depth=4).json() == {"step": 2}
+        assert carried_out(depth="4").status_code == 400
+        assert ask("/api/run", run="b").json()["journal"][-1]["values"] == {"depth": 4}
+
+
+def test_the_list_of_runs_is_sent_again_only_when_it_has_changed(ask, served, record):
+    version = ask("/page/runs").json()["version"]
+    assert ask("/page/runs", version=version).status_code == 204
+    record(served / "b")
+    assert len(ask("/page/runs", version=version).json()["runs"]) == 2
+
+
+def test_only_the_new_entries_of_a_journal_are_sent(ask, served):
+    with Run(served / "b", Plan(range(900), batch_size=1), {}) as run:
+        for step in run.take(800):
+            run.knob("depth", 0)
+            run.set(depth=step.index + 1)
+        first = ask("/page/story", run="b").json()
+        assert (first["count"], len(first["entries"])) == (801, 500)
+        assert sum(mark["count"] for mark in first["marks"]) == 801
+        assert len(first["marks"]) <= 152
+        run.set(depth=2**60 + 1)
+        later = ask("/page/story", run="b", version=first["revision"], number=801).json()
+        assert [entry["values"] for entry in later["entries"]] == [{"depth": str(2**60 + 1)}]
+
+
+def test_no_image_or_config_is_served_from_outside_the_folder(ask, served):
+    with Run(served / "b", Plan(range(1), batch_size=1), {}, config={"lr": 1}) as run:
+        for _ in run:
+            run.show(picture=torch.ones(4, 4))
+    name = ask("/page/gallery", run="b").json()[0]["image"]
+    assert ask("/page/image", run="b", name=name).content.startswith(b"\x89PNG")
+    assert ask("/page/config", run="b").json() == [["lr", "1"]]
+    for file in ("shown", "config.json"):
+        (served / "b" / file).symlink_to((served / "b" / file).rename(served.with_name(file)))
+    for asked in (name, f"../../../shown/{name}", "../run.json"):
+        assert ask("/page/image", run="b", name=asked).status_code == 404
+    assert ask("/page/config", run="b").json() == []
+
+
+def test_a_run_that_cannot_be_drawn_hides_no_other(ask, served, record):
+    (record(served / "b") / "times.jsonl").write_text("{\n")
+    good, corrupt, absent = ask("/page/curves", run=["a", "b", "c"], x="time").json()
+    assert (len(good["curves"]), good["notice"]) == (1, "")
+    assert "corrupt times.jsonl" in corrupt["notice"]
+    assert "no run named 'c'" in absent["notice"]
+
+
+def test_a_wrong_argument_is_named_in_plain_words(ask):
+    assert ask("/page/curves", run="a", width=0).text == (
+        "width is '0'; it should be greater than or equal to 1"
+    )

@@ -130,5 +130,5 @@ def _spans(entry: Entry) -> Iterator[tuple[str, int, int]]:
         spans = entry.get("steps")
         for start, stop in spans if isinstance(spans, list) else [(step, step)]:
             yield "skip", start, stop
-    elif event != "rewound":
+    elif event != "rewound" and (event, entry.get("by")) != ("snapshot", "loop"):  # as by KeepBest
         yield "replan" if event == "reopen" else "event", step, step

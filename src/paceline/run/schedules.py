@@ -176,18 +176,28 @@ class Schedules:
                     with warnings.catch_warnings():
                         warnings.simplefilter("ignore")  # of steps without an update in between
                         self.ramps[name] = wrapper._follow(ramp, self._first, timeline, step)
-            elif is_changed and step < timeline.total_steps:
-                counts = self._counts(scheduler, timeline) or (
-                    self._first.known_steps,
-                    timeline.known_steps,
-                )
-                if counts[0] != counts[1]:
-                    self._warnings.once(
-                        name,
-                        f"from step {step} the plan has another length, but state[{name!r}] goes "
-                        "on with the schedule that was made for the first; wrap it as "
-                        "paceline.Stretched(scheduler), so that it ends with the run",
-                    )
+            elif is_changed and (text := self._mismatch(name, scheduler, timeline, step)):
+                self._warnings.once(name, text)
+
+    def mismatches(self, timeline: Timeline, step: int) -> list[str]:
+        """The warnings that `follow` would give for this changed timeline."""
+        plain = ((name, each) for name, each, wrapper in self._schedulers() if wrapper is None)
+        return [text for pair in plain if (text := self._mismatch(*pair, timeline, step))]
+
+    def _mismatch(self, name: str, scheduler: Any, timeline: Timeline, step: int) -> str | None:
+        if step >= timeline.total_steps:
+            return None
+        counts = self._counts(scheduler, timeline) or (
+            self._first.known_steps,
+            timeline.known_steps,
+        )
+        if counts[0] == counts[1]:
+            return None
+        return (
+            f"from step {step} the plan has another length, but state[{name!r}] goes on with the "
+            "schedule that was made for the first; wrap it as paceline.Stretched(scheduler), so "
+            "that it ends with the run"
+        )
 
     def _schedulers(self) -> Iterator[tuple[str, Any, Stretched | None]]:
         for name, value in self._state.items():

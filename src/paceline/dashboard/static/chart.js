@@ -2,7 +2,7 @@
 
 import { linearTicks, logTicks, valueLabels, valueRange, xLabels, xTicks } from "./axes.js";
 import { el, fill, write } from "./dom.js";
-import { draw, extent, nearest, pathOf, place, pointed } from "./lines.js";
+import { beside, draw, extent, nearest, pathOf, place } from "./lines.js";
 import { marks } from "./marks.js";
 import { showAll, zoomTo } from "./range.js";
 import { inspect } from "./step.js";
@@ -23,6 +23,9 @@ export const dark = matchMedia("(prefers-color-scheme: dark)");
 const resolved = (color) =>
   color.replace(/var\((.+?)\)/, (_, name) => getComputedStyle(document.body).getPropertyValue(name));
 
+const charts = new Set();
+let pointed = null; // {chart, line, point, x} under the pointer, which every chart follows
+
 export class Chart {
   #plot = null;
   #lines = []; // {run, curve}, the open run first
@@ -38,14 +41,18 @@ export class Chart {
     this.logButton.ariaLabel = "Log scale";
     this.area = el("div.plot", { style: { height: `${HEIGHT}px` }, tabIndex: 0, role: "button" });
     this.area.ariaLabel = `Inspect the highest point of ${name}`;
-    this.area.onkeydown = ({ key }) => void (key === "Enter" && this.#inspectHighest());
+    this.area.onkeydown = (event) => {
+      if (event.key !== "Enter") return;
+      event.preventDefault(); // or it would go on to press the panel's Close
+      this.#inspectHighest();
+    };
     this.marks = el("div.marks");
     this.tip = el("div.tip", {}, el("span"), el("small"), el("strong"));
     this.dot = el("div.dot");
     this.path = document.createElementNS(SVG, "path");
     const outline = document.createElementNS(SVG, "svg");
     outline.append(this.path);
-    this.pointer = el("div.pointer", { hidden: true }, outline, this.dot, this.tip);
+    this.pointer = el("div.pointer", {}, outline, this.dot, this.tip);
     this.legend = el("ul.legend");
     this.others = el("p.hint");
     const heading = el("div.heading", {}, el("h2", {}, name), this.logButton);
@@ -53,9 +60,12 @@ export class Chart {
     this.node = el("figure.chart.card", { ariaLabel: name }, ...parts);
     this.resizing = new ResizeObserver(() => this.#plot?.setSize(this.#size()));
     this.resizing.observe(this.area);
+    charts.add(this);
   }
 
   close() {
+    charts.delete(this);
+    if (pointed?.chart === this) pointed = null;
     this.resizing.disconnect();
     this.#plot?.destroy();
   }
@@ -135,36 +145,45 @@ export class Chart {
     this.logButton.ariaPressed = String(isLog);
   }
 
-  /** Show what lies under the cursor, which may be that of another chart. */
+  /** The cursor has moved, or the lines have. */
   #follow() {
-    const { left, top } = this.#plot.cursor;
-    const isHere = left >= 0 && this.#plot.over.matches(":hover");
-    const found = isHere ? nearest(this.#lines, left, top) : undefined;
+    const { cursor, over } = this.#plot;
+    const isHere = cursor.left >= 0 && over.matches(":hover");
+    if (!isHere && pointed?.chart !== this) return this.#showPointed();
+    const found = isHere && nearest(this.#lines, cursor.left, cursor.top);
+    pointed = found ? { ...found, chart: this, x: this.#plot.posToVal(found.point.left, "x") } : null;
+    for (const chart of charts) if (chart.#plot) chart.#showPointed();
+  }
+
+  /** The legend has each run's value at the place that is pointed at, or else its latest. */
+  #showPointed() {
     const isCrowded = this.#lines.length > FEW;
-    const lines = isCrowded ? [found?.line ?? this.#lines[0]] : this.#lines;
+    const own = this.#lines.find(({ run }) => run.name === pointed?.line.run.name);
+    const lines = isCrowded ? [own ?? this.#lines[0]] : this.#lines;
     const looks = lines.map(({ run }) => [run.label, run.color]);
     fill(this.legend, looks, () => looks.map(legendRow));
     lines.forEach((line, row) => {
-      const point = left >= 0 && pointed(line, left, isHere ? top : null).point;
-      showPoint(this.legend.children[row], point || line.curve.latest, brief);
+      const point = pointed && beside(line, this.#plot.valToPos(pointed.x, "x"));
+      showPoint(this.legend.children[row], point ?? line.curve.latest, brief);
     });
     const others = count(this.#lines.length - 1);
     write(this.others, isCrowded ? `and ${others} more; point at a line to see its run` : "");
-    this.pointer.hidden = !found;
-    if (found) this.#point(found);
+    this.pointer.style.setProperty("--color", own?.run.color ?? "");
+    this.path.setAttribute("d", isCrowded && own ? pathOf(own) : "");
+    this.tip.hidden = this.dot.hidden = pointed?.chart !== this;
+    if (!this.tip.hidden) this.#showTip(pointed);
   }
 
-  #point({ line, point }) {
+  #showTip({ line, point }) {
     const { clientWidth: width, clientHeight: height } = this.#plot.over;
-    const style = this.pointer.style;
-    style.setProperty("--color", line.run.color);
-    style.setProperty("--left", `${Math.max(0, Math.min(point.left, width))}px`);
+    const [style, left] = [this.pointer.style, Math.max(0, Math.min(point.left, width))];
+    style.setProperty("--left", `${left}px`);
     style.setProperty("--top", `${point.top ?? height}px`);
-    style.setProperty("--share", Math.max(0, Math.min(point.left / width, 1)));
+    style.setProperty("--share", left / width);
     this.pointer.classList.toggle("high", (point.top ?? height) < height / 2);
-    this.path.setAttribute("d", this.#lines.length > FEW ? pathOf(line) : "");
     write(this.tip.firstChild, this.#lines.length > 1 ? line.run.label : "");
     showPoint(this.tip, point, exact);
+    if (point.mean !== undefined) this.tip.children[1].append(` · mean ${brief(point.mean)}`);
   }
 
   #clicked({ clientX, clientY }) {
@@ -192,9 +211,8 @@ function legendRow([label, color]) {
   return el("li", { style }, el("span", {}, label), el("small"), el("strong"));
 }
 
-function showPoint({ children: [, where, what] }, { step, value, mean }, asText) {
-  const isTip = asText === exact;
-  write(where, `step ${count(step)}${isTip && mean !== undefined ? ` · mean ${brief(mean)}` : ""}`);
+function showPoint({ children: [, where, what] }, { step, value }, asText) {
+  write(where, `step ${count(step)}`);
   write(what, asText(value));
   what.title = exact(value);
   what.classList.toggle("refused", typeof value === "string");

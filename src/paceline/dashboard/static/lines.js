@@ -78,13 +78,18 @@ export function draw(lines, { ctx, bbox }, isCrowded) {
 
 const least = (items, cost) => items.reduce((a, b) => (cost(b) < cost(a) ? b : a), items[0]);
 
+/** The point of a line that lies nearest to this pixel on the x axis. */
+export function beside({ points, broken }, left) {
+  return least([...points, ...broken], (point) => Math.abs(point.left - left));
+}
+
 /**
  * The `point` of a line that is meant at this pixel, and the pointer's `distance` from it. A spike
- * is thinner than a hand is steady, so one nearby wins over its neighbours. `top` may be null.
+ * is thinner than a hand is steady, so one nearby wins over its neighbours.
  */
-export function pointed({ points, broken }, left, top) {
+function meant({ points, broken }, left, top) {
   const across = (point) => Math.abs(point.left - left);
-  const down = (height) => (top === null || height == null ? 0 : Math.abs(height - top));
+  const down = (height) => (height === null ? 0 : Math.abs(height - top));
   const [finite, nan] = [least(points, across), least(broken, across)];
   if (nan && (!finite || across(nan) <= Math.max(across(finite), NEAR))) {
     return { point: nan, distance: across(nan) + down(nan.top) };
@@ -113,7 +118,7 @@ function spikeAmong(points) {
 
 /** The line and the point that the pointer is nearest to, if there is any. */
 export function nearest(lines, left, top) {
-  const found = lines.map((line) => ({ line, ...pointed(line, left, top) }));
+  const found = lines.map((line) => ({ line, ...meant(line, left, top) }));
   return least(
     found.filter(({ point }) => point),
     ({ distance }) => distance,

@@ -60,13 +60,14 @@ function close() {
   opener.ariaExpanded = "false";
 }
 
-function showPreview({ step, epochs, text }) {
+function showPreview({ step, epochs, text, warnings }) {
   const steps = Math.max(stepsOf(epochs), stepsOf(run.story.epochs));
   for (const [id, rows] of [["old-plan", run.story.epochs], ["new-plan", epochs]]) {
     write(byId(id).querySelector("small"), summary(rows));
     byId(id).lastElementChild.replaceChildren(...blocks(rows, steps, "div"));
   }
   write(preview.querySelector("pre"), text);
+  announce(byId("plan-warnings"), warnings.map((each) => `Warning: ${each}.`).join("\n"));
   const drift = " The run goes on meanwhile, so the counts will shift; pause it to get just these.";
   const isRunning = run.status.status === "running";
   write(byId("as-of"), `If it is changed at step ${count(step)}.${isRunning ? drift : ""}`);

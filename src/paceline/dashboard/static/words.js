@@ -75,8 +75,10 @@ function changes({ end, ...others }) {
 /** A long list is not in the journal, but in a file that it names. */
 function skipped({ steps, samples }) {
   const span = ([start, stop]) => (stop - start > 1 ? `${start}-${stop - 1}` : start);
-  const listed = (noun, list, show) =>
-    `${noun} ${list.file ? "from a file" : list.map(show).join(", ")}`;
-  return [steps && listed("steps", steps, span), samples && listed("samples", samples, String)]
+  const listed = (noun, list, show) => {
+    const text = list.file ? "from a file" : list.map(show).join(", ");
+    return `${noun}${/^\d+$/.test(text) ? "" : "s"} ${text}`;
+  };
+  return [steps && listed("step", steps, span), samples && listed("sample", samples, String)]
     .filter(Boolean);
 }

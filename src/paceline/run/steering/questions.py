@@ -33,7 +33,7 @@ def preview(current: RunState, change: dict[str, Any]) -> dict[str, Any]:
     feed = current.plans.with_change({"step": current.next_step, **change})
     current.schedules.check(feed.timeline)
     return {
-        "steps": feed.timeline.known_steps,
+        "warnings": current.schedules.mismatches(feed.timeline, current.next_step),
         "epochs": outline(feed.timeline),
         "text": "\n".join([describe(feed.timeline, {}), *feed.notes()]),
     }

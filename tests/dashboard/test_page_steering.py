@@ -1,0 +1,229 @@
+"""Steering from the page. Most runs here are the test's own, and answer only when it lets them."""
+
+import math
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+import torch
+from playwright.sync_api import expect
+from support.page import along, chart, enter, field, press, step_in
+from support.processes import started_ranks
+
+from paceline import Control, Mix, Plan, Run
+
+SERVE = "import sys; from paceline.dashboard.server import serve; serve(sys.argv[1], port=0)"
+PLAN = Plan(range(100), batch_size=1)
+
+
+def waiting(run):
+    return list((run.path / "commands").glob("*.command"))
+
+
+@contextmanager
+def answering(run, page):
+    """Let the run take the command that the block sends."""
+    yield
+    deadline = time.monotonic() + 90
+    while not waiting(run):
+        assert time.monotonic() < deadline
+        page.wait_for_timeout(10)
+    list(run.take(0))
+
+
+def test_on_two_ranks_a_spike_is_found_and_skipped_and_the_plan_is_changed(page, link, folder):
+    mix = Mix({"web": torch.arange(900), "code": torch.arange(900, 1000)}, {"web": 3, "code": 1})
+    plan = Plan(mix, batch_size=8, epochs=1)
+    bad = plan.indices(17).tolist()
+
+    def train(rank):
+        seen, has_paused = {}, False
+        with Run(folder / "a", plan, {}, checkpoint="10 steps", progress=False) as run:
+            for step in run:
+                seen[step.index] = step.batch.tolist()
+                run.log(loss=9.0 if set(seen[step.index]) <= set(bad) else 1.0)
+                if step.index == 24 and not has_paused:
+                    has_paused = True
+                    run.pause()
+        return seen
+
+    with started_ranks(2, train) as ranks:
+        page.goto(link)
+        expect(page.locator("#status")).to_have_text("paused")
+        expect(chart(page, "loss").locator(".legend small")).to_have_text("step 24")
+        plot = chart(page, "loss").locator(".u-over")
+        plot.click(position=along(plot, 17 / 25))
+        panel = page.get_by_role("dialog", name="Step 17")
+        web, code = ([str(i) for i in bad if (i >= 900) == is_code] for is_code in (False, True))
+        expect(panel.locator("code")).to_have_text(["9", ", ".join(web), ", ".join(code)])
+        expect(panel.locator(".copyable span")).to_have_text(["loss", "web (6)", "code (2)"])
+
+        page.once("dialog", lambda dialog: dialog.accept())
+        press(panel, "Rewind and skip this step")
+        expect(page.locator("#answer")).to_have_text("Rewound to step 10, to skip step 17")
+        expect(page.get_by_title("steps 10 to 25 were abandoned").first).to_be_visible()
+        expect(page.locator("#changes .skip")).to_be_visible()
+
+        press(page, "Change plan")
+        form = page.get_by_role("form", name="Change plan")
+        form.get_by_label("Batch size").fill("0")
+        press(form, "Preview")
+        expect(form.locator("output")).to_contain_text("batch_size is 0")
+        form.get_by_label("Batch size").fill("4")
+        form.get_by_label("Length").fill("30")
+        form.get_by_label("Unit").select_option("steps")
+        form.get_by_label("Weight of code").fill("0")
+        press(form, "Preview")
+        expect(form.locator("h3")).to_have_text(["Now 1 epoch, 125 steps", "New 1 epoch, 30 steps"])
+        assert Control(folder / "a").status().total_steps == 125
+        press(form, "Confirm")
+        expect(page.locator("#plan-summary")).to_have_text("1 epoch, 30 steps")
+        expect(page.locator("#changes .replan")).to_be_visible()
+        press(page, "Resume")
+        first, second = (rank.result() for rank in ranks)
+
+    changed = plan.replan(10, batch_size=4, steps=30, weights={"code": 0})
+    for step in range(30):
+        is_as_planned = first[step] + second[step] == changed.indices(step).tolist()
+        assert is_as_planned == (step != 17)
+
+
+def test_a_waiting_command_stays_with_its_run_and_outlasts_a_reload(page, link, folder):
+    with Run(folder / "slow", PLAN, {}) as slow, Run(folder / "other", PLAN, {}) as other:
+        page.goto(f"{link}#run=slow")
+        answer, name = page.locator("#answer"), page.get_by_label("Snapshot name")
+        name.fill("kept")
+        for _ in range(6):
+            name.press("Enter")
+        expect(answer).to_contain_text("Waiting")
+        page.get_by_role("link", name="other").click()
+        expect(page.get_by_role("link", name="slow")).to_contain_text("a command waits")
+        expect(answer).to_be_empty()
+
+        press(page, "Snapshot")
+        expect(answer).to_contain_text("Waiting")
+        press(page, "Cancel")
+        expect(answer).to_have_text("snapshot was withdrawn before the run took it")
+        assert (len(waiting(slow)), len(waiting(other))) == (1, 0)
+
+        page.go_back()
+        page.reload()
+        expect(answer).to_contain_text("Waiting")
+        list(slow.take(0))
+        expect(answer).to_have_text("Saved “kept” at step 0")
+
+        list(slow.take(3))
+        name.fill("kept")
+        with page.expect_event("dialog") as asked:
+            name.press("Enter")
+        assert asked.value.message == "Replace the snapshot “kept” of step 0?"
+        assert not waiting(slow)
+        with answering(slow, page):
+            asked.value.accept()
+        expect(answer).to_have_text("Saved “kept” at step 3")
+
+
+def test_a_command_that_waits_is_withdrawn_when_the_server_is_ended(page, tmp_path):
+    command = [sys.executable, "-c", SERVE, tmp_path]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
+        Run(tmp_path / "slow", PLAN, {}) as run,
+    ):
+        try:
+            page.goto(server.stdout.readline().split()[-1])
+            press(page, "Pause")
+            expect(page.locator("#answer")).to_contain_text("Waiting")
+        finally:
+            server.send_signal(signal.SIGTERM)
+        expect(page.locator("#answer")).to_contain_text("withdrawn")
+        server.wait()
+        assert not waiting(run)
+
+
+def test_the_fields_of_an_optimizer_and_its_groups_tell_what_is_in_use(page, link, folder):
+    groups = [{"params": [torch.nn.Parameter(torch.ones(1))]} for _ in range(2)]
+    with Run(folder / "a", PLAN, {"opt": torch.optim.SGD(groups, 0.1)}) as run:
+        run.set(**{"opt.lr_scale": 0.5, "opt.1.lr_scale": 0.1})
+        page.goto(link)
+        scale, rate = field(page, "Rate scale"), field(page, "Learning rate")
+        expect(scale.locator(".notes")).to_have_text("Group 1: 0.1 (set for this group)")
+        page.get_by_label("Optimizer or group").select_option("opt.1")
+        with answering(run, page):
+            press(scale, "Lift")
+        expect(scale.locator(".notes")).to_have_text("Exempt from the 0.5 of opt")
+        expect(scale.get_by_role("textbox")).to_have_attribute("placeholder", "1")
+        expect(scale.get_by_role("textbox")).to_be_focused()
+        list(run.take(1))
+        assert run.rates() == Control(run.path).status().rates == {"lr": 0.05, "opt.1.lr": 0.1}
+
+        page.get_by_label("Optimizer or group").select_option("opt")
+        expect(rate.locator(".notes")).to_have_text("Group 0: 0.05 Group 1: 0.1")
+        run.set(lr=0.3)
+        expect(scale.locator(".notes")).to_have_text(
+            "Group 1: 1 (exempt) Ignored in group 0 while the rate is set"
+        )
+
+
+def test_knobs_are_set_as_typed_and_a_new_one_disturbs_no_typing(page, link, folder):
+    with Run(folder / "a", PLAN, {}) as run:
+        knobs = {"clip": 1.0, "seed": 0, "prompt": "hello", "limit": math.inf}
+        for _ in run.take(1):
+            assert [run.knob(*knob) for knob in knobs.items()]
+        page.goto(link)
+        limit = field(page, "limit").get_by_role("textbox")
+        limit.fill("2.")
+        for _ in run.take(1):
+            run.knob("late", True)
+        expect(field(page, "late")).to_be_visible()
+        page.keyboard.type("5")
+        with answering(run, page):
+            page.keyboard.press("Enter")
+        expect(limit).to_have_value("")
+        for name, text in [("clip", "inf"), ("seed", "9007199254740993"), ("prompt", "")]:
+            with answering(run, page):
+                output = enter(page, name, text)
+            assert step_in(output, f"{text or '“”'} since") == 2
+    with Run(folder / "a", PLAN, {}) as run:
+        for _ in run.take(1):
+            assert [run.knob(*knob) for knob in knobs.items()] == [math.inf, 2**53 + 1, "", 2.5]
+
+
+def test_a_setting_that_is_still_ahead_is_marked_once_another_supersedes_it(page, link, folder):
+    with Run(folder / "a", PLAN, {}, checkpoint="2 steps") as run:
+        for _ in run.take(3):
+            run.knob("depth", 1)
+        page.goto(link)
+        with answering(run, page):
+            enter(page, "depth", "5")
+        run.rewind(2)
+        entry = page.locator("#journal li", has_text="depth = 5")
+        expect(entry).to_contain_text("still ahead")
+        with answering(run, page):
+            enter(page, "depth", "7")
+        list(run.take(5))
+        expect(page.locator("#facts")).to_contain_text("Step 7 of")
+        expect(entry).to_contain_text("superseded")
+        expect(field(page, "depth").locator("output")).to_have_text("7 since step 2")
+
+
+def test_a_preview_warns_of_a_schedule_that_will_not_follow(page, link, folder):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
+    with Run(folder / "a", PLAN, {"optimizer": optimizer, "scheduler": scheduler}) as run:
+        page.goto(link)
+        press(page, "Change plan")
+        with answering(run, page):
+            page.keyboard.type("2\n")
+        expect(page.locator("#plan-warnings")).to_contain_text("Stretched(scheduler)")
+        page.keyboard.type("0")
+        expect(page.get_by_role("button", name="Confirm")).to_be_hidden()
+        for _ in run:
+            optimizer.step()
+            scheduler.step()
+    rate = field(page, "Learning rate")
+    expect(rate.get_by_role("textbox")).to_have_attribute("placeholder", "0")
+    expect(rate.locator(".notes")).to_have_text("Configured as 0.1")
+    assert scheduler.get_last_lr() == pytest.approx([0])

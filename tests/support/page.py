@@ -1,0 +1,35 @@
+"""Finding and pressing things in the dashboard's page."""
+
+import re
+
+from playwright.sync_api import expect
+
+
+def chart(page, name):
+    return page.get_by_role("figure", name=name, exact=True)
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def step_in(output, words):
+    """Wait for `words` and a step to be shown, and return the step."""
+    expect(output).to_have_text(re.compile(rf"^{re.escape(words)} step [\d,]+$"))
+    return int(output.inner_text().split()[-1].replace(",", ""))
+
+
+def field(page, label):
+    return page.get_by_role("form", name=label, exact=True)
+
+
+def enter(page, label, text):
+    field(page, label).get_by_role("textbox").fill(text)
+    press(field(page, label), "Set")
+    return field(page, label).locator("output")
+
+
+def along(plot, share):
+    """A position at this share of a plot's width, halfway up."""
+    box = plot.bounding_box()
+    return {"x": share * box["width"], "y": box["height"] / 2}
