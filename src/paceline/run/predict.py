@@ -48,14 +48,14 @@ def _rows(output: Any, spec: BatchSpec) -> Any:
                 f"{name} is a {type(value).__name__}; the function must return a tensor, or a "
                 "tuple or dict of tensors, with a row for each sample"
             )
-        value = value.full_tensor() if hasattr(value, "full_tensor") else value
         if value.shape[:1] != (len(spec.items),):
             raise ValueError(
                 f"{name} has the shape {tuple(value.shape)} for a batch of {len(spec.items)} "
                 "samples; it must have a row for each (squeeze() loses that of a batch of one, "
                 "and means are for run.evaluate)"
             )
-        return value.detach().to("cpu", copy=True)  # a view would keep all of a large output alive
+        rows: torch.Tensor = value.full_tensor() if hasattr(value, "full_tensor") else value
+        return rows.detach().to("cpu", copy=True)  # a view would keep all of a large output alive
 
     return _mapped(on_cpu, [output])
 

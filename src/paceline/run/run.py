@@ -343,6 +343,7 @@ class Run:
         if not callable(fn):
             raise TypeError(f"fn is {fn!r}; it must be a function of a batch")
         feed = feed_of(plan)
+        self._session.note_collective()
         in_place = feed.reader.only_gathers or self._stack is None  # quicker than any worker
         batcher = self._batcher(feed, Pool(0, TIMEOUT) if in_place else self._pool, None, weigh)
         return passes(fn, feed, chosen_epoch(feed, epoch), batcher, self._device)

@@ -10,12 +10,18 @@ from paceline.data.read_ahead import reading_ahead
 from paceline.data.reader import Reader
 from paceline.data.spec import BatchSpec, Slice
 from paceline.data.workers.pool import Pool
-from paceline.run.distributed.ranks import Ranks
+from paceline.run.distributed.ranks import Ranks, Table
 from paceline.run.distributed.wrappers import sharded_in
+from paceline.timeline.not_exact import Warnings
 
 Weigh = Callable[[Any], Any]
 
 UNREAD = object()
+
+_WEIGH_VARIES = (
+    "weigh gave another amount for the batch of step {} than a step earlier, when the ranks added "
+    "theirs up; make it a function of the batch alone, or use workers=0"
+)
 
 
 class RankBatch(NamedTuple):
@@ -24,6 +30,14 @@ class RankBatch(NamedTuple):
     spec: BatchSpec
     batch: Any  # UNREAD if it was read in several microbatches
     microbatches: list[tuple[Any, float]]  # each with the weight of its mean loss
+
+
+class _Weighed(NamedTuple):
+    own: Slice
+    batches: list[Any]
+    amounts: list[float]
+    total: float
+    most: int
 
 
 class Failure(NamedTuple):
@@ -77,17 +91,7 @@ class RankBatcher:
             return
         # fully_shard gathers weights in every pass, so all ranks must make as many passes.
         equal_passes = bool(sharded_in(self.state))
-        reading = self.read(specs)
-        while True:
-            failure, amounts = None, []
-            try:
-                own, batches = next(reading)
-                amounts = self.amounts(own, batches)
-            except StopIteration:
-                return
-            except Exception as error:
-                failure = error
-            total, most = self._totals(amounts, failure)
+        for own, batches, amounts, total, most in self._weighed(self.read(specs)):
             if self.weigh is None:
                 largest = own.global_batch.for_rank(0, self.ranks.replicas, self.microbatch_size)
                 total, most = len(own.global_batch.items), len(largest.microbatches)
@@ -117,20 +121,43 @@ class RankBatcher:
             )
         return amounts
 
-    def _totals(self, amounts: list[float], failure: Exception | None) -> tuple[float, int]:
-        """The amount in the global batch, and the most microbatches that any rank has.
+    def _weighed(self, reading: Iterator[tuple[Slice, list[Any]]]) -> Iterator[_Weighed]:
+        """With the amount in the global batch, and the most microbatches that any rank has.
 
         If one rank has no batch, none may start the step: then they can all skip, or all save.
+        Where workers prefetch anyway, the ranks agree on that a step ahead, and so need not wait.
         """
         if self.weigh is None and self.reader.only_gathers and not self.pool.size:
-            if failure is not None:  # copying rows hardly fails, and is not worth an exchange
-                raise failure
-            return 0, 0
-        table = self.ranks.table(sum(amounts), -1 if failure else sum(map(bool, amounts)))
-        if any(count < 0 for _, count in table):
-            raise self._failed(failure)
-        by_replica = dict(zip(self.ranks.replica_of, table, strict=True)).values()
-        return sum(row[0] for row in by_replica), int(max(row[1] for row in table))
+            for own, batches in reading:  # copying rows hardly fails, and is not worth an exchange
+                yield _Weighed(own, batches, self.amounts(own, batches), 0, 0)
+            return
+        is_ahead = self.ranks.size > 1 and self.pool.size and not self.reader.on_device
+        attempt, warned = self._attempt(reading), Warnings()
+        while attempt is not None:
+            outcome, table = attempt[0], attempt[1].wait()
+            if isinstance(outcome, Exception) or any(count < 0 for _, count in table):
+                raise self._failed(outcome if isinstance(outcome, Exception) else None)
+            own, batches, amounts = outcome
+            if is_ahead:
+                attempt = self._attempt(reading)
+                if self.weigh is not None and self.amounts(own, batches) != amounts:
+                    warned.once("weigh", _WEIGH_VARIES.format(own.own.step))
+            by_replica = dict(zip(self.ranks.replica_of, table, strict=True)).values()
+            total, most = sum(row[0] for row in by_replica), max(row[1] for row in table)
+            yield _Weighed(own, batches, amounts, total, int(most))
+            if not is_ahead:
+                attempt = self._attempt(reading)
+
+    def _attempt(self, reading: Iterator[tuple[Slice, list[Any]]]) -> tuple[Any, Table] | None:
+        """Read the next batch, if there is one, and tell the other ranks how that went."""
+        try:
+            own, batches = next(reading)
+            amounts = self.amounts(own, batches)
+        except StopIteration:
+            return None
+        except Exception as error:
+            return error, self.ranks.post(0, -1)
+        return (own, batches, amounts), self.ranks.post(sum(amounts), sum(map(bool, amounts)))
 
     def _failed(self, error: Exception | None) -> ReadFailed:
         kind, index = type(error).__name__, getattr(error, "paceline_index", None)

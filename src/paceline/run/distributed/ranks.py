@@ -7,10 +7,24 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+
+class Table:
+    """A row of numbers from every rank, which may still be on its way."""
+
+    def __init__(self, received: torch.Tensor, transfer: Any) -> None:
+        self._received, self._transfer = received, transfer
+
+    def wait(self) -> list[list[float]]:
+        if self._transfer is not None:
+            self._transfer.wait()
+            self._transfer = None
+        return self._received.tolist()
 
 
 class Ranks:
@@ -24,8 +38,6 @@ class Ranks:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             # A group of its own, on the CPU, so that agreeing never waits for a device.
             self._group = self.new_group()
-            self._sent = torch.zeros(self.size, 2, dtype=torch.float64, device="cpu")
-            self._received, self._own = self._sent.clone(), self._sent.numpy()
         # A replica is the ranks that share one copy of the model, and so one slice of each batch.
         self.replica, self.replicas = self.rank, self.size
         if data_group is not None:
@@ -43,14 +55,20 @@ class Ranks:
         while self._groups and dist.is_initialized():
             dist.destroy_process_group(self._groups.pop())
 
-    def table(self, first: float, second: float) -> list[list[float]]:
-        """Two numbers from every rank."""
+    def post(self, *numbers: float) -> Table:
+        """Send some numbers to every rank. Only reading the table waits for theirs."""
+        sent = torch.from_numpy(np.array([numbers] * self.size, np.float64))
         if self.size == 1:
-            return [[first, second]]
-        self._own[:] = first, second
+            return Table(sent, None)
+        received = torch.empty_like(sent)
         # In gloo this is one round of messages, where an all-reduce takes several in a row.
-        dist.all_to_all_single(self._received, self._sent, group=self._open())
-        return self._received.tolist()
+        return Table(received, self._open().alltoall_base(received, sent, [], []))
+
+    def isend(self, data: torch.Tensor, to: int) -> Any:
+        return dist.isend(data, to, self._open())
+
+    def irecv(self, data: torch.Tensor, sender: int) -> Any:
+        return dist.irecv(data, sender, self._open())
 
     def gather(self, value: T) -> list[T]:
         """Any value from every rank."""

@@ -48,7 +48,7 @@ def _pixels(name: str, value: Any) -> Any:
     if len(images) > 1:
         columns = math.ceil(math.sqrt(len(images)))
         images = pad(images, (1, 1, 1, 1, 0, 0, 0, -len(images) % columns))
-        rows = [torch.cat(list(row), 2) for row in images.split(columns)]
+        rows = [torch.cat(list(row), 2) for row in images.reshape(-1, columns, *images.shape[1:])]
         images = torch.cat(rows, 1)[None]
     return images[0].permute(1, 2, 0).squeeze(2).contiguous().numpy()
 
