@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from paceline.cli import changing, steering, training, verify
+from paceline.cli import changing, results, steering, training, verify
 from paceline.config.errors import ConfigError, is_refusal
 from paceline.store.text import printable
 from paceline.store.version import __version__
@@ -18,7 +18,13 @@ class _InOrder(click.Group):
 
 @click.group(
     cls=_InOrder,
-    commands=[*training.COMMANDS, verify.verify, *steering.COMMANDS, *changing.COMMANDS],
+    commands=[
+        *training.COMMANDS,
+        *results.COMMANDS,
+        verify.verify,
+        *steering.COMMANDS,
+        *changing.COMMANDS,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="paceline %(version)s")
@@ -45,6 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not is_refusal(error):
             raise
         text = str(error).replace("reopen=True", "run.reopen=true")
+        text = text.replace('if_exists="restart"', "--restart")
         if isinstance(error, OSError) and error.filename:
             text = f"{error.filename}: {error.strerror}"
         print(f"paceline: {printable(text)}", file=sys.stderr)

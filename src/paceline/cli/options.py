@@ -9,6 +9,10 @@ import click
 
 PATH = click.Path(path_type=Path)
 run_argument = click.argument("run", type=PATH)
+overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+rendezvous_option = click.option(
+    "--rendezvous", metavar="URL", help="The process group's init_method. By default, env://."
+)
 timeout_option = click.option(
     "--timeout",
     type=click.FloatRange(min=0),

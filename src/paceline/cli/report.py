@@ -53,8 +53,12 @@ def as_text(status: Status) -> str:
 
 
 def as_json(status: Status) -> str:
-    """Strict JSON, in which a number that is not finite is "NaN", "Infinity" or "-Infinity"."""
-    return json.dumps(json.loads(json.dumps(asdict(status)), parse_constant=str))
+    return strict_json(asdict(status))
+
+
+def strict_json(value: Any) -> str:
+    """In which a number that is not finite is "NaN", "Infinity" or "-Infinity"."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=str))
 
 
 def pairs(values: Mapping[str, Any]) -> str:

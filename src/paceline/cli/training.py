@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from paceline.cli import report
-from paceline.cli.options import PATH
+from paceline.cli.options import PATH, overrides_argument, rendezvous_option
 from paceline.store.control import Control
 from paceline.store.folder import Folder
 from paceline.store.text import printable
@@ -20,11 +20,10 @@ if TYPE_CHECKING:
     from paceline.run.run import Run
 
 _config = click.argument("config", type=PATH)
-_overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 
 
 @click.command
-@_overrides
+@overrides_argument
 @click.option("--dir", "folder", type=PATH, help="Save the run here. By default, it is not saved.")
 def demo(overrides: Sequence[str], folder: Path | None) -> None:
     """Train on handwritten digits, in seconds and with no download."""
@@ -39,13 +38,16 @@ def demo(overrides: Sequence[str], folder: Path | None) -> None:
 
 @click.command
 @_config
-@_overrides
+@overrides_argument
 @click.option("--dir", "folder", type=PATH, help="The run's folder. runs/NAME for NAME.yaml.")
-@click.option(
-    "--rendezvous", metavar="URL", help="The process group's init_method. By default, env://."
-)
+@rendezvous_option
+@click.option("--restart", is_flag=True, help="Start anew. An old run is renamed to NAME.old-1.")
 def train(
-    config: Path, overrides: Sequence[str], folder: Path | None, rendezvous: str | None
+    config: Path,
+    overrides: Sequence[str],
+    folder: Path | None,
+    rendezvous: str | None,
+    restart: bool,
 ) -> None:
     """Train from a YAML config. Run it again and it resumes.
 
@@ -58,12 +60,12 @@ def train(
         beside = Folder(config.parent)
         is_saved = config == beside.config and beside.manifest.exists()
         folder = beside.path if is_saved else Path("runs", config.stem)
-    _train(source, folder, rendezvous)
+    _train(source, folder, rendezvous, restart=restart)
 
 
 @click.command
 @_config
-@_overrides
+@overrides_argument
 def plan(config: Path, overrides: Sequence[str]) -> None:
     """Check a config and print its plan, without training."""
     from paceline.config.files import load
@@ -74,11 +76,13 @@ def plan(config: Path, overrides: Sequence[str]) -> None:
     _print_plans(training.preview(source))
 
 
-def _train(source: "Source", folder: Path | None, rendezvous: str | None = None) -> dict[str, Any]:
+def _train(
+    source: "Source", folder: Path | None, rendezvous: str | None = None, *, restart: bool = False
+) -> dict[str, Any]:
     """Train and print a summary. Return the latest value of each metric, on rank 0."""
     from paceline.config.objects import training
 
-    run = training.train(source, folder, rendezvous, on_start=partial(_on_start, source))
+    run = training.train(source, folder, rendezvous, partial(_on_start, source), restart=restart)
     if run is None:
         return {}
     if folder is None:
@@ -102,7 +106,9 @@ def _on_start(source: "Source", run: "Run", plans: "Plans") -> None:
     if run.next_step and (changed := saved.changes(source, path)):
         effect = f"from step {run.next_step} on"
         if run.status != "running":
-            effect = f"but the run is {run.status}; use another --dir to train with it"
+            effect = (
+                f"but the run is {run.status}; to train with it, use --restart or another --dir"
+            )
         text = f"the config differs from the run's own in {', '.join(changed)}, {effect}"
         print(f"paceline: {printable(text)}", file=sys.stderr)
     if run.status == "running":

@@ -7,7 +7,9 @@ from omegaconf import OmegaConf
 
 from paceline.config.files import Source, Tree, read
 from paceline.config.interpolation import escaped
-from paceline.store.files import replacing
+from paceline.store import configs
+from paceline.store.files import replacing, write_json
+from paceline.store.folder import Folder
 
 _IN_CHECKPOINT = ("optimizer", "scheduler")
 
@@ -21,14 +23,23 @@ def save(source: Source, path: Path, step: int) -> None:
         # The checkpoint's values are used, not edited ones, and a replay needs the same.
         tree |= {key: before[key] for key in _IN_CHECKPOINT if key in before}
     _write(tree, path)
+    write_json(Folder(path.parent).hyperparameters, configs.of_tree(tree), durable=True)
+
+
+def hyperparameters(source: Source) -> configs.Config:
+    """What the run records of this config."""
+    return configs.of_tree(_tree(source))
 
 
 def changes(source: Source, path: Path) -> list[str]:
-    """The top-level keys in which this config differs from the saved one, if there is one."""
+    """The keys, as "optimizer.lr", in which this config differs from the saved one, if any."""
     if not path.exists():
         return []
     now, before = _tree(source), _read(source, path)
-    return [key for key in now | before if (now.get(key) or None) != (before.get(key) or None)]
+    keys = [key for key in now | before if (now.get(key) or None) != (before.get(key) or None)]
+    parts = [configs.as_data({key: tree.get(key) for key in keys}) for tree in (now, before)]
+    new, old = configs.differing(parts)
+    return [key for key in new | old if new.get(key) != old.get(key)] or keys
 
 
 def _tree(source: Source) -> Tree:

@@ -89,6 +89,7 @@ def _named_validations(given: Any) -> Any:
 class Data(Section):
     train: Target
     validation: Target | None = None
+    test: Target | None = None
     holdout: Annotated[float | Numbers | Call, read_by(_holdout)] | None = None
     folds: Count | _FoldsTarget | None = None
     fold: NonNegative | None = None
@@ -123,6 +124,15 @@ class Validation(Section):
 
 
 @dataclass(frozen=True)
+class TestKeys(Section):
+    """For `paceline test`. What is left out is as in the first validation."""
+
+    batch_size: Count | None = None
+    transform: Functions | None = None
+    collate: Functions | None = None
+
+
+@dataclass(frozen=True)
 class RunKeys(Section):
     """Each key is passed to `Run` as the argument of the same name."""
 
@@ -147,6 +157,7 @@ class Config(Section):
     optimizer: Annotated[Call, target("params", "model")]
     plan: PlanKeys
     run: RunKeys
+    test: TestKeys
     loss: Function | None = None
     metrics: Named[Function] | None = None
     objective: Function | None = None
@@ -195,7 +206,7 @@ def _check_together(config: Config, mistakes: Mistakes) -> None:
     if not (plan.batch_size or plan.sampler or mistakes.any_at("plan.batch_size", "plan.sampler")):
         mistakes.add("plan.batch_size", "is missing; give one, such as 32")
 
-    splits = (f"data.{name}" for name in vars(data) if name != "train")
+    splits = (f"data.{name}" for name in vars(data) if name not in ("train", "test"))
     if data.train is None or mistakes.any_at(*splits):
         return
     given = [name for name in ("validation", "holdout", "folds") if getattr(data, name)]

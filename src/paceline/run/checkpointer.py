@@ -87,6 +87,8 @@ class Checkpointer:
             with self.guarded():
                 rules.check_weights(current.rules, current.state, self._ranks, current.next_step)
                 index = current.index(self._ranks) | {"snapshot": None in names}
+                if aliases := rules.aliases_in(current.rules):
+                    index["aliases"] = aliases
                 targets = list(dict.fromkeys([None] * checkpoint + names))
                 self._saver.save(current.state, index, current.plans.changes, targets, then)
                 self.started = current.next_step

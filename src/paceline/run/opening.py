@@ -33,8 +33,8 @@ def make_room(folder: Folder | None, mirror: Mirror | None, if_exists: str) -> P
         return None
     if mirror is not None and mirror.has_run():
         raise FileExistsError(
-            f"the mirror holds a run, and if_exists={if_exists!r} neither resumes nor deletes it; "
-            'give mirror= a new URL, or pass if_exists="resume"'
+            f'the mirror holds a run, and if_exists="{if_exists}" neither resumes nor deletes it; '
+            "give the mirror a new URL, or resume the run"
         )
     if folder.is_vacant():
         return None
@@ -47,7 +47,7 @@ def make_room(folder: Folder | None, mirror: Mirror | None, if_exists: str) -> P
     if requeued := [name for name in _RESTART_COUNTS if os.environ.get(name, "0") != "0"]:
         warnings.warn(
             f"this job was started again by its launcher ({requeued[0]}), but {_RESTART} takes it "
-            'back to step 0; pass if_exists="resume", so that it survives preemption',
+            "back to step 0; leave that out (or --restart), so that it survives preemption",
             NotExact,
             stacklevel=1,
         )

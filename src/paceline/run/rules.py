@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.distributed.wrappers import modules_in
+from paceline.store.aliases import slot
 from paceline.store.checkpoint_writer import CheckpointWriter
 from paceline.store.checkpoints import check_name
 from paceline.timeline.checks import integer, real
@@ -201,6 +202,7 @@ class KeepBest:
         metric: The name under which the value is logged.
         mode: "min" if lower is better, and "max" if higher is.
         name: The snapshot's name, for `load(path, state, at=name)`.
+        k: How many to keep. With 3, they are "best", "best-2" and "best-3", in that order.
 
     >>> with Run("runs/best", Plan(torch.arange(4), batch_size=1), {}) as run:
     ...     for step in run:
@@ -214,15 +216,41 @@ class KeepBest:
     _: KW_ONLY
     mode: Literal["min", "max"] = "min"
     name: str = "best"
+    k: int = 1
 
     def __post_init__(self) -> None:
         _check(self.metric, self.mode)
         check_name(self.name)
+        if integer("k", self.k) > 1:
+            check_name(slot(self.name, self.k))
+
+    def _check_memory(self, memory: Mapping[str, Any]) -> None:
+        if self.k > 1 and "best" in memory and "ranking" not in memory:
+            raise ValueError(
+                f"KeepBest has k={self.k}, but this run has kept only one {self.name!r} so far; "
+                'to rank from here on and keep that one too, give another name, as name="top"'
+            )
 
     def _apply(self, given: RuleInput) -> None:
-        if _improves(given, self.mode):
+        if self.k > 1 or "ranking" in given.memory:
+            self._rank(given)
+        elif _improves(given, self.mode):
             given.memory["snapshot"] = self.name
             given.ask("snapshot", name=self.name)
+
+    def _rank(self, given: RuleInput) -> None:
+        """The ranking has (value, slot, step), best first. A new one takes the last one's slot."""
+        memory, saved_at, sign = given.memory, given.step + 1, 1 if self.mode == "min" else -1
+        ranking = memory.get("ranking", [])[: self.k]
+        place = sum(sign * value <= sign * given.value for value, _, _ in ranking)
+        if place == self.k or math.isnan(given.value) or any(e[2] == saved_at for e in ranking):
+            return
+        ranking = ranking[: self.k - 1]
+        slots = (slot(self.name, number) for number in range(1, self.k + 1))
+        free = next(name for name in slots if all(name != taken for _, taken, _ in ranking))
+        ranking.insert(place, [given.value, free, saved_at])
+        memory.update(best=ranking[0][0], snapshot=self.name, ranking=ranking)
+        given.ask("snapshot", name=free)
 
 
 @dataclass(frozen=True)
@@ -297,14 +325,29 @@ def memory_key(rule: Rule) -> str:
     return " ".join([type(rule).__name__, *filter(None, identity)])
 
 
+def aliases_in(memories: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The slot and the step behind "best", "best-2" and so on."""
+    return {
+        memory["snapshot"] + f"-{place}" * (place > 1): [name, step]
+        for memory in memories.values()
+        for place, (_, name, step) in enumerate(memory.get("ranking", ()), 1)
+    }
+
+
 def lacking_snapshots(memories: Mapping[str, Any], saved: CheckpointWriter | None) -> list[str]:
-    """The keys of the `KeepBest` memories whose snapshot is not there."""
+    """The keys of the `KeepBest` memories whose best snapshot is not there."""
+
+    def stored_as(key: str, memory: Mapping[str, Any]) -> str:
+        if "ranking" in memory:
+            return str(memory["ranking"][0][1])
+        # The first release did not note the name. It follows the mode in the key.
+        return memory.get("snapshot") or re.split(" min | max ", key)[-1]
+
     return [
         key
         for key, memory in memories.items()
         if saved is not None and key.startswith(KeepBest.__name__) and "best" in memory
-        # The first release did not note the name. It follows the mode in the key.
-        if not saved.has_snapshot(memory.get("snapshot") or re.split(" min | max ", key)[-1])
+        if not saved.has_snapshot(stored_as(key, memory))
     ]
 
 

@@ -27,7 +27,7 @@ from paceline.run.reporting.log import Log
 from paceline.run.reporting.showing import encoded
 from paceline.run.reporting.sinks import Sink, Sinks
 from paceline.run.reporting.writer import FolderWriter
-from paceline.run.rules import RewindOnSpike, Rule, RuleInput, TimeLimit, memory_key
+from paceline.run.rules import KeepBest, RewindOnSpike, Rule, RuleInput, TimeLimit, memory_key
 from paceline.run.run_state import RunState
 from paceline.run.session import Session
 from paceline.run.steering.plan_history import PlanHistory
@@ -369,6 +369,8 @@ class Run:
             name = memory_key(rule)
             if isinstance(rule, RewindOnSpike) and name not in current.rules:
                 self._check_can_skip_and_rewind()
+            if isinstance(rule, KeepBest):
+                rule._check_memory(current.rules.get(name, {}))
             if not isinstance(rule, TimeLimit):
                 self._unseen[rule.metric] = value is None and name not in current.rules
             if value is not None:

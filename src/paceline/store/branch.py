@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from paceline.store import arrays, checkpoints, journal, metrics, shown
+from paceline.store import aliases, arrays, checkpoints, journal, metrics, shown
 from paceline.store.checkpoints import Checkpoint
 from paceline.store.files import sync
 from paceline.store.folder import Folder, PathLike
@@ -111,6 +111,7 @@ def _copy_until(source: Folder, target: Folder, step: int) -> Checkpoint:
         for name, files in opened.items():
             _copy(files, checkpoints.path_for(target, start.step, name), is_needed=name is None)
     _copy_arrays(source, target, checkpoints.changes_in(checkpoints.path_for(target, start.step)))
+    aliases.link(target)
     _copy_metrics(source, target, start.step)
     shown.copy(source, target, start.step)
     return start

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from paceline.store import checkpoints
+from paceline.store import aliases, checkpoints
 from paceline.store.checkpoints import DAMAGED, INDEX, REPLACED, Checkpoint, Index, path_for
 from paceline.store.files import read_json, retried, sync
 from paceline.store.folder import Folder
@@ -34,6 +34,7 @@ class CheckpointWriter:
         for each in saved:
             if each.name and each.name not in self._damaged:
                 self._complete(each)
+        self._link()
 
     def _tidy(self) -> None:
         """Clear what a kill has left half written, half deleted or half replaced."""
@@ -75,6 +76,16 @@ class CheckpointWriter:
         for name in names[1:]:
             self._copy(first, name, index)
         self._damaged -= {name or step for name in names}
+        if named and "aliases" in index:
+            self._link()
+
+    def _link(self) -> None:
+        """An alias replaces an older snapshot of its name, as a new snapshot would."""
+        with suppress(OSError):  # only tidying, which the next start does again
+            for alias in aliases.in_force(checkpoints.newest_first(self._saved.values())).values():
+                if self._saved.pop(alias, None):
+                    remove(path_for(self._folder, 0, alias))
+            aliases.link(self._folder)
 
     def prune(self, keep: int | None) -> None:
         """Remove all but the newest `keep`. Snapshots and corrupt ones stay, and do not count."""
@@ -122,7 +133,9 @@ class CheckpointWriter:
         # No system renames a folder over a full one. Between the two renames, and after a crash
         # there, `listed` finds the old one under its other name.
         if (staging := staging_for(target)).exists():
-            if (target / DAMAGED).exists():
+            if checkpoints.is_alias(target):
+                target.unlink()
+            elif (target / DAMAGED).exists():
                 target.rename(target.with_name(f".damaged-{target.name}-{os.urandom(4).hex()}"))
             elif target.exists():
                 self._retire(target)

@@ -6,6 +6,7 @@ in place, so that a kill between two copies loses none.
 """
 
 import json
+import os
 import re
 import warnings
 import zlib
@@ -75,11 +76,19 @@ def stored(folder: Folder) -> list[Checkpoint]:
             name = path.name.removeprefix(REPLACED)
             if name.startswith(".") or (name != path.name and (parent / name).exists()):
                 continue
-            if named and path.is_dir():
+            if named and path.is_dir() and not is_alias(path):
                 found.append(described(path, name))
             elif match := re.fullmatch(r"step-(\d+)", name):
                 found.append(replace(described(path, None), step=int(match[1])))
     return found
+
+
+def is_alias(path: Path) -> bool:
+    """Whether it is one of the links that `aliases.link` makes."""
+    try:
+        return bool(re.fullmatch(r"[^/]+\.slot-\d+", os.readlink(path)))
+    except OSError:  # it is no link
+        return False
 
 
 def superseded(folder: Folder) -> list[Checkpoint]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from paceline.store import (
+    aliases,
     checkpoints,
     configs,
     journal,
@@ -151,7 +152,7 @@ class Control:
     def checkpoints(self) -> list[checkpoints.Checkpoint]:
         """The checkpoints and snapshots, newest first: `step`, `name`, `snapshot` and `path`."""
         self._folder.read_manifest()
-        return checkpoints.listed(self._folder)
+        return aliases.listed(self._folder)
 
     def epochs(self) -> list[dict[str, Any]]:
         """The plan, as runs of equal `epochs` with their `steps`, `samples` and `batch_size`."""

@@ -8,7 +8,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.store import checkpoints, journal, metrics
+from paceline.store import aliases, checkpoints, journal, metrics
 from paceline.store.checkpoint_writer import remove
 from paceline.store.checkpoints import Checkpoint
 from paceline.store.files import replacing, retried
@@ -73,3 +73,4 @@ def _set_aside(folder: Folder, rewind: Entry) -> None:
             earlier.path.rename(named)
     with suppress(OSError):  # it is not empty
         folder.superseded.rmdir()
+    aliases.link(folder)

@@ -45,8 +45,12 @@ def names(config: Config) -> Collection[str] | None:
     return ["loss", *(["accuracy"] if _logs_accuracy(config) else config.metrics or ())]
 
 
+def is_classifier(config: Config) -> bool:
+    return bool(config.loss and config.loss.target in _CLASSIFIERS)
+
+
 def _logs_accuracy(config: Config) -> bool:
-    return config.metrics is None and bool(config.loss and config.loss.target in _CLASSIFIERS)
+    return config.metrics is None and is_classifier(config)
 
 
 def _accuracy(ignored: int, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Training from a config, with `Plan`, `Run` and `fit`."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.config import schema
+from paceline.config import saved, schema
 from paceline.config.calls import build
 from paceline.config.errors import is_refusal, raised_within
 from paceline.config.files import Source
@@ -33,6 +34,8 @@ def train(
     folder: Path | None,
     rendezvous: str | None,
     on_start: Callable[[Run, plans.Plans], None],
+    *,
+    restart: bool,
 ) -> Run | None:
     """Train until the plan ends or the run is stopped. Return the run on rank 0, otherwise None.
 
@@ -55,7 +58,8 @@ def train(
         with mistakes.noted("run"):
             sinks = [] if launch.rank else list(filter(None, config.run.sinks or ()))
             options = build(vars(config.run) | {"device": device, "sinks": sinks})
-            run = Run(folder, made.train, state, **options)
+            options["if_exists"] = "restart" if restart else "resume"
+            run = Run(folder, made.train, state, config=saved.hyperparameters(source), **options)
         mistakes.report()
 
         with _entered(run):
@@ -78,6 +82,12 @@ def train(
     return None if launch.rank else run
 
 
+def make_model(config: Config) -> nn.Module:
+    if not isinstance(model := plans.seeded(config.model, config.plan.seed), nn.Module):
+        raise TypeError(f"it returns a {type(model).__name__}; it must return a torch.nn.Module")
+    return model
+
+
 def _checked(source: Source) -> Config:
     config = schema.read(source)
     monitored.check_names(config, source.mistakes)
@@ -97,10 +107,7 @@ def _state(
     """As much of the state as can be made. Each part needs the one before."""
     state: dict[str, Any] = {}
     with mistakes.noted("model"):
-        if not isinstance(model := plans.seeded(config.model, plan.seed), nn.Module):
-            raise TypeError(
-                f"it returns a {type(model).__name__}; it must return a torch.nn.Module"
-            )
+        model = make_model(config)
         state["model"] = launch.parallelize(model, config.parallel, device)
     if "model" in state:
         with mistakes.noted("optimizer"):
@@ -117,6 +124,8 @@ def _state(
 
 def _entered(run: Run) -> ExitStack:
     stack = ExitStack()
+    # The command names a changed config itself, and saves it.
+    warnings.filterwarnings("ignore", "the config differs from the run's own")
     try:
         stack.enter_context(run)
     except (KeyError, RuntimeError, ValueError) as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 from paceline.run.checkpoint.saver import wait_for_saves
 from paceline.run.checkpoint.state import check, read, restore
-from paceline.store import checkpoints
+from paceline.store import aliases, checkpoints
 from paceline.store.folder import Folder, PathLike
 from paceline.timeline.checks import integer
 
@@ -33,7 +33,7 @@ def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) 
     # A loop that goes back to its best snapshot must not get the one before, by being too quick.
     wait_for_saves(folder)
     for attempts_left in (2, 1, 0):
-        saved = checkpoints.listed(folder)
+        saved = aliases.listed(folder)
         try:
             found = checkpoints.newest_valid(
                 c for c in saved if at is None or at in (c.step, c.name)
@@ -42,7 +42,7 @@ def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) 
             break
         except (FileNotFoundError, ValueError):
             # A live run may have pruned or replaced it meanwhile.
-            if not attempts_left or saved == checkpoints.listed(folder):
+            if not attempts_left or saved == aliases.listed(folder):
                 raise
     if found is None:
         held = ", ".join(repr(c.name or c.step) for c in saved) or "none"

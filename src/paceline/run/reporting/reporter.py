@@ -28,9 +28,12 @@ class Reporter:
         if not current.lifecycle.live:
             self._progress.close()
             longer = " with a longer plan" * current.at_end
+            restart, reopen = 'if_exists="restart"', "reopen=True"
+            if (folder := self._writer.folder) is not None and folder.config.exists():
+                restart, reopen = "--restart", "run.reopen=true"  # it is `paceline train`'s
             self.say(
                 f"this run has already {current}, so there is nothing to train; "
-                f'if_exists="restart" starts it anew, and reopen=True{longer} lets it go on'
+                f"{restart} starts it anew, and {reopen}{longer} lets it go on"
             )
         elif start.checkpoint is not None:
             self.say(f"resuming at step {current.next_step} from {start.checkpoint}")

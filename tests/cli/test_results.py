@@ -1,0 +1,141 @@
+import csv
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.processes import started
+
+import paceline
+from paceline import Control, Plan, Run
+
+TEST = "data.test={_target_: my_code.load, split: test}"
+BEST = "rules={_target_: paceline.KeepBest, metric: val_accuracy, mode: max}"
+
+
+def logged(path, values, name="val_loss", **options):
+    with Run(path, Plan(range(len(values)), batch_size=1), {}, **options) as run:
+        for step in run:
+            run.log(**{name: values[step.index]})
+
+
+@pytest.fixture
+def sweep():
+    shared = {"width": 8}
+    logged("runs/trial-10", [3, 1, 2], config={"optimizer": {"lr": 0.1}, **shared})
+    logged("runs/trial-2", [math.nan, 4, 1], config={"optimizer": {"lr": 0.2}, **shared})
+    logged("runs/old/a", [0.5, 9], config={"optimizer": {"lr": 0.2}, "note": "\x1b[2J", **shared})
+    logged("runs/other", [7], "val_accuracy")
+
+
+def test_compare_ranks_runs_and_shows_the_keys_that_differ(cli, sweep):
+    assert cli("compare", "runs").out.splitlines() == [
+        "name      status    best val_loss  step  optimizer.lr  note",
+        r"old/a     finished  0.5            0     0.2           \x1b[2J",
+        "trial-2   finished  1              2     0.2           -",
+        "trial-10  finished  1              1     0.1           -",
+        "other     finished  -              -     -             -",
+    ]
+    rows = json.loads(cli("compare", "runs/trial-2", "runs/trial-10", "--max", "--json").out)
+    first = dict(name="trial-2", status="finished", best=4, step=1, path="runs/trial-2")
+    assert rows[0] == first | {"config": {"optimizer.lr": 0.2}} and len(rows) == 2
+
+
+def test_compare_says_what_it_leaves_out_or_may_have_got_wrong(cli, sweep):
+    logged("runs/trial-2", [8], if_exists="restart")
+    Path("runs/trial-10/run.json").write_text("{")
+    result = cli("compare", "runs", "runs/other", "--json")
+    statuses = {row["name"]: row["status"] for row in json.loads(result.out)}
+    assert statuses["trial-10"] == "unreadable" and len(statuses) == 4
+    assert "left out trial-2.old-1" in result.err and "trial-10 cannot be read" in result.err
+    assert "add --max" in cli("compare", "runs", "--by", "val_accuracy").err
+    assert "add --max" not in cli("compare", "runs").err
+    assert "did you mean 'val_loss'?" in cli("compare", "runs", "--by", "Val_los").err
+    assert "there is no run in nowhere" in cli("compare", "runs", "nowhere").err
+
+
+def test_compare_needs_no_torch(sweep):
+    code = "import sys, paceline.cli.main as m; m.main(['compare', 'runs']); print(*sys.modules)"
+    assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+def test_train_records_its_config_and_restarts(cli, train):
+    train("model.hidden=4")
+    assert "--restart starts it anew" in cli("train", "run/config.yaml").err
+    train("model.hidden=8", "--restart")
+    rows = json.loads(cli("compare", "run", "run.old-1", "--json").out)
+    configs = {row["name"]: row["config"] for row in rows}
+    assert configs == {"run": {"model.hidden": 8}, "run.old-1": {"model.hidden": 4}}
+
+
+def test_test_scores_the_best_model_and_leaves_the_folder_alone(cli, train):
+    accuracies = train(TEST, BEST).column("val_accuracy")
+    step, files = max(accuracies, key=accuracies.get), sorted(Path("run").rglob("*"))
+    losses = {row["step"]: row.get("val_loss") for row in Control("run").metrics()}
+    scores = dict(test_loss=pytest.approx(losses[step]), test_accuracy=accuracies[step])
+    assert json.loads(cli("test", "run", "--json").out) == dict(at="best", step=step + 1, **scores)
+    last = json.loads(cli("test", "run", "--at", "last", "--json").out)
+    assert step != 13 and (last["step"], last["test_loss"]) == (14, pytest.approx(losses[13]))
+    assert cli("test", "run", "--at", "13").out.startswith("run at step 13: test_loss=")
+    assert "no checkpoint or snapshot 'bset'" in cli("test", "run", "--at", "bset").err
+    assert sorted(Path("run").rglob("*")) == files
+
+
+def test_test_writes_the_predictions_in_the_order_of_the_data(cli, train):
+    train()
+    import my_code
+
+    paceline.load("run", {"model": (model := my_code.Net(128))})
+    x, y = my_code.load("test")
+    for name in ("out.pt", "OUT.CSV"):
+        assert "its last model is tested" in cli("test", "run", TEST, "--predictions", name).err
+    expected = {"prediction": model(x).argmax(1), "target": y, "output": model(x).detach()}
+    torch.testing.assert_close(torch.load("out.pt"), expected)
+    header, *rows = csv.reader(Path("OUT.CSV").read_text().splitlines())
+    assert header == ["index", "prediction", "target", *(f"output_{n}" for n in range(4))]
+    table = torch.tensor([list(map(float, row)) for row in rows])
+    torch.testing.assert_close(table, torch.column_stack([torch.arange(40), *expected.values()]))
+
+
+def test_test_prepares_its_data_as_validation_does(cli, train):
+    train(TEST, "validate={transform: my_code.jitter, every: epoch}")
+    score = json.loads(cli("test", "run", "--json").out)["test_loss"]
+    assert score == pytest.approx(Control("run").metrics()[-1]["val_loss"])
+    unvalidated = cli("test", "run", "validate=null", "plan.transform=my_code.jitter", "--json")
+    assert "give test.transform" in unvalidated.err
+    assert json.loads(unvalidated.out)["test_loss"] != pytest.approx(score)
+
+
+def test_test_on_two_ranks_gives_the_score_of_one(cli, train, project):
+    train(TEST)
+    expected = json.loads(cli("test", "run", "--json").out)
+
+    def rank(number):
+        import os
+
+        from paceline.cli.main import main
+
+        os.chdir(project)
+        os.environ.update(RANK=str(number), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+        with open(f"out-{number}", "w") as sys.stdout:
+            main(["test", "run", "--json", "--rendezvous", f"file://{project}/meeting"])
+
+    with started(lambda: rank(0)) as first, started(lambda: rank(1)) as second:
+        first.result(), second.result()
+    assert json.loads(Path("out-0").read_text()) == pytest.approx(expected)
+    assert not Path("out-1").read_text()
+
+
+def test_test_names_what_it_lacks(cli, train):
+    train()
+    assert "is missing" in cli("test", "run").mistakes["data.test"]
+    assert "must end in .csv or .pt" in cli("test", "run", TEST, "--predictions", "a.txt").err
+    objective = "loss=null", "objective=my_code.objective"
+    assert "test_margin=" in cli("test", "run", TEST, *objective).out
+    assert "run.predict" in cli("test", "run", TEST, *objective, "--predictions", "a.pt").err
+    assert "not the one that was trained" in cli("test", "run", TEST, "model.hidden=3").err
+    logged("script", [1])
+    assert "was not made by `paceline train`" in cli("test", "script").err

@@ -1,0 +1,192 @@
+"""A run's config, starting over, predictions, sums, and what is shown."""
+
+import argparse
+import dataclasses
+import enum
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import same
+from support.processes import on_ranks
+from torch import nn
+
+from paceline import Control, InOrder, NotExact, Plan, Run, Stream, Sum, fit
+from paceline.store import branch, shown
+from paceline.store.folder import Folder
+
+
+def train(path, steps=99, body=lambda run, step: run.log(at=step.index), **options):
+    with Run(path, Plan(torch.arange(8), batch_size=2), {}, **options) as run:
+        for step in run.take(steps):
+            body(run, step)
+    return run
+
+
+class Kind(enum.Enum):
+    WIDE = "wide"
+
+
+@dataclasses.dataclass
+class Options:
+    lr: float = 0.1
+    sizes: tuple = (np.int64(1), 2)
+    kind: Kind = Kind.WIDE
+    data: Path = Path("data")
+    activation: type = nn.ReLU
+
+
+@pytest.mark.parametrize("make", [lambda o: o, vars, lambda o: argparse.Namespace(**vars(o))])
+def test_a_config_is_recorded_as_plain_data_and_resumes_without_a_word(tmp_path, make):
+    train(tmp_path, 2, config=make(Options()))
+    train(tmp_path, config=Options())
+    expected = dict(lr=0.1, sizes=[1, 2], kind="wide", data="data", activation="ReLU")
+    assert Control(tmp_path).config() == expected
+
+
+def test_another_config_is_named_and_kept_only_on_request(tmp_path):
+    train(tmp_path, 1, config={"optimizer": {"lr": 0.1}, "width": 8})
+    new = {"optimizer": {"lr": 0.2}, "width": 8}
+    with pytest.warns(NotExact, match=r"in optimizer.lr \(0.1, now 0.2\); .*keeps the first"):
+        train(tmp_path, 1, config=new)
+    train(tmp_path, 1)
+    assert Control(tmp_path).config()["optimizer"] == {"lr": 0.1}
+    with pytest.warns(NotExact, match="records the new config"):
+        train(tmp_path, config=new, reopen=True)
+    assert Control(tmp_path).config() == new
+
+
+def test_a_config_that_is_no_mapping_or_holds_data_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="config is a str"):
+        train(tmp_path, config="job.yaml")
+    with pytest.raises(ValueError, match="give only hyperparameters"):
+        train(tmp_path, config={"data": torch.zeros(10**6)})
+
+
+def test_a_finished_run_says_so_and_a_restart_keeps_it(tmp_path, capsys):
+    train(path := tmp_path / "run", config={"try": 1})
+    capsys.readouterr()
+    train(path)
+    assert 'nothing to train; if_exists="restart" starts it anew' in capsys.readouterr().err
+    with pytest.raises(FileExistsError, match="holds a run already"):
+        train(path, if_exists="error")
+    for number in (2, 3):
+        assert train(path, 1, config={"try": number}, if_exists="restart").next_step == 1
+    tries = {each.name: Control(each).config()["try"] for each in tmp_path.iterdir()}
+    assert tries == {"run.old-1": 1, "run.old-2": 2, "run": 3}
+    assert len(Control(tmp_path / "run.old-1").metrics()) == 4
+
+
+def test_a_restart_moves_neither_a_live_run_nor_other_files(tmp_path):
+    def restart(run, step):
+        with pytest.raises(RuntimeError, match="is locked by process"):
+            train(run.path, if_exists="restart")
+
+    train(tmp_path / "run", 1, restart)
+    with pytest.raises(FileExistsError, match="something other"):
+        train(tmp_path, if_exists="restart")
+    assert [each.name for each in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_restart_warns_where_a_requeued_job_would_lose_its_work(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    train(tmp_path / "run", 1, if_exists="restart")
+    with pytest.warns(NotExact, match="SLURM_RESTART_COUNT"):
+        train(tmp_path / "run", if_exists="restart")
+
+
+def predicted(fn, plan, **options):
+    with Run(None, Plan(range(9), batch_size=3), {}, **options) as run:
+        return run.predict(fn, plan)
+
+
+def test_predictions_and_sums_are_those_of_one_process_on_any_ranks(tmp_path):
+    def measure(rank):
+        model = nn.Dropout(0.9)
+        data = torch.arange(7.0)
+        shuffled = Plan(data, batch_size=3)  # its last batch leaves two ranks without a sample
+        with Run(tmp_path, shuffled, {"model": model}, workers=1) as run:
+            for step in run:
+                run.log(samples=Sum(len(step.batch) * bool(step.weight)), ones=1)
+            rows = run.predict(lambda x: {"x": model(x), "pair": (x[:, None], -x)}, shuffled)
+            totals = run.evaluate(lambda x: {"total": Sum(x.sum()), "mean": x.mean()}, shuffled)
+        assert same(rows, {"x": data, "pair": (data[:, None], -data)}) and model.training
+        return totals, [(row["samples"], row["ones"]) for row in run.history()]
+
+    expected = {"total": 21, "mean": pytest.approx(3)}, [(3, 1), (3, 1), (1, 1)]
+    assert on_ranks(3, measure) == [expected] * 3
+
+
+def test_predictions_of_a_subset_or_a_stream_are_in_their_order():
+    subset = Plan(torch.arange(9) * 10, batch_size=2, sampler=InOrder([7, 2, 5]))
+    assert predicted(lambda x: x, subset).tolist() == [20, 50, 70]
+    stream = Plan(Stream(lambda epoch: [5, 3, 4]), batch_size=2)
+    assert predicted(lambda x: x, stream).tolist() == [5, 3, 4]
+
+
+def test_predictions_that_miss_samples_warn():
+    with pytest.warns(NotExact, match="only 4 of 5 samples"):
+        predicted(lambda x: x, Plan(torch.arange(5), batch_size=2, drop_last=True))
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda x: x.float().mean(), "a row for each"),
+        (lambda x: {"text": str(x)}, r"output\['text'\] is a str"),
+        (lambda x: x.repeat(len(x), 1), "pad them"),
+    ],
+)
+def test_what_is_no_row_for_each_sample_is_refused(fn, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        predicted(fn, Plan(torch.arange(5), batch_size=2))
+
+
+def test_fit_adds_a_sum_up_over_microbatches_and_validation_batches():
+    model, plan = nn.Linear(1, 1), Plan(torch.ones(10, 1), batch_size=5)
+    state = dict(model=model, optimizer=torch.optim.SGD(model.parameters()))
+    with Run(None, plan, state, microbatch_size=2) as run:
+        fit(run, lambda x: {"loss": model(x).mean(), "seen": Sum(len(x))}, validation=plan)
+    assert [(row["seen"], row.get("val_seen")) for row in run.history()] == [(5, None), (5, 10)]
+
+
+def contents(path):
+    return [tuple(each.values()) for each in shown.read(Folder(path))]
+
+
+def test_what_is_shown_appears_once_after_a_crash_and_goes_with_a_fork(tmp_path):
+    def body(run, step):
+        run.show(note=f"<b>{step.index}</b>")
+        run.snapshot("early") if step.index == 0 else None
+        if step.index == crash_at:
+            raise MemoryError
+
+    crash_at = 2
+    with pytest.raises(MemoryError):
+        train(tmp_path / "run", body=body)
+    crash_at = None
+    train(tmp_path / "run", body=body)
+    branch.fork(tmp_path / "run", tmp_path / "fork", 1)
+    expected = [(step, "note", f"<b>{step}</b>") for step in range(4)]
+    assert contents(tmp_path / "run") == expected and contents(tmp_path / "fork") == expected[:1]
+
+
+def test_images_are_taken_in_the_usual_forms(tmp_path):
+    from matplotlib.figure import Figure
+
+    images = dict(
+        grey=torch.rand(5, 7),
+        channels_first=torch.randn(3, 5, 7).bfloat16(),
+        channels_last=np.zeros((5, 7, 3), np.uint8),
+        pil=Image.new("RGB", (7, 5)),
+        figure=Figure(figsize=(1, 1)),
+        batch=torch.rand(3, 1, 5, 7),
+    )
+    train(tmp_path, 1, lambda run, step: run.show(**images))
+    sizes = {name: Image.open(tmp_path / "shown" / png).size for _, name, png in contents(tmp_path)}
+    assert sizes.pop("figure")[0] > 10 and sizes.pop("batch") == (18, 14)
+    assert set(sizes.values()) == {(7, 5)} and len(sizes) == 4
+    with pytest.raises((TypeError, ValueError), match="loss"):
+        train(None, 1, lambda run, step: run.show(loss=torch.tensor(0.5)))
