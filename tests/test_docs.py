@@ -4,14 +4,11 @@ import runpy
 import pytest
 import torch
 from support import TESTS
+from support.docs import blocks
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
-TESTED_ELSEWHERE = {"README.md", "configs.md", "integrations.md"}
-
-
-def blocks(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+TESTED_ELSEWHERE = {"README.md", "configs.md", "integrations.md", "sweep.md"}
 
 
 def given():

@@ -79,6 +79,7 @@ def test_test_scores_the_best_model_and_leaves_the_folder_alone(cli, train):
     assert json.loads(cli("test", "run", "--json").out) == dict(at="best", step=step + 1, **scores)
     last = json.loads(cli("test", "run", "--at", "last", "--json").out)
     assert step != 13 and (last["step"], last["test_loss"]) == (14, pytest.approx(losses[13]))
+    assert not cli("test", "run").err
     assert cli("test", "run", "--at", "13").out.startswith("run at step 13: test_loss=")
     assert "no checkpoint or snapshot 'bset'" in cli("test", "run", "--at", "bset").err
     assert sorted(Path("run").rglob("*")) == files

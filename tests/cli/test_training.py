@@ -104,7 +104,7 @@ def test_a_state_that_no_longer_fits_the_checkpoint_is_refused_in_a_line(cli, tr
     train()
     result = cli("train", "run/config.yaml", change)
     assert result.status == 1
-    assert result.err.endswith("restore it or use another --dir\n")
+    assert result.err.endswith("restore it, or use --restart or another --dir\n")
 
 
 def test_a_folder_that_holds_something_else_is_left_untouched(cli, project):

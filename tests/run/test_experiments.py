@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import enum
+import random
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +96,16 @@ def test_a_restart_warns_where_a_requeued_job_would_lose_its_work(tmp_path, monk
     train(tmp_path / "run", 1, if_exists="restart")
     with pytest.warns(NotExact, match="SLURM_RESTART_COUNT"):
         train(tmp_path / "run", if_exists="restart")
+
+
+def test_a_random_search_draws_as_if_no_run_came_between():
+    def draws(between):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        for _ in range(3):
+            yield torch.rand(()).item(), np.random.randn(), random.random()
+            between()
+
+    assert list(draws(lambda: train(None))) == list(draws(lambda: None))
 
 
 def predicted(fn, plan, **options):

@@ -112,6 +112,16 @@ def restore(saved: Saved) -> None:
 
 
 @contextmanager
+def kept() -> Iterator[None]:
+    """Put the generators back after the block, as they were before it."""
+    restore(saved := save())
+    try:
+        yield
+    finally:
+        restore(saved)
+
+
+@contextmanager
 def keyed(key: int) -> Iterator[None]:
     """Seed the generators for a block, and leave the caller's as they were."""
     saved = save()

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import torch
 
+from paceline.data import generators
 from paceline.data.feed import Feed
 from paceline.data.plan import Plan, feed_of, plan_of
 from paceline.data.workers.main_guard import check_main_guard
@@ -193,6 +194,8 @@ class Run:
         check_main_guard()
         check_stream_is_not_in(self.state, current.feed)
         with ExitStack() as stack:
+            # Or a random search would draw the same hyperparameters after every run.
+            stack.enter_context(generators.kept())
             self._ranks = Ranks(self._data_group)
             stack.callback(self._ranks.close)
             session.open(stack, self._ranks, **self._opening)

@@ -297,7 +297,8 @@ class Session:
         self._note_ending()
         self._report()
         self._reporter.close()
-        if self._life.status != "finished":
+        only_evaluated = self._writer.folder is None and not self._current.next_step
+        if self._life.status != "finished" and not only_evaluated:
             self._reporter.say(str(self._current))
         self._writer.finish()
         self._ranks.gather(None)  # no rank goes on, perhaps to load it, until all is on disk

@@ -134,6 +134,6 @@ def _entered(run: Run) -> ExitStack:
         cause = " ".join(str(error).split())[:300]
         raise ValueError(
             f"cannot resume the run in {run.path}: {cause}; if the model, optimizer, scheduler "
-            "or precision has changed, restore it or use another --dir"
+            "or precision has changed, restore it, or use --restart or another --dir"
         ) from None
     return stack
