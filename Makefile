@@ -2,6 +2,7 @@
 PYTHON ?= python3
 PIP_FLAGS ?=
 FASHION ?= /usr/share/datasets/fashion-mnist
+ONLY ?=
 INSTALL = $(@D)/bin/pip install --quiet $(PIP_FLAGS) torch==2.13.0 --editable
 
 .PHONY: demo test lint bench
@@ -19,7 +20,7 @@ lint: .venv/.dev
 	.venv/bin/lint-imports
 
 bench: .venv-bench/.peers
-	.venv-bench/bin/python -m benchmarks --data $(FASHION)
+	.venv-bench/bin/python -m benchmarks --data $(FASHION) $(ONLY)
 
 # The pip that comes with Python 3.11 takes twice as long over these packages as a new one.
 .venv/.pip .venv-bench/.pip:

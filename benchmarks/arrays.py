@@ -1,56 +1,59 @@
 """Arrays in memory, and a cheap `__getitem__`: what the loader itself costs."""
 
-import grain
-import numpy as np
-import torch
-from spdl.pipeline import PipelineBuilder
-from tensordict import TensorDict
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+import time
+from functools import partial
+from itertools import islice
 
-from benchmarks.timing import Table, drain, fashion, in_turns
+import grain
+import torch
+from tensordict import TensorDict
+from torch.utils.data import DataLoader
+
+from benchmarks.timing import Table, drain, in_turns, sized
+from benchmarks.work import Gather, Slices, data_loaders, fashion
 from paceline import Plan
+
+FLOOR = "a bare gather"
+METHOD = (
+    "One shuffled epoch of Fashion-MNIST, set-up included, with no workers. The bare gather is "
+    "NumPy's `take` in a loop. Grain and DataLoader with batched `take` are handed that same "
+    "gather, and arrays of indices. Batched indices are a `BatchSampler` over a `TensorDataset`. "
+    "Plain DataLoader is timed over an eighth of the epoch, without its set-up."
+)
+
+
+def an_eighth(loader):
+    """Seconds for an epoch, from an eighth of its batches."""
+    batches, count = iter(loader), max(len(loader) // 8, 1)
+    next(batches)
+    start = time.perf_counter()
+    drain(islice(batches, count))
+    return (time.perf_counter() - start) * len(loader.dataset) / (count * loader.batch_size)
 
 
 def contenders(x, y, size):
-    rows, labels, count = x.numpy(), y.numpy(), len(y)
-    dataset = TensorDataset(x, y)
-
-    def slices():
-        order = np.random.permutation(count)
-        return (order[start : start + size] for start in range(0, count, size))
-
-    def gather(indices):
-        return torch.from_numpy(rows.take(indices, 0)), torch.from_numpy(labels.take(indices))
+    gather, slices, loaders = Gather(x, y), Slices(len(y), size), data_loaders(x, y, size)
 
     def bare():
-        order = np.random.permutation(count)
-        for start in range(0, count, size):
-            indices = order[start : start + size]
-            _ = torch.from_numpy(rows.take(indices, 0)), torch.from_numpy(labels.take(indices))
+        for indices in slices:
+            _ = gather[indices]
 
     def tensordict():
-        table = TensorDict(x=x, y=y, batch_size=[count])
-        drain(table[indices] for indices in torch.randperm(count).split(size))
+        table = TensorDict(x=x, y=y, batch_size=[len(y)])
+        drain(table[indices] for indices in torch.randperm(len(y)).split(size))
 
-    def with_grain():
-        batches = grain.MapDataset.source(list(slices())).map(gather)
-        drain(batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)))
+    def with_grain(threads):
+        batches = grain.MapDataset.source(list(slices)).map(gather.__getitem__)
+        drain(batches.to_iter_dataset(grain.ReadOptions(threads, 4 * threads)))
 
-    def spdl():
-        builder = PipelineBuilder().add_source(slices()).pipe(gather).add_sink(8)
-        pipeline = builder.build(num_threads=1)
-        with pipeline.auto_stop():
-            drain(pipeline)
-
-    batched = BatchSampler(RandomSampler(dataset), size, drop_last=False)
     return {
         "paceline": lambda: drain(Plan((x, y), batch_size=size).loader()),
-        "bare take": bare,
-        "DataLoader": lambda: drain(DataLoader(dataset, size, shuffle=True)),
-        "DataLoader, batched indices": lambda: drain(DataLoader(dataset, None, sampler=batched)),
+        FLOOR: bare,
+        "Grain": partial(with_grain, 0),
+        "Grain, 2 threads": partial(with_grain, 2),
         "tensordict": tensordict,
-        "Grain": with_grain,
-        "SPDL": spdl,
+        **{name: partial(drain, loader) for name, loader in loaders.items()},
+        "DataLoader": partial(an_eighth, loaders["DataLoader"]),
     }
 
 
@@ -70,43 +73,39 @@ class Numbers(Rows):
         return index
 
 
-def measure(data):
-    x, y = fashion(data)
-    for kind, rows, size in [
-        ("floats", x, 32),
-        ("floats", x, 128),
-        ("floats", x, 1024),
-        ("bytes", (x * 255).to(torch.uint8), 128),
-    ]:
-        table = Table(
-            f"Arrays of {kind}, batch {size}",
-            "One shuffled epoch of Fashion-MNIST, set-up included. Grain and SPDL are handed "
-            "batches of indices and the bare gather, which is their fastest way.",
-            "ms",
-            in_turns(contenders(rows, y, size), 9, 1e3),
-            charted=(kind, size) == ("floats", 128),
+def cheap_getitem(x, y):
+    for case, dataset in (("tensor rows", Rows(x, y)), ("an int", Numbers(x, y))):
+        loaders = {
+            "paceline": lambda d=dataset: drain(Plan(d, batch_size=128).loader()),
+            "DataLoader": lambda d=dataset: drain(DataLoader(d, 128, shuffle=True)),
+        }
+        yield Table(
+            "A cheap `__getitem__`",
+            f"One shuffled epoch of {len(y):,} samples at batch 128, with no workers and no random "
+            "draws. paceline seeds three generators for each sample, and DataLoader seeds none.",
+            "µs a sample",
+            in_turns(loaders, 15, 1e6 / len(y)),
+            case=case,
+            headline="A `__getitem__` that only indexes tensors" * (case == "tensor rows"),
         )
-        table.at_most(1.25, "bare take")
-        table.faster(1, min(list(table.samples)[2:], key=table.cost))
+
+
+def measure(data):
+    for kind, size in [("floats", 32), ("floats", 128), ("floats", 1024), ("bytes", 128)]:
+        x, y = fashion(data, kind)
+        keep = ["paceline", FLOOR, "Grain"] + ["DataLoader"] * (size == 128)
+        table = Table(
+            "Arrays in memory",
+            METHOD,
+            "ms",
+            in_turns(contenders(x, y, size), 31, 1e3, keep=keep),
+            case=f"{kind}, batch {size:,}",
+            headline=f"An epoch of shuffled arrays of {kind}, batch 128" * (size == 128),
+            floor=FLOOR,
+        )
+        table.at_most(1.15, FLOOR)
+        table.faster(1, table.best_peer())
         if size == 128:
             table.faster(18, "DataLoader")
-            limit = table.ratio("DataLoader", "bare take")
-            table.method += (
-                f" The bare gather, which only copies the rows, is {limit:.1f} times as fast as "
-                "DataLoader here, and that is the limit for any loader."
-            )
         yield table
-
-    for kind, dataset in (("tensor rows", Rows(x, y)), ("an int", Numbers(x, y))):
-        for size in (32, 128):
-            loaders = {
-                "paceline": lambda d=dataset, n=size: drain(Plan(d, batch_size=n).loader()),
-                "DataLoader": lambda d=dataset, n=size: drain(DataLoader(d, n, shuffle=True)),
-            }
-            yield Table(
-                f"A `__getitem__` that gives {kind}, batch {size}",
-                "One shuffled epoch of 60,000 samples, with no workers and no random draws. "
-                "paceline seeds three generators for each sample, and DataLoader seeds none.",
-                "ms",
-                in_turns(loaders, 9, 1e3),
-            )
+    yield from cheap_getitem(*(part[: sized(6400, 640)] for part in fashion(data)))

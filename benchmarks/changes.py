@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from benchmarks.scaling import FLAT
-from benchmarks.timing import Table, Target, in_turns
+from benchmarks.timing import Table, in_turns, sized
 from paceline import Plan, Run, Weighted
 
 SAMPLES = 60_000
-CHANGES = 10_000
+CHANGES = sized(10_000, 100)
 LIMIT = 50  # ms for a change, beyond reading one batch
 
 
@@ -61,17 +61,16 @@ def one_change(workers):
             "a skipped step": partial(changing, run, skip),
         }
         table = Table(
-            f"A change of the plan, with {workers} workers",
+            "A change of the plan",
             "From `run.replan` or `run.skip` to the next step's batch, in a run with a folder. A "
             f"batch has 64 rows of 784 floats. The sampler has {SAMPLES:,} new weights, and is "
             "made on an epoch's last step, so that the next batch is drawn from it.",
             "ms",
             in_turns(contenders, 19, 1e3),
+            case=f"{workers} workers",
         )
     for name in list(contenders)[1:]:
-        extra = table.cost(name) - table.cost("reading one batch")
-        wanted = f"{name}: under {LIMIT} ms plus one batch"
-        table.targets.append(Target(wanted, f"{extra:.1f} ms plus one batch", extra < LIMIT))
+        table.under(LIMIT, name, beyond="reading one batch")
     return table
 
 
@@ -94,16 +93,14 @@ def stepping(run, steps=500):
     return (time.perf_counter() - start) / steps
 
 
-def flat(work, method, unit, samples):
-    table = Table(f"{work} after {CHANGES:,} changes", method, unit, samples)
-    unchanged, changed = samples
-    ratio = table.ratio(changed, unchanged)
-    table.targets.append(Target(f"flat (within {FLAT} x)", f"{ratio:.2f} x", ratio <= FLAT))
+def flat(title, method, unit, samples, case=""):
+    table = Table(f"{title} after {CHANGES:,} changes", method, unit, samples, case=case)
+    table.at_most(FLAT, *samples)
     return table
 
 
 def many_changes(root):
-    folders = {"no change": root / "unchanged", f"{CHANGES:,} changes": root / "changed"}
+    folders = {"the unchanged run": root / "unchanged", "the changed run": root / "changed"}
     for folder in folders.values():
         with opened(folder) as run:
             for step in run.take(CHANGES):
@@ -115,17 +112,19 @@ def many_changes(root):
         f"From making the plan to the first batch, after {CHANGES:,} steps. In one run, every "
         "tenth of them skipped a step, and each of the others changed the batch size."
     )
-    yield flat("A resume", method, "ms", in_turns(resumes, 5, 1e3))
+    yield flat("A resume", method, "ms", in_turns(resumes, 7, 1e3))
 
     with ExitStack() as stack:
         runs = {name: stack.enter_context(opened(folder)) for name, folder in folders.items()}
         steps = {name: partial(stepping, run) for name, run in runs.items()}
-        method = "A logged step at batch 8 or 9. The open runs take turns of 500 steps."
-        yield flat("A step", method, "µs", in_turns(steps, 19, 1e6))
-        for work, change in [("Another batch size", resize), ("Another skip", skip)]:
+        method = (
+            "Those runs, open, take turns of 500 logged steps at batch 8 or 9. A change is timed "
+            "from the call to the next step's batch."
+        )
+        yield flat("Going on", method, "µs", in_turns(steps, 39, 1e6), "a step")
+        for case, change in [("another batch size", resize), ("another skip", skip)]:
             further = {name: partial(changing, run, change) for name, run in runs.items()}
-            method = "From the call to the next step's batch."
-            yield flat(work, method, "ms", in_turns(further, 19, 1e3))
+            yield flat("Going on", method, "ms", in_turns(further, 39, 1e3), case)
 
 
 def measure(data):

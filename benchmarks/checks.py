@@ -3,18 +3,20 @@
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from unittest.mock import patch
 
 import torch
 
-from benchmarks.timing import Table, Target, fashion
+from benchmarks.timing import Table, in_turns, sized
+from benchmarks.work import fashion
 from paceline import Plan, Run, Weighted
 from paceline.data.changes import Snapshot
 from paceline.data.held_generators import HeldGenerators
 from paceline.run.checkpoint.user_state import UserState
 from paceline.run.data_checks import DataChecks
 
-PATHS = 10_000_000
+PATHS = sized(10_000_000, 1000)
 CHECKS = [
     (DataChecks, "at_epoch_start"),
     (DataChecks, "after_checkpoint"),
@@ -51,7 +53,7 @@ def timed(function, spent):
 
 def share(dataset, workers):
     """The percentage of a run's time that its own process spends in the checks."""
-    sampler = Weighted(weights := torch.ones(len(dataset)), samples=12_800)
+    sampler = Weighted(weights := torch.ones(len(dataset)), samples=sized(12_800, 256))
     plan = Plan(dataset, batch_size=128, epochs=4, sampler=sampler)
     model = torch.nn.Sequential(
         torch.nn.Linear(784, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10)
@@ -72,6 +74,7 @@ def share(dataset, workers):
 
 def measure(data):
     dataset = Files(fashion(data), [f"images/{number}.jpg" for number in range(PATHS)])
+    shares = {f"checking with {n} workers": partial(share, dataset, n) for n in (0, 2)}
     table = Table(
         "The checks that a run makes",
         f"Four epochs of 100 steps of the MLP, each with a checkpoint. The dataset holds {PATHS:,} "
@@ -79,10 +82,8 @@ def measure(data):
         "timed themselves: the trial encoding, the state's layout, the digests of batches, the "
         "looks at the sampler and the dataset, and the search for generators.",
         "% of the run",
-        {f"{workers} workers": [share(dataset, workers) for _ in range(3)] for workers in (0, 2)},
+        in_turns(shares, 7, warm_up=False),
     )
-    for name in table.samples:
-        table.targets.append(
-            Target(f"{name}: under 1%", f"{table.cost(name):.2f}%", table.cost(name) < 1)
-        )
+    for name in shares:
+        table.under(1, name)
     yield table

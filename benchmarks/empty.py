@@ -13,102 +13,82 @@ from ignite.engine import Engine, Events
 from torch import nn
 
 from benchmarks.loops import in_lightning
-from benchmarks.timing import Table, drain, in_turns
+from benchmarks.timing import Table, in_turns, sized
 from paceline import Plan, Run
-from paceline.data.generators import seed_all
 
-EMPTY_STEPS = 2000
+STEPS, SLOW_STEPS = sized(20_000, 1000), sized(2000, 100)
 
 
-def idling(*, due=True, log=True):
-    """Seconds for EMPTY_STEPS, as a tenth of ten times as many."""
-    plan = Plan(torch.arange(10 * EMPTY_STEPS + 1), batch_size=1)
-    with tempfile.TemporaryDirectory() as folder, Run(folder, plan, {}, progress=False) as run:
+def ready(steps):
+    """Not a list, which Lightning would take for so many loaders."""
+    return dict(enumerate(torch.arange(steps).split(1))).values()
+
+
+def ours():
+    with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        for step in run.take(10 * EMPTY_STEPS):
-            if log:
+        with Run(folder, Plan(torch.arange(STEPS), batch_size=1), {}, progress=False) as run:
+            for step in run:
                 run.log(loss=0.5)
-            if due:
                 step.due("100 steps")
-        seconds = time.perf_counter() - start
-        drain(run)
-    return seconds / 10
+        return (time.perf_counter() - start) / STEPS
 
 
-def parts_of_a_step():
-    plan = Plan(torch.arange(EMPTY_STEPS), batch_size=1)
-    return {
-        "seeding three generators": lambda: drain(seed_all(2**63 + n) for n in range(EMPTY_STEPS)),
-        "and gathering a batch": lambda: drain(seed_all(2**63) for _ in plan.loader()),
-        "and the run: commands, signals, clock": lambda: idling(due=False, log=False),
-        "and one `due`": lambda: idling(log=False),
-        "and one `log`, written to disk": idling,
-    }
+def ignite():
+    batches, losses, start = ready(STEPS), [], time.perf_counter()
+    engine = Engine(lambda *_: losses.append(0.5))
+    engine.add_event_handler(Events.ITERATION_COMPLETED(every=100), lambda: None)
+    engine.run(batches)
+    return (time.perf_counter() - start) / STEPS
 
 
-def empty_steps():
-    # Not a list, which Lightning would take for so many loaders.
-    ready = dict(enumerate(torch.arange(EMPTY_STEPS).split(1))).values()
+class Idle(transformers.Trainer):
+    def training_step(self, *_):
+        return torch.tensor(0.5)
 
-    def ignite():
-        engine, losses = Engine(lambda *_: 0.5), []
-        engine.add_event_handler(
-            Events.ITERATION_COMPLETED, lambda e: losses.append(e.state.output)
+
+def hugging_face():
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()):
+        options = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=1,
+            num_train_epochs=1,
+            logging_strategy="no",
+            logging_nan_inf_filter=False,
+            save_strategy="no",
+            optim="sgd",
+            max_grad_norm=0,
+            disable_tqdm=True,
+            use_cpu=True,
         )
-        engine.add_event_handler(Events.ITERATION_COMPLETED(every=100), lambda: None)
-        engine.run(ready)
-
-    class Idle(transformers.Trainer):
-        def training_step(self, *_):
-            return torch.tensor(0.5)
-
-    def hugging_face():
-        with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()):
-            options = transformers.TrainingArguments(
-                folder,
-                per_device_train_batch_size=1,
-                num_train_epochs=1,
-                logging_steps=1,
-                save_strategy="no",
-                optim="sgd",
-                max_grad_norm=0,
-                disable_tqdm=True,
-                use_cpu=True,
-            )
-            trainer = Idle(nn.Linear(1, 1), options, lambda rows: {"input": rows[0]}, list(ready))
-            start = time.perf_counter()
-            trainer.train()
-            return time.perf_counter() - start
-
-    return {
-        "paceline": idling,
-        "Ignite": ignite,
-        "Lightning": lambda: in_lightning(ready, lambda _: 0.5),
-        "Lightning, barebones": lambda: in_lightning(ready, lambda _: 0.5, barebones=True),
-        "HF Trainer": hugging_face,
-    }
+        rows = list(ready(SLOW_STEPS))
+        trainer = Idle(nn.Linear(1, 1), options, lambda batch: {"input": batch[0]}, rows)
+        start = time.perf_counter()
+        trainer.train()
+        return (time.perf_counter() - start) / SLOW_STEPS
 
 
 def measure(data):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    contenders = {
+        "paceline": ours,
+        "Ignite": ignite,
+        "Lightning": lambda: in_lightning(ready(SLOW_STEPS), lambda _: None) / SLOW_STEPS,
+        "Hugging Face Trainer": hugging_face,
+    }
     table = Table(
         "An empty step",
-        "paceline gathers a batch of one, seeds three generators, answers one `due`, logs a value "
-        "to disk and looks for commands. The others get ready batches and seed nothing; Ignite "
-        "logs to a list, Lightning to a CSV file, and barebones Lightning not at all.",
+        f"A whole run of {STEPS:,} steps, opening and closing included. At each, paceline gathers "
+        "a batch of one, seeds three generators, answers one `due`, logs a value to disk and looks "
+        "for commands. Ignite gets ready batches, logs to a list and has a handler every 100 "
+        f"steps. Lightning (`barebones`) and the Trainer make {SLOW_STEPS:,} steps and log "
+        "nothing; the Trainer also steps an optimizer and a scheduler, which have nothing to do.",
         "µs",
-        in_turns(empty_steps(), 5, 1e6 / EMPTY_STEPS),
-        charted=True,
+        in_turns(contenders, 25, 1e6, keep=["paceline"]),
+        headline="An empty step",
     )
+    table.faster(1, "Ignite")
     table.under(25)
     table.faster(50, "Lightning")
     yield table
-
-    yield Table(
-        "Where an empty step's time goes",
-        "Each row adds to the one above. Seeding is three fills of a Mersenne Twister in C, and a "
-        "step's body cannot be run again, so no generator can be left out as it is for a sample.",
-        "µs",
-        in_turns(parts_of_a_step(), 9, 1e6 / EMPTY_STEPS),
-    )

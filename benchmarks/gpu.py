@@ -1,55 +1,62 @@
 """Feeding a CUDA device. It needs no peers, and `make bench` leaves it out."""
 
+import sys
+import tempfile
+import time
+
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.timing import Table, in_turns
+from benchmarks.timing import Table, in_turns, sized
+from benchmarks.work import FASTEST, fastest_loader, update
 from paceline import Plan, Run
 
-BATCH, STEPS = 512, 100
+DEVICE, FLOOR = "cuda", "the bare updates"
+BATCH, WIDTH, STEPS = 512, sized(4096, 64), sized(200, 10)
 
 
 def measure(data):
-    x, y = torch.randn(BATCH * STEPS, 4096), torch.randint(10, (BATCH * STEPS,))
-    layers = [layer for _ in range(4) for layer in (nn.Linear(4096, 4096), nn.ReLU())]
-    model = nn.Sequential(*layers, nn.Linear(4096, 10)).cuda()
+    if not torch.cuda.is_available():
+        sys.exit("the gpu benchmark needs a CUDA device, and torch finds none")
+    x, y = torch.randn(BATCH * STEPS, WIDTH), torch.randint(10, (BATCH * STEPS,))
+    layers = [layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH), nn.ReLU())]
+    model = nn.Sequential(*layers, nn.Linear(WIDTH, 10)).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    there = x.cuda(), y.cuda()
-    loader = DataLoader(
-        TensorDataset(x, y), BATCH, True, num_workers=4, pin_memory=True, persistent_workers=True
-    )
-
-    def update(batch):
-        inputs, labels = (part.cuda(non_blocking=True) for part in batch)
-        loss = nn.functional.cross_entropy(model(inputs), labels)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
+    there = x.to(DEVICE), y.to(DEVICE)
+    ready = list(zip(*(part.split(BATCH) for part in there), strict=True))
+    pinned = fastest_loader(x, y, BATCH, pin_memory=True)
+    workers = fastest_loader(x, y, BATCH, pin_memory=True, num_workers=4, persistent_workers=True)
 
     def ours(arrays):
-        with Run(None, Plan(arrays, batch_size=BATCH), {}, device="cuda", progress=False) as run:
-            for step in run:
-                run.log(loss=update(step.batch))
-        torch.cuda.synchronize()
+        with tempfile.TemporaryDirectory() as folder:
+            start, plan = time.perf_counter(), Plan(arrays, batch_size=BATCH)
+            with Run(folder, plan, {}, device=DEVICE, progress=False) as run:
+                for step in run:
+                    run.log(loss=update(step.batch, model, optimizer))
+            torch.cuda.synchronize()
+            return time.perf_counter() - start
 
     def bare(batches):
         for batch in batches:
-            update(batch)
+            update([part.to(DEVICE, non_blocking=True) for part in batch], model, optimizer)
         torch.cuda.synchronize()
 
     contenders = {
-        "bare updates on ready batches": lambda: bare(
-            zip(*(t.split(BATCH) for t in there), strict=True)
-        ),
+        "paceline": lambda: ours((x, y)),
+        FLOOR: lambda: bare(ready),
         "paceline, arrays on the device": lambda: ours(there),
-        "paceline, arrays in main memory": lambda: ours((x, y)),
-        "DataLoader, 4 workers, pinned": lambda: bare(loader),
+        f"{FASTEST}, pinned": lambda: bare(pinned),
+        f"{FASTEST}, pinned, 4 workers": lambda: bare(workers),
     }
-    yield Table(
-        f"A step on {torch.cuda.get_device_name()}",
-        f"An MLP of four layers of 4,096 in fp32, at batch {BATCH}. paceline also logs the loss.",
+    table = Table(
+        "A step on a GPU",
+        f"An MLP of four layers of {WIDTH:,} in fp32 on one {torch.cuda.get_device_name()}, at "
+        f"batch {BATCH}, over a whole pass of {STEPS} steps. The arrays are in main memory, but "
+        "the bare updates get ready batches on the device. paceline also logs the loss to disk.",
         "ms",
-        in_turns(contenders, 7, 1e3 / STEPS),
+        in_turns(contenders, 15, 1e3 / STEPS),
+        headline="A GPU step from arrays in main memory",
+        floor=FLOOR,
     )
+    table.at_most(1.05, FLOOR)
+    yield table

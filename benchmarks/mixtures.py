@@ -26,7 +26,7 @@ def any_step():
         "Any step of a mixture of 100 sources and 10^12 samples",
         "The 4,100 indices of a random step. The shares of ranks are simulated in one process.",
         "ms",
-        in_turns(contenders, 19, 1e3),
+        in_turns(contenders, 39, 1e3),
     )
     table.under(50)
     (spec,) = feed_of(plans["paceline"]).specs(10**8, 10**8 + 1)
@@ -56,7 +56,7 @@ def arrays():
         "A batch of a mixture of arrays",
         "64 rows of 32 floats, with their labels, over an epoch of 30,000.",
         "µs",
-        in_turns(contenders, 5, scale),
+        in_turns(contenders, 9, scale),
     )
 
 

@@ -4,58 +4,56 @@ import os
 import pickle
 import tempfile
 import time
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.timing import Table, fashion, in_turns
+from benchmarks.timing import Table, in_turns, sized
+from benchmarks.work import FASTEST, fashion, fastest_loader, learner, loss_of, update
 from paceline import Plan, Run
 
-SAMPLES, BATCH = 25_600, 128
+STEPS, BATCH = sized(150, 20), 128
 
 
 def one_rank(rank, folder, data):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-    dataset = TensorDataset(*(column[:SAMPLES] for column in fashion(data)))
-    layers = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
-    model = nn.parallel.DistributedDataParallel(layers)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    paths = (f"{folder}/{number}" for number in range(1000))
-
-    def update(batch, weight=1.0):
-        loss = cross_entropy(model(batch[0]), batch[1])
-        (loss * weight).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
+    x, y = (column[: STEPS * BATCH] for column in fashion(data))
+    wrap = partial(DistributedDataParallel, gradient_as_bucket_view=True)
+    paths = (f"{folder}/{number}" for number in count())
+    # A model each, so that nothing which a run sets on its model can slow the peers.
+    state, theirs = learner(wrap), learner(wrap)
 
     def ours():
-        state = dict(model=model, optimizer=optimizer)
-        with Run(next(paths), Plan(dataset, batch_size=BATCH), state, progress=False) as run:
+        model, optimizer = state.values()
+        with Run(next(paths), Plan((x, y), batch_size=BATCH), state, progress=False) as run:
+            dist.barrier()
             start = time.perf_counter()
             for step in run:
-                run.log(loss=update(step.batch, step.weight))
+                loss = loss_of(step.batch, model)
+                (loss * step.weight).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                run.log(loss=loss)
                 seconds = time.perf_counter() - start
         return seconds
 
-    def bare(*, exchange=False):
-        for batch in DataLoader(dataset, BATCH // 2, sampler=DistributedSampler(dataset)):
-            update(batch)
-            if exchange:
-                dist.all_to_all_single(torch.empty(4), torch.zeros(4))
+    def bare(loader):
+        dist.barrier()
+        start = time.perf_counter()
+        losses = [update(batch, **theirs).item() for batch in loader]
+        assert len(losses) == STEPS
+        return time.perf_counter() - start
 
     contenders = {
         "paceline": ours,
-        "DDP with DataLoader": bare,
-        "the same, with one small exchange per step": lambda: bare(exchange=True),
+        f"DDP with {FASTEST}": partial(bare, fastest_loader(x, y, BATCH, rank, 2)),
     }
-    samples = in_turns(contenders, 11, 1e3 * BATCH / SAMPLES)
+    samples = in_turns(contenders, 41, 1e3 / STEPS)
     Path(folder, f"rank-{rank}").write_bytes(pickle.dumps(samples))
     dist.destroy_process_group()
 
@@ -66,12 +64,12 @@ def measure(data):
         samples = pickle.loads(Path(folder, "rank-0").read_bytes())
     table = Table(
         "A step on two ranks",
-        f"The MLP 784-128-10 at a global batch of {BATCH}, over gloo on loopback. paceline also "
-        "logs the loss, and is timed from its first step to its last. After each step its ranks "
-        "exchange two numbers, to agree on signals, commands and time; the last row shows what "
-        "that alone costs.",
+        f"The MLP at a global batch of {BATCH}, over gloo on loopback, from asking for the first "
+        f"of {STEPS} batches to the end of the last update. paceline also seeds each step, weighs "
+        "and logs the loss, and agrees on signals and commands. DDP keeps each loss in a list.",
         "ms",
         samples,
+        headline="A step of that MLP on two ranks",
     )
-    table.at_most(1.05, "DDP with DataLoader")
+    table.at_most(1.03, table.best_peer())
     yield table

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.timing import Table, Target, in_turns
+from benchmarks.timing import Table, Target, in_turns, sized
 from paceline import Plan, Run
 
 FLAT = 1.25  # what counts as flat, on a noisy machine
@@ -28,7 +28,7 @@ def stepping(stack, samples, epochs, steps):
             run.log(loss=0.5, due=step.due("3/epoch"))
         return (time.perf_counter() - start) / count
 
-    timed(steps)
+    timed(sized(steps, 100))
     return timed
 
 
@@ -42,7 +42,7 @@ def long_run():
     options = dict(workers=2, checkpoint="5000 steps", progress=False)
     with tempfile.TemporaryDirectory() as folder, Run(folder, plan, {}, **options) as run:
         marks = []
-        for steps in (9_999, 90_000):
+        for steps in sized((9_999, 90_000), (99, 900)):
             for _ in run.take(steps):
                 run.log(loss=0.5)
             marks.append(usage())
@@ -70,7 +70,7 @@ def any_batch():
 
 
 def measure(data):
-    base = "100,000 samples, 100 epochs, from step 20,000"
+    base = "the base"
     with ExitStack() as stack:
         contenders = {
             base: stepping(stack, 10**5, 100, 20_000),
@@ -80,16 +80,13 @@ def measure(data):
         }
         table = Table(
             "Time per step at ten times the size",
-            "A logged step at batch 8. Four open runs take turns of 500 steps, which is brief "
-            "enough for the machine's speed to hold.",
+            "A logged step at batch 8. The base has 100,000 samples and 100 epochs, and has made "
+            "20,000 steps. Four open runs take turns of 500 steps.",
             "µs",
             in_turns(contenders, 39, 1e6),
         )
     for name in list(contenders)[1:]:
-        ratio = table.ratio(name, base)
-        table.targets.append(
-            Target(f"flat (within {FLAT} x) at {name}", f"{ratio:.2f} x", ratio <= FLAT)
-        )
+        table.at_most(FLAT, base, name)
     yield table
 
     makers = {

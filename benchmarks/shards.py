@@ -1,29 +1,41 @@
-"""Tar and Parquet shards, beside the loaders that stream them and one with a format of its own."""
+"""Tar and Parquet shards, beside loaders that stream them and loaders that convert them first."""
 
 import itertools
 import shutil
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import datasets
+import litdata
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import webdataset
-from litdata import StreamingDataset
 from litdata.streaming import Cache
+from litdata.streaming.item_loader import ParquetLoader
 from torch.utils.data import DataLoader
 
-from benchmarks.timing import Table, drain, in_turns
+from benchmarks.timing import Table, in_turns, sized
 from examples.readers import fashion_mnist
 from paceline import Plan, Shards
 
-SAMPLES, FILES, BATCH, BUFFER = 24_000, 12, 64, 1000
+SAMPLES, FILES, BATCH, BUFFER = sized(24_000, 1536), 12, 64, 1000
+STREAMING, LITDATA = "Hugging Face streaming", "LitData, converted"
+METHOD = (
+    f"One shuffled epoch of those files, undecoded, at batch {BATCH} with no workers. paceline, "
+    "and Hugging Face once it has converted, shuffle all the samples here. The streaming loaders "
+    f"shuffle files and then a buffer of {BUFFER:,}. LitData shuffles chunks, and within its own "
+    "format runs of 256 samples. Hugging Face streaming has the Arrow format and "
+    "`max_buffer_input_shards=1`, without which it sleeps for 5 s at the end of each epoch. In its "
+    "first row, paceline starts with no Parquet row group in its cache."
+)
 
 
 def write(folder, images, labels):
     """The same samples as tar files and as Parquet, by the writers that people use."""
+    folder.mkdir()
     for number, part in enumerate(np.array_split(np.arange(len(labels)), FILES)):
         pixels, classes = [images[i].tobytes() for i in part], labels[part].tolist()
         with webdataset.TarWriter(str(folder / f"{number:02}.tar")) as tar:
@@ -33,33 +45,54 @@ def write(folder, images, labels):
         pq.write_table(table, folder / f"{number:02}.parquet", row_group_size=1000)
 
 
-def convert(folder, out):
+def convert(parquets, out):
     """LitData's own writer, in this process, which spares it the start of `optimize`'s workers."""
-    shutil.rmtree(out, ignore_errors=True)
-    cache = Cache(str(out), chunk_bytes="8MB")
-    tables = map(pq.read_table, sorted(folder.glob("*.parquet")))
-    for index, row in enumerate(row for table in tables for row in table.to_pylist()):
+    cache = Cache(out, chunk_bytes="8MB")
+    rows = (row for path in parquets for row in pq.read_table(path).to_pylist())
+    for index, row in enumerate(rows):
         cache[index] = row
     cache.done()
     cache.merge()
 
 
-def timed(loader):
+def timed(batches):
     start = time.perf_counter()
-    drain(loader)
+    count = sum(1 for _ in batches)
+    assert count == SAMPLES // BATCH
     return time.perf_counter() - start
 
 
 def measure(data):
+    datasets.disable_progress_bars()
     images, labels = (each[:SAMPLES].numpy() for each in fashion_mnist(data, "train"))
     with tempfile.TemporaryDirectory() as name:
-        write(folder := Path(name), images, labels)
-        yield from tables(folder, len(labels))
+        write(Path(name, "files"), images, labels)
+        yield from tables(Path(name))
 
 
-def tables(folder, count):
-    tars, parquets = (sorted(map(str, folder.glob(f"*.{kind}"))) for kind in ("tar", "parquet"))
-    cache, converted, seeds = folder / "cache", folder / "litdata", itertools.count()
+def tables(folder):
+    files, cache, seeds = folder / "files", folder / "cache", itertools.count()
+    tars, parquets = (sorted(map(str, files.glob(f"*.{kind}"))) for kind in ("tar", "parquet"))
+    converted, arrow = str(folder / "litdata"), str(folder / "datasets")
+
+    preparing = {
+        "paceline, index of Parquet": lambda: Shards(parquets, cache=cache),
+        "paceline, index of tar": lambda: Shards(tars, cache=cache),
+        "LitData, index of Parquet": lambda: litdata.index_parquet_dataset(str(files), str(files)),
+        "LitData, conversion": lambda: convert(parquets, converted),
+        "Hugging Face, conversion": lambda: datasets.Dataset.from_parquet(
+            parquets, cache_dir=arrow
+        ),
+    }
+    yield Table(
+        "Shards: before the first epoch",
+        f"{SAMPLES:,} of Fashion-MNIST's images in {FILES} local files. It is done once, and timed "
+        "once. A conversion writes a second copy of the data, here from the Parquet files.",
+        "s",
+        in_turns(preparing, 1, warm_up=False),
+    )
+    stream = datasets.IterableDataset.from_parquet(parquets, cache_dir=arrow).with_format("arrow")
+    mapped = datasets.Dataset.from_parquet(parquets, cache_dir=arrow)
 
     def ours(paths, cold=True):
         if cold:
@@ -67,74 +100,62 @@ def tables(folder, count):
         plan = Plan(Shards(paths, cache=cache), batch_size=BATCH, seed=next(seeds))
         return timed(plan.loader())
 
-    def index(paths):
-        with tempfile.TemporaryDirectory(dir=folder) as fresh:
-            Shards(paths, cache=fresh)
-            shutil.copytree(fresh, cache, dirs_exist_ok=True)  # for the epochs that follow
-
     def with_webdataset():
         samples = webdataset.WebDataset(tars, shardshuffle=FILES).shuffle(BUFFER)
         return timed(samples.to_tuple("bin", "cls").batched(BATCH))
 
-    def with_hugging_face(arrow):
-        rows = stream.with_format("arrow") if arrow else stream
-        batches = rows.shuffle(seed=next(seeds), buffer_size=BUFFER).iter(BATCH)
-        return timed(batch.to_pydict() if arrow else batch for batch in batches)
+    def streaming():
+        rows = stream.shuffle(seed=next(seeds), buffer_size=BUFFER, max_buffer_input_shards=1)
+        return timed(batch.to_pydict() for batch in rows.iter(BATCH))
 
-    def with_litdata():
-        rows = StreamingDataset(str(converted), shuffle=True, seed=next(seeds))
+    def from_arrow():
+        return timed(mapped[rows] for rows in np.random.permutation(SAMPLES).reshape(-1, BATCH))
+
+    def with_litdata(path, **options):
+        rows = litdata.StreamingDataset(path, shuffle=True, seed=next(seeds), **options)
         return timed(DataLoader(rows, BATCH))
 
-    preparing = {
-        "paceline, index of Parquet": lambda: index(parquets),
-        "paceline, index of tar": lambda: index(tars),
-        "LitData, conversion": lambda: convert(folder, converted),
-    }
-    yield Table(
-        "Shards: before the first epoch",
-        f"{count:,} of Fashion-MNIST's images in {FILES} local files. It is done once. LitData "
-        "writes a second copy of the data, here from the Parquet files.",
-        "s",
-        in_turns(preparing, 1),
-    )
+    def epochs(case, paths, others, keep):
+        contenders = {"paceline": partial(ours, paths), **others}
+        contenders[LITDATA] = partial(with_litdata, converted)
+        contenders["Hugging Face, converted"] = from_arrow
+        samples = in_turns(contenders, 15, 1e6 / SAMPLES, keep=["paceline", LITDATA, *keep])
+        headline = f"Shuffled {case} shards, undecoded"
+        return Table("Shards: an epoch", METHOD, "µs a sample", samples, [], case, headline)
 
-    method = (
-        f"One shuffled epoch of those files, undecoded, at batch {BATCH} with no workers. "
-        f"The streaming loaders shuffle files, and then a buffer of only {BUFFER:,} samples."
-    )
-    contenders = {"paceline": lambda: ours(tars), "WebDataset": with_webdataset}
-    contenders["LitData, on its own format"] = with_litdata
-    table = Table("Shards: tar", method, "µs a sample", in_turns(contenders, 3, 1e6 / count))
+    table = epochs("tar", tars, {"WebDataset": with_webdataset}, [])
     table.faster(8, "WebDataset")
-    table.faster(1, "LitData, on its own format")
+    table.faster(1, LITDATA)
     yield table
 
-    stream = datasets.IterableDataset.from_parquet(parquets, cache_dir=str(folder / "datasets"))
-    contenders = {
-        "paceline": lambda: ours(parquets),
-        "paceline, row groups cached": lambda: ours(parquets, cold=False),
-        "Hugging Face streaming": lambda: with_hugging_face(arrow=False),
-        "Hugging Face streaming, Arrow format": lambda: with_hugging_face(arrow=True),
-        "LitData, on its own format": with_litdata,
+    others = {
+        "paceline, row groups cached": partial(ours, parquets, cold=False),
+        STREAMING: streaming,
+        "LitData, on the Parquet files": lambda: with_litdata(
+            str(files), item_loader=ParquetLoader(low_memory=False)
+        ),
     }
-    method += " In its first row, paceline starts with no row group in its cache."
-    table = Table("Shards: Parquet", method, "µs a sample", in_turns(contenders, 3, 1e6 / count))
-    table.faster(4, table.best("Hugging Face"))
-    table.faster(1, "LitData, on its own format")
+    table = epochs("Parquet", parquets, others, ["paceline, row groups cached", STREAMING])
+    table.faster(4, STREAMING)
+    table.faster(1, LITDATA)
     yield table
 
     def first_batch(share):
         shutil.rmtree(cache / "blocks", ignore_errors=True)
+        start = time.perf_counter()
         plan = Plan(Shards(parquets, cache=cache, window=10), batch_size=BATCH)
-        next(iter(plan.loader(start=int(share * plan.total_steps))))
+        next(batches := iter(plan.loader(start=int(share * plan.total_steps))))
+        seconds = time.perf_counter() - start
+        del batches
+        return seconds
 
-    resumes = {f"at {share:.0%}": lambda s=share: first_batch(s) for share in (0.01, 0.99)}
+    resumes = {f"a resume at {share:.0%}": partial(first_batch, share) for share in (0.01, 0.99)}
     table = Table(
         "Shards: the first batch after a resume",
         "From opening the Parquet files to the batch at this point of an epoch, with an index and "
         "no row group in the cache. A window is 10 row groups.",
         "ms",
-        in_turns(resumes, 9, 1e3),
+        in_turns(resumes, 15, 1e3),
     )
-    table.at_most(1.25, "at 1%", "at 99%")
+    table.at_most(1.25, *resumes)
     yield table

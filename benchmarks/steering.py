@@ -60,7 +60,9 @@ def measure(data):
             "paceline": lambda: subprocess.check_output(status),
             "python -c pass": lambda: subprocess.check_output([sys.executable, "-c", "pass"]),
         }
-        table = Table("`paceline status`", "The whole process.", "ms", in_turns(contenders, 9, 1e3))
+        table = Table(
+            "`paceline status`", "The whole process.", "ms", in_turns(contenders, 15, 1e3)
+        )
         table.under(400)
         control.stop()
         process.join()

@@ -1,16 +1,41 @@
-"""Measuring in turns, so that a noisy machine slows every contender alike."""
+"""Measuring in turns, so that a noisy machine slows every contender alike, and judging it."""
 
 import gc
 import os
 import time
 from dataclasses import dataclass, field
+from math import comb
 from statistics import median
+from typing import NamedTuple
 
-import torch
+HEATS = 5  # the rounds in which every contender takes part
 
-from examples.readers import fashion_mnist
 
-ROUNDS = int(os.environ.get("ROUNDS", 0))  # overrides each benchmark's own number
+def sized(full, quick):
+    return quick if os.environ.get("BENCH_QUICK") else full
+
+
+def figure(value):
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+class Estimate(NamedTuple):
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values):
+        """The sign test's 95% interval of the median, or under six values their range."""
+        values = sorted(values)
+        count, cut = len(values), 0
+        while 2 * sum(comb(count, below) for below in range(cut + 2)) <= 0.05 * 2**count:
+            cut += 1
+        return cls(median(values), values[cut], values[-1 - cut])
+
+    def __str__(self):
+        spread = f" ({figure(self.low)} to {figure(self.high)})" * (self.low < self.high)
+        return figure(self.median) + spread
 
 
 @dataclass
@@ -18,69 +43,95 @@ class Target:
     wanted: str
     measured: str
     met: bool
+    unsure: bool = False  # the interval lies on both sides of the target
 
 
 @dataclass
 class Table:
-    """One piece of work. `samples` has, for each contender, its cost in each round."""
+    """One piece of work. `samples` has, for each contender, its cost in each round.
+
+    Tables that share a title are shown as one, with a column for each `case`. One with a
+    `headline` is also a row of the README, against its best peer: every contender is a peer,
+    but for paceline's own and the `floor`, which does less than the whole work.
+    """
 
     title: str
     method: str
     unit: str
     samples: dict[str, list[float]]
     targets: list[Target] = field(default_factory=list)
-    charted: bool = False
+    case: str = ""
+    headline: str = ""
+    floor: str = ""
 
     def cost(self, name):
         return median(self.samples[name])
 
     def ratio(self, name, other):
-        """The median, over the rounds, of one's cost divided by the other's in that round."""
-        return median(a / b for a, b in zip(self.samples[name], self.samples[other], strict=True))
+        """One's cost divided by the other's, within each round that both took part in."""
+        return _ratio(self.samples[name], self.samples[other])
 
-    def best(self, prefix):
-        return min((name for name in self.samples if name.startswith(prefix)), key=self.cost)
+    def best_peer(self, prefix=""):
+        peers = [n for n in self.samples if n != self.floor and not n.startswith("paceline")]
+        return _fastest([name for name in peers if name.startswith(prefix)], self.samples)
 
     def at_most(self, times, other, name="paceline"):
-        ratio = self.ratio(name, other)
-        wanted = f"at most {times:g} x the time of: {other}"
-        self.targets.append(Target(wanted, f"{ratio:.2f} x", ratio <= times))
+        wanted = f"{name} takes at most {times:g} times as long as {other}"
+        self.judge(wanted, self.ratio(name, other), lambda ratio: ratio <= times)
 
-    def faster(self, times, other, name="paceline"):
-        ratio = self.ratio(other, name)
-        wanted = f"at least {times:g} x as fast as: {other}"
-        self.targets.append(Target(wanted, f"{ratio:.2f} x", ratio >= times))
+    def faster(self, times, other):
+        wanted = f"paceline is at least {f'{times:g} times ' * (times != 1)}as fast as {other}"
+        self.judge(wanted, self.ratio(other, "paceline"), lambda ratio: ratio >= times)
 
-    def under(self, limit, name="paceline"):
-        cost = self.cost(name)
-        wanted = f"{name}: under {limit:g} {self.unit}"
-        self.targets.append(Target(wanted, f"{cost:,.1f} {self.unit}", cost < limit))
+    def under(self, limit, name="paceline", beyond=None):
+        """With `beyond`, the limit is on the cost less that contender's."""
+        costs, wanted = self.samples[name], f"{name} takes under {limit:,g} {self.unit}"
+        if beyond:
+            costs = [a - b for a, b in zip(costs, self.samples[beyond], strict=True)]
+            wanted += f" more than {beyond}"
+        self.judge(wanted, Estimate.of(costs), lambda cost: cost < limit)
+
+    def judge(self, wanted, estimate, holds):
+        unsure = holds(estimate.low) != holds(estimate.high)
+        self.targets.append(Target(wanted, str(estimate), holds(estimate.median), unsure))
 
 
-def in_turns(contenders, rounds, scale=1.0):
+def _ratio(costs, others):
+    return Estimate.of(a / b for a, b in zip(costs, others, strict=False))
+
+
+def _fastest(names, samples):
+    """By ratios within rounds, since the machine's speed drifts and some have fewer rounds."""
+    first = next(iter(samples.values()))
+    return min(names, key=lambda name: _ratio(samples[name], first).median)
+
+
+def in_turns(contenders, rounds, scale=1.0, *, keep=None, warm_up=True):
     """Seconds x `scale` for each function in each round, after one round to warm up.
 
-    A function that returns a float has timed itself, to leave out its own set-up.
+    A function that returns a float has timed itself, to leave out its own set-up. With `keep`,
+    only those contenders and the fastest of the others go on after the first HEATS rounds.
     """
     samples = {name: [] for name in contenders}
     names = list(contenders)
-    for number in range((ROUNDS or rounds) + 1):
-        for name in names if number % 2 else reversed(names):
+    for name in names * warm_up:
+        contenders[name]()
+    gc.collect()
+    gc.freeze()  # or each collection walks all that the peers import, for longer than a turn
+    for number in range(sized(rounds, min(rounds, 2))):
+        if keep and number == HEATS:
+            winner = _fastest([name for name in names if name not in keep], samples)
+            names = [name for name in names if name in keep or name == winner]
+        for name in reversed(names) if number % 2 else names:
             gc.collect()
             start = time.perf_counter()
             own = contenders[name]()
             seconds = own if isinstance(own, float) else time.perf_counter() - start
-            if number:
-                samples[name].append(seconds * scale)
+            samples[name].append(seconds * scale)
+    gc.unfreeze()
     return samples
 
 
 def drain(batches):
     for _ in batches:
         pass
-
-
-def fashion(folder):
-    """The 60,000 training images as rows of 784 floats, and their labels."""
-    images, labels = fashion_mnist(folder, "train")
-    return images.flatten(1).to(torch.float32) / 255, labels
