@@ -1,19 +1,18 @@
-"""`make bench`. Each benchmark is a module with `measure(data)`, which yields tables."""
+"""`make bench`. To add a benchmark, name it here: a module whose `measure(data)` yields tables."""
 
 NAMES = [
     "arrays",
     "images",
     "shards",
     "loops",
-    "empty",
     "ranks",
+    "empty",
     "saving",
     "steering",
     "changes",
     "checks",
     "scaling",
     "mixtures",
-    "shard_order",
     "dashboard",
 ]
-GPU = "gpu"  # run only when it is named
+GPU = "gpu"  # measured only when it is named

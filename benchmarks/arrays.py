@@ -4,21 +4,21 @@ import time
 from functools import partial
 from itertools import islice
 
-import grain
 import torch
 from tensordict import TensorDict
 from torch.utils.data import DataLoader
 
 from benchmarks.timing import Table, drain, in_turns, sized
-from benchmarks.work import Gather, Slices, data_loaders, fashion
+from benchmarks.work import Gather, Slices, copies, data_loaders, fashion, grain_loader
 from paceline import Plan
 
 FLOOR = "a bare gather"
 METHOD = (
-    "One shuffled epoch of Fashion-MNIST, set-up included, with no workers. The bare gather is "
-    "NumPy's `take` in a loop. Grain and DataLoader with batched `take` are handed that same "
-    "gather, and arrays of indices. Batched indices are a `BatchSampler` over a `TensorDataset`. "
-    "Plain DataLoader is timed over an eighth of the epoch, without its set-up."
+    "One shuffled epoch of Fashion-MNIST, set-up included, with no workers. From tensors, "
+    "paceline prefetches on a thread, which may use another core; from NumPy arrays it does not. "
+    "The bare gather is NumPy's `take` in a loop. Grain and DataLoader with batched `take` are "
+    "handed that same gather, and arrays of indices. Batched indices are a `BatchSampler` over a "
+    "`TensorDataset`. Plain DataLoader is timed over an eighth of the epoch, without its set-up."
 )
 
 
@@ -42,12 +42,15 @@ def contenders(x, y, size):
         table = TensorDict(x=x, y=y, batch_size=[len(y)])
         drain(table[indices] for indices in torch.randperm(len(y)).split(size))
 
+    def ours(arrays):
+        drain(Plan(arrays, batch_size=size).loader())
+
     def with_grain(threads):
-        batches = grain.MapDataset.source(list(slices)).map(gather.__getitem__)
-        drain(batches.to_iter_dataset(grain.ReadOptions(threads, 4 * threads)))
+        drain(grain_loader(x, y, size, threads))
 
     return {
-        "paceline": lambda: drain(Plan((x, y), batch_size=size).loader()),
+        "paceline": partial(ours, copies(x, y)),
+        "paceline, NumPy arrays": partial(ours, (x.numpy(), y.numpy())),
         FLOOR: bare,
         "Grain": partial(with_grain, 0),
         "Grain, 2 threads": partial(with_grain, 2),
@@ -90,22 +93,26 @@ def cheap_getitem(x, y):
         )
 
 
+def epoch(kind, x, y, size):
+    keep = ["paceline", "paceline, NumPy arrays", FLOOR, "Grain"] + ["DataLoader"] * (size == 128)
+    table = Table(
+        f"Arrays of {kind}",
+        METHOD if kind == "floats" else "The same, with a quarter as much to copy.",
+        "ms",
+        in_turns(contenders(x, y, size), 31, 1e3, keep=keep, seconds=11),
+        case=f"batch {size:,}",
+        headline=f"An epoch of shuffled tensors of {kind}, batch 128" * (size == 128),
+        floor=FLOOR,
+    )
+    table.at_most(1.15, FLOOR)
+    table.faster(1, table.best_peer())
+    if size == 128:
+        table.faster(18, "DataLoader")
+    return table
+
+
 def measure(data):
-    for kind, size in [("floats", 32), ("floats", 128), ("floats", 1024), ("bytes", 128)]:
+    for kind in ("floats", "bytes"):
         x, y = fashion(data, kind)
-        keep = ["paceline", FLOOR, "Grain"] + ["DataLoader"] * (size == 128)
-        table = Table(
-            "Arrays in memory",
-            METHOD,
-            "ms",
-            in_turns(contenders(x, y, size), 31, 1e3, keep=keep),
-            case=f"{kind}, batch {size:,}",
-            headline=f"An epoch of shuffled arrays of {kind}, batch 128" * (size == 128),
-            floor=FLOOR,
-        )
-        table.at_most(1.15, FLOOR)
-        table.faster(1, table.best_peer())
-        if size == 128:
-            table.faster(18, "DataLoader")
-        yield table
+        yield from (epoch(kind, x, y, size) for size in (32, 128, 1024))
     yield from cheap_getitem(*(part[: sized(6400, 640)] for part in fashion(data)))

@@ -85,7 +85,7 @@ def measure(data):
         f"steps. Lightning (`barebones`) and the Trainer make {SLOW_STEPS:,} steps and log "
         "nothing; the Trainer also steps an optimizer and a scheduler, which have nothing to do.",
         "µs",
-        in_turns(contenders, 25, 1e6, keep=["paceline"]),
+        in_turns(contenders, 25, 1e6, keep=["paceline", "Ignite"], seconds=30),
         headline="An empty step",
     )
     table.faster(1, "Ignite")

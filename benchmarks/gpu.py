@@ -8,21 +8,26 @@ import torch
 from torch import nn
 
 from benchmarks.timing import Table, in_turns, sized
-from benchmarks.work import FASTEST, fastest_loader, update
+from benchmarks.work import FASTEST, copies, fastest_loader, update
 from paceline import Plan, Run
 
-DEVICE, FLOOR = "cuda", "the bare updates"
+FLOOR = "the bare updates"
 BATCH, WIDTH, STEPS = 512, sized(4096, 64), sized(200, 10)
 
 
 def measure(data):
-    if not torch.cuda.is_available():
+    if torch.cuda.is_available():
+        device, name = "cuda", torch.cuda.get_device_name()
+    elif sized(full=False, quick=True):  # only to try the code
+        device, name = "cpu", "CPU"
+    else:
         sys.exit("the gpu benchmark needs a CUDA device, and torch finds none")
+    synchronize = torch.get_device_module(device).synchronize
     x, y = torch.randn(BATCH * STEPS, WIDTH), torch.randint(10, (BATCH * STEPS,))
     layers = [layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH), nn.ReLU())]
-    model = nn.Sequential(*layers, nn.Linear(WIDTH, 10)).to(DEVICE)
+    model = nn.Sequential(*layers, nn.Linear(WIDTH, 10)).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    there = x.to(DEVICE), y.to(DEVICE)
+    own, there = copies(x, y), (x.to(device), y.to(device))
     ready = list(zip(*(part.split(BATCH) for part in there), strict=True))
     pinned = fastest_loader(x, y, BATCH, pin_memory=True)
     workers = fastest_loader(x, y, BATCH, pin_memory=True, num_workers=4, persistent_workers=True)
@@ -30,19 +35,19 @@ def measure(data):
     def ours(arrays):
         with tempfile.TemporaryDirectory() as folder:
             start, plan = time.perf_counter(), Plan(arrays, batch_size=BATCH)
-            with Run(folder, plan, {}, device=DEVICE, progress=False) as run:
+            with Run(folder, plan, {}, device=device, progress=False) as run:
                 for step in run:
                     run.log(loss=update(step.batch, model, optimizer))
-            torch.cuda.synchronize()
+            synchronize()
             return time.perf_counter() - start
 
     def bare(batches):
         for batch in batches:
-            update([part.to(DEVICE, non_blocking=True) for part in batch], model, optimizer)
-        torch.cuda.synchronize()
+            update([part.to(device, non_blocking=True) for part in batch], model, optimizer)
+        synchronize()
 
     contenders = {
-        "paceline": lambda: ours((x, y)),
+        "paceline": lambda: ours(own),
         FLOOR: lambda: bare(ready),
         "paceline, arrays on the device": lambda: ours(there),
         f"{FASTEST}, pinned": lambda: bare(pinned),
@@ -50,7 +55,7 @@ def measure(data):
     }
     table = Table(
         "A step on a GPU",
-        f"An MLP of four layers of {WIDTH:,} in fp32 on one {torch.cuda.get_device_name()}, at "
+        f"An MLP of four layers of {WIDTH:,} in fp32 on one {name}, at "
         f"batch {BATCH}, over a whole pass of {STEPS} steps. The arrays are in main memory, but "
         "the bare updates get ready batches on the device. paceline also logs the loss to disk.",
         "ms",

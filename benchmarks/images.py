@@ -21,14 +21,13 @@ from benchmarks.timing import Table, drain, in_turns, sized
 from paceline import Plan
 
 FILES, BATCH, CROP = 256, sized(64, 8), 224
-UNTIMED, TIMED = 6, 20  # batches
+UNTIMED, TIMED = 6, 16  # batches
 METHOD = (
     f"JPEGs of 256 x 256 pixels, decoded by Pillow and cropped to {CROP} x {CROP}, in batches of "
     f"{BATCH}. In each turn new workers make {UNTIMED} batches, and then {TIMED} that are timed, "
-    "with no epoch's end among them. Only paceline seeds each sample. In trials, DataLoader gained "
-    "nothing from a `prefetch_factor` of 4 or from `in_order=False`, nor Grain from threads in "
-    "place of processes. SPDL is left out: it is built around a decoder of its own, which needs "
-    "FFmpeg."
+    "with no epoch's end among them. Only paceline seeds each sample. The unordered DataLoader "
+    "has `in_order=False` and `prefetch_factor=4`. SPDL is left out: it is built around a decoder "
+    "of its own, and here every loader runs the same `__getitem__`."
 )
 
 
@@ -59,17 +58,20 @@ def ours(photos):
     yield from Plan(photos, batch_size=BATCH, epochs=9).loader(workers=2)
 
 
-def theirs(photos, kind=DataLoader):
-    loader = kind(photos, BATCH, shuffle=True, num_workers=2, persistent_workers=True)
+def theirs(photos, kind=DataLoader, **options):
+    loader = kind(photos, BATCH, shuffle=True, num_workers=2, persistent_workers=True, **options)
     while True:
         yield from loader
 
 
-def with_grain(photos):
+def with_grain(photos, processes):
     samples = grain.MapDataset.source(photos).shuffle(seed=0)
     samples = samples.map(lambda sample: (sample[0].numpy(), sample[1]))
-    batches = samples.to_iter_dataset(grain.ReadOptions(0, 0)).batch(BATCH)
-    yield from batches.mp_prefetch(grain.MultiprocessingOptions(2, per_worker_buffer_size=2))
+    if processes:
+        batches = samples.to_iter_dataset(grain.ReadOptions(0, 0)).batch(BATCH)
+        yield from batches.mp_prefetch(grain.MultiprocessingOptions(2, per_worker_buffer_size=2))
+    else:
+        yield from samples.batch(BATCH).to_iter_dataset(grain.ReadOptions(2, 4))
 
 
 def throughput(make, photos):
@@ -97,20 +99,22 @@ def decoding(photos, times):
     makers = {
         "paceline": ours,
         "DataLoader": theirs,
+        "DataLoader, unordered": partial(theirs, in_order=False, prefetch_factor=4),
         "StatefulDataLoader": partial(theirs, kind=StatefulDataLoader),
-        "Grain": with_grain,
+        "Grain, processes": partial(with_grain, processes=True),
+        "Grain, threads": partial(with_grain, processes=False),
     }
     contenders = {name: partial(throughput, make, photos) for name, make in makers.items()}
-    scale, keep = 1e6 / (TIMED * BATCH), ["paceline", "DataLoader"]
+    scale, keep = 1e6 / (TIMED * BATCH), ["paceline", "DataLoader", "DataLoader, unordered"]
     table = Table(
         "JPEGs on 2 workers",
         METHOD,
         "µs an image",
-        in_turns(contenders, 12, scale, keep=keep, warm_up=False),
+        in_turns(contenders, 15, scale, keep=keep, seconds=90, warm_up=False),
         case=f"to {photos.kind}",
         headline=f"JPEGs decoded and cropped to {photos.kind}, 2 workers",
     )
-    table.faster(times, "DataLoader")
+    table.faster(times, table.best_peer("DataLoader"))
     table.faster(1, table.best_peer())
     return table
 

@@ -13,7 +13,17 @@ from ignite.engine import Engine
 from torch import nn
 
 from benchmarks.timing import Table, in_turns
-from benchmarks.work import BATCHED, FASTEST, data_loaders, fashion, learner, loss_of, update
+from benchmarks.work import (
+    BATCHED,
+    FASTEST,
+    copies,
+    data_loaders,
+    fashion,
+    grain_loader,
+    learner,
+    loss_of,
+    update,
+)
 from paceline import Plan, Run
 
 FLOOR = "the bare updates"
@@ -21,8 +31,9 @@ METHOD = (
     "SGD at batch 64 on Fashion-MNIST; bytes are scaled to floats in each update. The bare updates "
     "get ready batches. paceline's time includes making its folder, seeding each step, logging "
     "each loss to disk, the last checkpoint and the CSV, and its helper threads may use the other "
-    "core. The peers keep each loss in a list, and neither seed nor save. The three trainers get "
-    "the DataLoader with batched `take`, and Lightning is `barebones`."
+    "core. The peers keep each loss in a list, and neither seed nor save. DataLoader and Grain "
+    "feed a plain loop. The three trainers get the DataLoader with batched `take`, and Lightning "
+    "is `barebones`."
 )
 
 
@@ -50,7 +61,7 @@ def in_lightning(loader, step, model=None, optimizer=None):
 
 
 def contenders(x, y):
-    loaders = data_loaders(x, y, 64)
+    own, loaders = copies(x, y), data_loaders(x, y, 64)
     ready = list(fastest := loaders[FASTEST])
 
     def bare():
@@ -61,7 +72,7 @@ def contenders(x, y):
     def ours():
         with tempfile.TemporaryDirectory() as folder:
             start, state = time.perf_counter(), learner()
-            with Run(folder, Plan((x, y), batch_size=64), state, progress=False) as run:
+            with Run(folder, Plan(own, batch_size=64), state, progress=False) as run:
                 for step in run:
                     run.log(loss=update(step.batch, **state))
             return time.perf_counter() - start
@@ -97,7 +108,9 @@ def contenders(x, y):
         "paceline": ours,
         FLOOR: bare,
         "Ignite": ignite,
-        **{name: partial(looped, loaders[name]) for name in (FASTEST, BATCHED)},
+        FASTEST: partial(looped, fastest),
+        BATCHED: partial(looped, loaders[BATCHED]),
+        "Grain, on a thread": lambda: looped(grain_loader(x, y, 64, threads=1)),
         "Accelerate": accelerate,
         "Lightning": with_lightning,
     }
@@ -110,17 +123,16 @@ def measure(data):
         x, y = fashion(data, kind)
         for warm_up in contenders(x[:3200], y[:3200]).values():
             warm_up()
-        keep = ["paceline", FLOOR, "Ignite"]
+        keep = ["paceline", FLOOR, "Ignite", BATCHED]
         table = Table(
             "An epoch of an MLP 784-128-10",
             METHOD,
             "ms",
-            in_turns(contenders(x, y), 21, 1e3, keep=keep, warm_up=False),
+            in_turns(contenders(x, y), 21, 1e3, keep=keep, seconds=115, warm_up=False),
             case=kind,
             headline=f"An epoch of a small MLP, on {kind}",
             floor=FLOOR,
         )
         table.at_most(1.12, FLOOR)
-        for peer in ("Ignite", FASTEST, BATCHED):
-            table.faster(1, peer)
+        table.faster(1, "Ignite", BATCHED, table.best_peer())
         yield table

@@ -8,28 +8,27 @@ from benchmarks import GPU, NAMES
 from benchmarks.timing import HEATS, Estimate, figure
 
 START, END = "<!-- measured: written by `make bench` -->", "<!-- end of measured -->"
-VERDICTS = {  # by whether the median meets the target, and whether the interval straddles it
-    (True, False): "Met",
-    (True, True): "Too close to call, met by the median",
-    (False, True): "Too close to call, **missed** by the median",
-    (False, False): "**Missed**",
-}
 INTRODUCTION = f"""# Benchmarks
 
 `make bench` installs the peers in an environment of their own, stores every round in
-`benchmarks/results.json`, and writes this page and the README's table from that file.
-`make bench ONLY="loops ranks"` measures only those again. It reads Fashion-MNIST from `FASHION=`
-(by default, where Debian's `dataset-fashion-mnist` puts it).
+`benchmarks/results.json`, and writes this page, its chart and the README's table from that file.
+`make bench ONLY="loops ranks"` measures only those again, and `ONLY=--quick` tries all the code and
+keeps nothing. It reads Fashion-MNIST from `FASHION=` (by default, where Debian's
+`dataset-fashion-mnist` puts it).
 
-Contenders take turns, timed by the wall clock, with torch on one thread. Where they are many, only
-the closest go on after {HEATS} rounds. A figure is the median of the rounds. A ratio (x) is to the
-first row, and is the median of the ratios within each round. In brackets is the median's 95%
-interval, or under six rounds the range. A target inside that interval is too close to call.
-The intervals cover this machine's noise, and not what another machine would give."""
-NO_GPU = """## A step on a GPU
+Contenders take turns, timed by the wall clock, with torch on one thread. Where they are many, the
+slower peers stop after {HEATS} rounds. A figure is the median of the rounds, and lower is better. A
+ratio (x) is to the first row, and is the median of the ratios within each round. In brackets is the
+median's 95% interval, or under six rounds the range. A target is judged by the median, and is
+"within noise" if it lies inside that interval. Another machine may give other ratios."""
+TARGETS = "| Target | Measured | Result |\n|---|--:|---|"
+NO_GPU = f"""## A step on a GPU
 
-**This has not been run**, and nothing on this page used a GPU. `python -m benchmarks gpu` measures
-it. The target for a step from arrays in main memory is at most 1.05 times the bare updates."""
+This benchmark has not run on this code, and nothing on this page used a GPU. It is
+`python -m benchmarks gpu`, which needs no peers.
+
+{TARGETS}
+| paceline takes at most 1.05 times as long as the bare updates | | **Not measured** |"""
 
 
 def write(results, root):
@@ -38,11 +37,21 @@ def write(results, root):
     readme = root / "README.md"
     readme.write_text(with_headlines(readme.read_text("utf-8"), results), "utf-8")
     (root / "docs/benchmarks.md").write_text(page(results), "utf-8")
-    draw([t for t in tables_of(results) if t.headline], root / "docs/benchmarks.png")
+    draw(headlines(results), root / "docs/benchmarks.png")
 
 
 def tables_of(results):
     return [table for result in results.values() for table in result.tables]
+
+
+def headlines(results):
+    """The README's rows: the work, paceline's cost, the fastest peer, and the speed-up."""
+    rows = []
+    for table in tables_of(results):
+        if table.headline:
+            cost, peer = f"{figure(table.cost('paceline'))} {table.unit}", table.best_peer()
+            rows.append((table.headline, cost, peer, table.ratio(peer, "paceline")))
+    return rows
 
 
 def with_headlines(readme, results):
@@ -50,21 +59,16 @@ def with_headlines(readme, results):
     _, end, after = rest.partition(END)
     if not (start and end):
         raise ValueError(f"the README needs the lines {START} and {END}, around its table")
-    headlined = {name: r for name, r in results.items() if any(t.headline for t in r.tables)}
-    machines = " and ".join(dict.fromkeys(result.machine for result in headlined.values()))
+    machines = " and ".join(dict.fromkeys(result.machine for result in results.values()))
     lines = [
-        f"On {machines}, against the fastest peer in each comparison. Above 1, paceline",
+        f"Measured on {machines}, against the fastest peer in each comparison. Above 1, paceline",
         "is faster; in brackets is a 95% interval. [The benchmarks](docs/benchmarks.md) have the",
         "methods, the other peers and the targets that were missed.",
         "",
         "| Work | paceline | Fastest peer | paceline's speed, times that peer's |",
         "|---|--:|---|--:|",
+        *(row(*cells) for cells in headlines(results)),
     ]
-    for table in tables_of(headlined):
-        if table.headline:
-            peer = table.best_peer()
-            cost = f"{figure(table.cost('paceline'))} {table.unit}"
-            lines.append(row(table.headline, cost, peer, table.ratio(peer, "paceline")))
     return "\n".join([before + START, "", *lines, "", END + after])
 
 
@@ -89,18 +93,13 @@ def setups(results):
 
 
 def summary(tables):
-    """How many targets hold, with links to the others."""
-    counts, titles = Counter(), defaultdict(dict)
-    for table in tables:
-        for target in table.targets:
-            kind = "too close to call" if target.unsure else "met" if target.met else "missed"
-            counts[kind] += 1
-            anchor = re.sub(r"[^\w -]", "", table.title).lower().replace(" ", "-")
-            titles[kind][table.title] = f"[{table.title}](#{anchor})"
-    lines = [f"Of {counts.total()} targets, {counts['met']} are met.", ""]
-    for kind in ("missed", "too close to call"):
-        if counts[kind]:
-            lines.append(f"- {counts[kind]} {kind}, in: {'; '.join(titles[kind].values())}")
+    """How many targets are met, with links to the others."""
+    met = [target.met for table in tables for target in table.targets]
+    missed = Counter(table.title for table in tables for t in table.targets if not t.met)
+    lines = [f"Of {len(met)} targets, {sum(met)} are met and {missed.total()} missed.", ""]
+    for title, count in missed.items():
+        anchor = re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+        lines.append(f"- [{title}](#{anchor}): {count} missed")
     return "\n".join(lines).rstrip()
 
 
@@ -114,13 +113,19 @@ def section(cases):
     lines += [row("", *heads), "|---|" + "--:|" * len(cases)]
     for name in dict.fromkeys(name for table in cases for name in table.samples):
         lines.append(row(name, *(cell(table, name) for table in cases)))
-    lines.append("")
-    for table in cases:
-        for target in table.targets:
-            case = f" ({table.case})" * bool(table.case)
-            verdict = VERDICTS[target.met, target.unsure]
-            lines.append(f"- {verdict}{case}: {target.wanted}: {target.measured}")
-    return "\n".join(lines).rstrip()
+    lines.append(row("*rounds*", *map(rounds, cases)))
+    targets = [verdict(target, table.case) for table in cases for target in table.targets]
+    return "\n".join(lines + ["", TARGETS, *targets] * bool(targets))
+
+
+def rounds(table):
+    counts = [len(costs) for costs in table.samples.values()]
+    return " or ".join(map(str, sorted(set(counts), reverse=True)))
+
+
+def verdict(target, case):
+    result = ("Met" if target.met else "**Missed**") + ", within noise" * target.unsure
+    return row(f"{case}: " * bool(case) + target.wanted, target.measured, result)
 
 
 def cell(table, name):

@@ -14,7 +14,7 @@ from benchmarks import GPU, NAMES
 from benchmarks.timing import Table, Target
 
 FILE = "benchmarks/results.json"
-_PACKAGES = ["paceline", "torch", "numpy", "lightning", "ignite", "accelerate", "transformers"]
+_PACKAGES = ["torch", "numpy", "lightning", "ignite", "accelerate", "transformers"]
 _PACKAGES += ["tensordict", "torchdata", "grain", "webdataset", "datasets", "litdata"]
 
 

@@ -3,8 +3,12 @@
 import argparse
 import multiprocessing
 import os
+import shutil
+import signal
 import sys
+import tempfile
 import time
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -13,47 +17,68 @@ from benchmarks import GPU, NAMES, report, results
 ROOT = Path(__file__).parent.parent
 
 
-def measure(name, data, store):
+def measure(name, data, path):
+    os.setsid()  # so that the processes it starts can be ended with it
     multiprocessing.set_start_method("fork", force=True)
     tables = list(import_module(f"benchmarks.{name}").measure(data))
+    results.store(path, name, tables)
     print(*report.sections(tables), sep="\n\n", end="\n\n", flush=True)
-    if store:
-        results.store(store, name, tables)
 
 
-def run(names, data, store):
-    """The names of those that failed. Each has a fresh process, with no other's heap or threads."""
-    failed = []
-    for name in names:
-        start, spawning = time.perf_counter(), multiprocessing.get_context("spawn")
-        process = spawning.Process(target=measure, args=(name, data, store))
-        process.start()
-        process.join()
-        if process.exitcode:
-            failed.append(name)
-        outcome = "failed after" if process.exitcode else "took"
-        print(f"{name} {outcome} {time.perf_counter() - start:.0f} s", end="\n\n", flush=True)
-    return failed
+def succeeds(name, data, path, timeout):
+    """Each benchmark has a fresh process, with no other's heap or threads."""
+    process = multiprocessing.get_context("spawn").Process(target=measure, args=(name, data, path))
+    start = time.perf_counter()
+    process.start()
+    try:
+        process.join(timeout)
+        outcome = {0: "took", None: "hit --timeout after"}.get(process.exitcode, "failed after")
+    finally:
+        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    print(f"{name} {outcome} {time.perf_counter() - start:.0f} s", end="\n\n", flush=True)
+    return outcome == "took"
 
 
-def main(arguments=None, root=ROOT):
+@contextmanager
+def scratch_checkout():
+    with tempfile.TemporaryDirectory() as root:
+        for folder in ("docs", "benchmarks"):
+            Path(root, folder).mkdir()
+        shutil.copy(ROOT / "README.md", root)
+        yield Path(root)
+
+
+def parse():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"by default {', '.join(NAMES)}; also {GPU}")
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
+    parser.add_argument("--timeout", type=float, default=420, help="seconds for one benchmark")
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--quick", action="store_true", help="try at a small size, and write nothing")
+    mode.add_argument("--quick", action="store_true", help="try at a small size, and keep nothing")
     mode.add_argument("--docs", action="store_true", help="measure nothing, and write the docs")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     if unknown := [name for name in options.names if name not in [*NAMES, GPU]]:
         parser.error(f"no benchmark is named {unknown[0]}; choose from {', '.join([*NAMES, GPU])}")
+    if options.docs and not (ROOT / results.FILE).exists():
+        parser.error(f"there is no {results.FILE} to write the docs from; run the benchmarks first")
     if options.docs and options.names:
         parser.error("--docs measures nothing, so it takes no names")
+    return options
 
+
+def main():
+    options = parse()
+    if options.docs:
+        report.write(results.load(ROOT / results.FILE), ROOT)
+        return
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", BENCH_QUICK="1" * options.quick)
-    store = None if options.quick else root / results.FILE
-    failed = [] if options.docs else run(options.names or NAMES, options.data, store)
-    if store and (options.docs or store.exists()):
-        report.write(results.load(store), root)
+    names = options.names or NAMES + [GPU] * options.quick
+    with scratch_checkout() if options.quick else nullcontext(ROOT) as root:
+        path = root / results.FILE
+        failed = [n for n in names if not succeeds(n, options.data, path, options.timeout)]
+        if path.exists():
+            report.write(results.load(path), root)
     if failed:
-        again = f"python -m benchmarks {' '.join(failed)}"
-        sys.exit(f"Failed, so any earlier results of theirs stay. To try again: {again}")
+        sys.exit(f"Failed: {' '.join(failed)}. Any earlier results of theirs are kept.")

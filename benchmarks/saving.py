@@ -69,7 +69,7 @@ def saving():
         firsts[name].append(1e3 * first)
         return later
 
-    laters = in_turns({name: partial(twice, name) for name in savers}, 9, 1e3)
+    laters = in_turns({name: partial(twice, name) for name in savers}, 9, 1e3, seconds=50)
     firsts = {name: holds[1:] for name, holds in firsts.items()}  # without the round to warm up
     for case, samples in (("the first save", firsts), ("a later save", laters)):
         table = Table("Saving 400 MB", METHOD, "ms", samples, case=case)

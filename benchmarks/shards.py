@@ -119,7 +119,8 @@ def tables(folder):
         contenders = {"paceline": partial(ours, paths), **others}
         contenders[LITDATA] = partial(with_litdata, converted)
         contenders["Hugging Face, converted"] = from_arrow
-        samples = in_turns(contenders, 15, 1e6 / SAMPLES, keep=["paceline", LITDATA, *keep])
+        keep = ["paceline", LITDATA, *keep]
+        samples = in_turns(contenders, 15, 1e6 / SAMPLES, keep=keep, seconds=30)
         headline = f"Shuffled {case} shards, undecoded"
         return Table("Shards: an epoch", METHOD, "µs a sample", samples, [], case, headline)
 

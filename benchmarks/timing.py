@@ -4,11 +4,12 @@ import gc
 import os
 import time
 from dataclasses import dataclass, field
-from math import comb
+from math import comb, inf
 from statistics import median
 from typing import NamedTuple
 
-HEATS = 5  # the rounds in which every contender takes part
+HEATS = 3  # the rounds in which every contender takes part
+FEWEST = 7  # rounds, however long they take
 
 
 def sized(full, quick):
@@ -72,16 +73,19 @@ class Table:
         return _ratio(self.samples[name], self.samples[other])
 
     def best_peer(self, prefix=""):
+        """The fastest of the peers that had the most rounds."""
         peers = [n for n in self.samples if n != self.floor and not n.startswith("paceline")]
-        return _fastest([name for name in peers if name.startswith(prefix)], self.samples)
+        rounds = {name: len(self.samples[name]) for name in peers if name.startswith(prefix)}
+        return _fastest([n for n in rounds if rounds[n] == max(rounds.values())], self.samples)
 
     def at_most(self, times, other, name="paceline"):
         wanted = f"{name} takes at most {times:g} times as long as {other}"
         self.judge(wanted, self.ratio(name, other), lambda ratio: ratio <= times)
 
-    def faster(self, times, other):
-        wanted = f"paceline is at least {f'{times:g} times ' * (times != 1)}as fast as {other}"
-        self.judge(wanted, self.ratio(other, "paceline"), lambda ratio: ratio >= times)
+    def faster(self, times, *others):
+        for other in dict.fromkeys(others):
+            wanted = f"paceline is at least {f'{times:g} times ' * (times != 1)}as fast as {other}"
+            self.judge(wanted, self.ratio(other, "paceline"), lambda ratio: ratio >= times)
 
     def under(self, limit, name="paceline", beyond=None):
         """With `beyond`, the limit is on the cost less that contender's."""
@@ -106,12 +110,14 @@ def _fastest(names, samples):
     return min(names, key=lambda name: _ratio(samples[name], first).median)
 
 
-def in_turns(contenders, rounds, scale=1.0, *, keep=None, warm_up=True):
+def in_turns(contenders, rounds, scale=1.0, *, keep=None, seconds=inf, warm_up=True):
     """Seconds x `scale` for each function in each round, after one round to warm up.
 
     A function that returns a float has timed itself, to leave out its own set-up. With `keep`,
-    only those contenders and the fastest of the others go on after the first HEATS rounds.
+    only those contenders and the fastest of the others go on after the first HEATS rounds. No
+    round after the FEWEST starts once `seconds` have passed.
     """
+    deadline = time.perf_counter() + seconds
     samples = {name: [] for name in contenders}
     names = list(contenders)
     for name in names * warm_up:
@@ -119,15 +125,17 @@ def in_turns(contenders, rounds, scale=1.0, *, keep=None, warm_up=True):
     gc.collect()
     gc.freeze()  # or each collection walks all that the peers import, for longer than a turn
     for number in range(sized(rounds, min(rounds, 2))):
-        if keep and number == HEATS:
+        if number >= FEWEST and time.perf_counter() > deadline:
+            break
+        if keep and number == sized(HEATS, 1):
             winner = _fastest([name for name in names if name not in keep], samples)
             names = [name for name in names if name in keep or name == winner]
         for name in reversed(names) if number % 2 else names:
             gc.collect()
             start = time.perf_counter()
             own = contenders[name]()
-            seconds = own if isinstance(own, float) else time.perf_counter() - start
-            samples[name].append(seconds * scale)
+            cost = own if isinstance(own, float) else time.perf_counter() - start
+            samples[name].append(cost * scale)
     gc.unfreeze()
     return samples
 

@@ -15,7 +15,12 @@ BATCHED, FASTEST = "DataLoader, batched indices", "DataLoader, batched `take`"
 def fashion(folder, kind="floats"):
     """The 60,000 training images as rows of 784 floats or bytes, and their labels."""
     images, labels = (part[: sized(None, 3200)] for part in fashion_mnist(folder, "train"))
-    return images.flatten(1) / 255 if kind == "floats" else images.flatten(1), labels
+    return images.flatten(1) / 255 if kind == "floats" else images.flatten(1).clone(), labels
+
+
+def copies(*tensors):
+    """For paceline, which does not prefetch from a tensor that a peer holds as a NumPy array."""
+    return tuple(tensor.clone() for tensor in tensors)
 
 
 class Gather:
@@ -42,6 +47,13 @@ class Slices:
         order = self.random.permutation(self.count)
         for start in range(0, self.count, self.size):
             yield order[start + self.rank : start + self.size : self.ranks]
+
+
+def grain_loader(x, y, size, threads):
+    import grain  # here, since the GPU benchmark needs no peers
+
+    batches = grain.MapDataset.source(list(Slices(len(y), size))).map(Gather(x, y).__getitem__)
+    return batches.to_iter_dataset(grain.ReadOptions(threads, 8 * threads))
 
 
 def fastest_loader(x, y, size, rank=0, ranks=1, **options):
