@@ -99,6 +99,9 @@ def fit(
 
     first = run.state.get("scheduler")
     stretched = _stretched(first, schedule)
+    # A check makes the ranks wait for each other, so a rule on validation is checked only then.
+    prefixes = () if callback else tuple(f"{prefix}_" for prefix in validations)
+    step_rules = [r for r in rules or () if not getattr(r, "metric", "").startswith(prefixes)]
     for step in run:
         optimizer = run.state["optimizer"]
         scheduler: Any = run.state.get("scheduler")
@@ -131,7 +134,8 @@ def fit(
         if callback is not None:
             callback(run, step, stats)
         if rules:
-            run.check(*rules)
+            checks_all = step.ends_epoch or any(name.startswith(prefixes) for name in stats)
+            run.check(*(rules if checks_all else step_rules))
 
 
 def _stretched(scheduler: Any, schedule: Interval | str) -> Any:

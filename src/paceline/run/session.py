@@ -1,7 +1,7 @@
 """One process's part of a run: opening it, closing it, and all that happens between two steps.
 
 Between steps the ranks must take every branch together. So whatever one rank knows alone (a
-signal, a command, its clock) is first sent to all, and acted on when the next step is finished.
+signal, a command, its clock) is first sent to all, and acted on only when they meet.
 """
 
 import time
@@ -11,7 +11,7 @@ from functools import partial
 
 from paceline.run import opening
 from paceline.run.checkpointer import Checkpointer
-from paceline.run.distributed.exchange import Exchange, Message
+from paceline.run.distributed.meetings import Meetings
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.reporting.log import Log, Logged, combine, first_shown
 from paceline.run.reporting.reporter import Reporter
@@ -22,11 +22,9 @@ from paceline.run.steering.steerer import CHANGES, Steerer
 from paceline.store.metrics import Row, extend
 from paceline.timeline.describe import outline
 from paceline.timeline.fingerprint import difference, format_of
-from paceline.timeline.not_exact import Warnings
 
 _POLL = 0.04  # seconds between polls for commands
 _REPORT = 0.4  # seconds between writes of the metrics and the status
-_SLOW = 1.0  # seconds of a step beside which a wait costs nothing, and a late preemption much
 
 
 class Session:
@@ -36,12 +34,7 @@ class Session:
         self._current, self._life, self._log, self._writer = current, current.lifecycle, log, writer
         self._requests = RequestQueue(current.settings)
         self._next_poll = self._next_report = 0.0
-        # The rest is for several ranks.
-        self._asked: set[str] = set()  # the commands that the loop has given in this step
-        self._is_save_due = False
         self._in_step_with_all = -1  # the last step in which the ranks have waited for each other
-        self._next_rows = 0.0  # when the log is sent to rank 0, by the run's clock
-        self._warnings = Warnings()
 
     def open(
         self,
@@ -57,8 +50,9 @@ class Session:
         current, writer, self._ranks = self._current, self._writer, ranks
         stack.enter_context(self._requests.signals)
         stack.callback(current.settings.close)
-        self._exchange = Exchange(ranks, range(1 if writer.folder else ranks.size))
-        stack.callback(self._exchange.close)
+        writers = range(1 if writer.folder else ranks.size)
+        self._meetings = Meetings(ranks, writers, self._log.take, self._write)
+        stack.callback(self._meetings.close)
         current.user.enter(saves=writer.folder is not None)
         plan, *others = ranks.gather(current.feed.fingerprint())
         for rank, theirs in enumerate(others, 1):
@@ -102,7 +96,7 @@ class Session:
         if request.command == "rewind":
             self._checkpointer.check_has(request.arguments["step"])
         self._requests.add(request)
-        self._asked.add(request.command)
+        self._meetings.asked.add(request.command)
         if now:
             self.attend()
             self._checkpointer.wait()
@@ -114,56 +108,18 @@ class Session:
         now = time.monotonic()
         if now >= self._next_poll:
             self._poll(now)
-        due = (
-            step == current.plans.feed.timeline.total_steps or step in current.pending_changes.ahead
-        )
-        if self._ranks.size > 1:
-            self._finish_with_others(now, save=save, due=due)
+        timeline, urgent = current.plans.feed.timeline, self._requests.has_any()
+        due = step == timeline.total_steps or step in current.pending_changes.ahead
+        if self._ranks.size == 1:
+            current.clock.advance(now - current.clock.origin, step)
+            if save or due or urgent or now >= self._next_report:
+                self.attend(save=save)
             return
-        current.clock.advance(now - current.clock.origin, step)
-        if save or due or now >= self._next_report or self._requests.has_any():
-            self.attend(save=save)
-
-    def _finish_with_others(self, now: float, *, save: bool, due: bool) -> None:
-        """Meet the other ranks if need be. What only some have asked waits for one more step.
-
-        That must not depend on timing, or a resume would differ. So a save waits with it.
-        """
-        current, exchange, step = self._current, self._exchange, self._current.next_step
-        earlier, asked = exchange.messages(), set(self._asked)
-        if rows := exchange.attachments():
-            self._write(rows)
-        seconds = earlier[0].seconds if earlier else current.clock.seconds
-        logged = None
-        if seconds >= self._next_rows:
-            logged, self._next_rows = self._log.take(), seconds + _REPORT
-        own = Message(bool(asked), self._requests.has_any(), now - current.clock.origin)
-        exchange.send(own, logged)
-
-        self._is_save_due |= save
-        meets = due or any(each.asked for each in earlier)
-        wanted = self._is_save_due or any(each.urgent for each in earlier)
-        waits = self._in_step_with_all == step - 1 or current.feed.timeline.ends_epoch(step - 1)
-        is_slow = seconds - current.clock.seconds >= _SLOW
-        if not meets and (wanted or waits or is_slow or asked):
-            latest = exchange.messages()
-            wanted |= (waits or is_slow) and any(each.urgent for each in latest)
-            askers = sum(each.asked for each in latest)
-            meets = askers == self._ranks.size or (waits if askers else wanted)
-        if meets:
-            current.clock.advance(exchange.messages()[0].seconds, step)
-            save, self._is_save_due = self._is_save_due, False
-            self.attend(save=save)
-            return
-        current.clock.advance(seconds, step)
-        if late := sorted(asked - {"stop", "pause"}):
-            self._warnings.once(
-                "late",
-                f"in step {step - 1}, rank {self._ranks.rank} called run.{late[0]} and another "
-                f"rank did not, so it takes effect a step later, after step {step}; to have it in "
-                "the same step, call it on every rank",
-            )
-        if now >= self._next_report:
+        self._meetings.is_save_due |= save
+        waits = self._in_step_with_all == step - 1 or timeline.ends_epoch(step - 1)
+        if self._meetings.follows(step, current.clock, now, due=due, urgent=urgent, waits=waits):
+            self.attend()
+        elif now >= self._next_report:
             self._report()
 
     def attend(self, *, save: bool = False) -> None:
@@ -171,9 +127,7 @@ class Session:
         current, life = self._current, self._life
         while True:
             self._poll(time.monotonic())
-            if on_their_way := self._exchange.settle():
-                self._write(on_their_way)
-            self._asked.clear()
+            save |= self._meetings.begin()
             gathered = self._ranks.gather((self._requests.take(), self._log.take()))
             if self._ranks.rank == 0 or self._writer.folder is None:
                 self._write([logged for _, logged in gathered])

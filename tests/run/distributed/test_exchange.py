@@ -4,14 +4,15 @@ import signal
 import time
 import warnings
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
 from support import until
 from support.processes import on_ranks
 
-from paceline import Control, InOrder, Plan, Run
-from paceline.run import session
+from paceline import Control, EarlyStopping, InOrder, Plan, Run, fit
+from paceline.run.distributed import meetings
 from paceline.store import branch
 
 
@@ -93,7 +94,7 @@ def test_rows_reach_the_folder_while_the_ranks_never_meet(tmp_path):
 
 def test_where_steps_are_slow_a_preemption_does_not_wait_for_another(tmp_path):
     def loop(rank):
-        session._SLOW = 0.02
+        meetings._SLOW = 0.02
         with pytest.raises(SystemExit), Run(tmp_path, plan(), {}) as run:
             for step in run:
                 time.sleep(0.03)
@@ -102,3 +103,23 @@ def test_where_steps_are_slow_a_preemption_does_not_wait_for_another(tmp_path):
         return run.next_step
 
     assert on_ranks(2, loop) == [5, 5]
+
+
+def test_fit_waits_for_no_rank_to_check_a_rule_on_validation(tmp_path):
+    def loop(rank):
+        model, steps = torch.nn.Linear(1, 1), count()
+
+        def loss(x):
+            if model.training:
+                (tmp_path / f"{rank}-{(step := next(steps))}").touch()
+                if rank == 1 and step in (1, 2):
+                    until((tmp_path / f"0-{step + 1}").exists)
+            return model(x[:, None]).mean() * 0
+
+        state = dict(model=model, optimizer=torch.optim.SGD(model.parameters()))
+        with Run(None, plan(), state) as run:
+            rules = [EarlyStopping("val_loss", patience=1)]
+            fit(run, loss, validation=plan(), validate="4 steps", rules=rules)
+        return run.status, run.next_step
+
+    assert on_ranks(2, loop) == [("stopped", 8)] * 2
