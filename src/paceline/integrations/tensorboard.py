@@ -1,11 +1,16 @@
-"""A run's metrics as TensorBoard scalars."""
+"""A run's metrics, texts and images in TensorBoard's event files."""
 
+import struct
+import textwrap
 import time
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from paceline.run.reporting.sink_thread import RunInfo
 from paceline.store.extras import missing_extra
+from paceline.store.shown import Shown
 
 try:
     from tensorboard.compat.proto.event_pb2 import Event
@@ -18,6 +23,8 @@ __all__ = ["TensorBoardSink"]
 
 class TensorBoardSink:
     """Writes a run's metrics as TensorBoard scalars. Steps that a resume repeats are replaced.
+
+    Texts and images from `run.show` are written too.
 
     Args:
         log_dir: The directory for the event files. It is created if needed.
@@ -33,38 +40,101 @@ class TensorBoardSink:
     def __init__(self, log_dir: str | PathLike[str]) -> None:
         self._log_dir = Path(log_dir).absolute()
         self._file: Any = None
-        self._last_step: int | None = None
+        self._suffix = "paceline"  # with the run's id, it tells the run's own files from others
+        self._last: dict[str, Any] | None = None  # the last row in the files
 
     def __repr__(self) -> str:
         return f"TensorBoardSink({str(self._log_dir)!r})"
 
     def write(self, rows: list[dict[str, Any]]) -> None:
         """Add these rows, in place of all that was written for their steps and later ones."""
-        if self._file is None:
-            self._open()
         for row in rows:
-            step = row["step"]
-            if self._last_step is None or step <= self._last_step:
-                # At this mark, TensorBoard purges what it has read from this step on.
-                self._add(step=step, session_log={"status": "START"})
-            scalars = [{"tag": k, "simple_value": v} for k, v in row.items() if k != "step"]
-            self._add(step=step, summary={"value": scalars})
-            self._last_step = step
-        self._file.flush()  # a checkpoint may follow, and a resume would not send these again
+            step, last, new = row["step"], self._last, row
+            if last is not None and step == last["step"] and _holds(row, last):
+                new = {name: value for name, value in row.items() if name not in last}
+            elif last is None or step <= last["step"]:
+                self._go_back(step)
+            if scalars := [{"tag": k, "simple_value": v} for k, v in new.items() if k != "step"]:
+                self._add(step=step, summary={"value": scalars})
+            self._last = row
+        self._flush()
 
     def close(self) -> None:
         """Close the event file. A later `write` starts another."""
-        if self._file is not None:
-            self._file.close()
-        self._file = self._last_step = None
+        file, self._file, self._last = self._file, None, None
+        if file is not None:
+            file.close()
 
-    def _open(self) -> None:
-        self._log_dir.mkdir(parents=True, exist_ok=True)
-        # Files are read in the order of their names. TensorBoard's own writer names them by whole
-        # seconds and the process id, which can put a quick restart before what it replaces.
-        name = f"events.out.tfevents.{time.time():.6f}.paceline"
-        self._file = RecordWriter((self._log_dir / name).open("xb"))
-        self._add(file_version="brain.Event:2")
+    def _attach(self, run: RunInfo, start: int) -> int | None:
+        """Take the abandoned steps out of the files, for the default loader ignores marks."""
+        self.close()
+        self._suffix = f"paceline-{run.id}"
+        last: dict[str, Any] = {"step": -1}
+        for path in (paths := sorted(self._log_dir.glob(f"*.tfevents.*.{self._suffix}"))):
+            has_abandoned = False
+            for _, event in _events(path):
+                has_abandoned |= event.step >= start
+                values = [v for v in event.summary.value if v.HasField("simple_value")]
+                if values and event.step < start:
+                    last = last if last["step"] == event.step else {"step": event.step}
+                    last |= {value.tag: value.simple_value for value in values}
+            if has_abandoned:
+                aside = path.with_name(f".{self._suffix}.partial")  # no name that TensorBoard reads
+                with open(aside, "wb") as file:
+                    file.writelines(data for data, event in _events(path) if event.step < start)
+                aside.replace(path)
+        self._last = last
+        self._go_back(start if paths else 0)
+        self._flush()
+        return None if last["step"] < 0 else int(last["step"])
+
+    def _show(self, item: Shown) -> None:
+        value: dict[str, Any] = {"tag": item.name}
+        if isinstance(item.value, str):
+            # TensorBoard renders Markdown, and leaves an indented block as it is.
+            text = textwrap.indent(item.value, "    ", lambda _: True).encode()
+            value["tensor"] = {"dtype": "DT_STRING", "string_val": [text]}
+            value["metadata"] = {"plugin_data": {"plugin_name": "text"}}
+        else:
+            width, height = struct.unpack_from(">II", item.value, 16)  # in a PNG's first chunk
+            value["image"] = {"width": width, "height": height, "encoded_image_string": item.value}
+        self._add(step=item.step, summary={"value": [value]})
+        self._flush()
+
+    def _go_back(self, step: int) -> None:
+        """At this mark, the loader of `--load_fast=false` drops what it has from this step on."""
+        self._add(step=step, session_log={"status": "START"})
 
     def _add(self, **fields: Any) -> None:
+        if self._file is None:
+            self._log_dir.mkdir(parents=True, exist_ok=True)
+            # Files are read in the order of their names. TensorBoard's own writer names them by
+            # whole seconds and the process id, which can put a restart before what it replaces.
+            name = f"events.out.tfevents.{time.time():.6f}.{self._suffix}"
+            self._file = RecordWriter((self._log_dir / name).open("xb"))
+            self._add(file_version="brain.Event:2")
         self._file.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def _flush(self) -> None:
+        if self._file is not None:
+            self._file.flush()
+
+
+def _holds(row: dict[str, Any], earlier: dict[str, Any]) -> bool:
+    """Whether a row has all values of an earlier one, as an event file stores them."""
+
+    def stored(values: dict[str, Any]) -> bytes:
+        scalars = [{"simple_value": values.get(name)} for name in earlier]
+        return bytes(Event(summary={"value": scalars}).SerializeToString())
+
+    return stored(row) == stored(earlier)
+
+
+def _events(path: Path) -> Iterator[tuple[bytes, Any]]:
+    """Each complete record, and its event. A record is a length, the event, and their checksums."""
+    with open(path, "rb") as file:
+        while len(head := file.read(12)) == 12:
+            size = int.from_bytes(head[:8], "little")
+            if not size or len(rest := file.read(size + 4)) < size + 4:
+                return
+            yield head + rest, Event.FromString(rest[:size])

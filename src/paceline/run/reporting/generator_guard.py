@@ -1,0 +1,108 @@
+"""Keeps a sink's thread away from the global random generators while the loop uses them.
+
+One draw from another thread, such as the jitter of an HTTP retry, would change a step's random
+numbers. So that thread is profiled, and stopped just before a draw. Between two steps the loop
+swaps in another state for the generators, and lets it go on for a moment.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+
+from paceline.data import generators
+
+# All in seconds.
+_QUIET = 0.002  # without a draw, after which the loop takes the generators back
+_LONGEST_LOAN = 0.02
+_LONGEST_DRAW = 1.0
+_LONGEST_WAIT = 600.0  # the thread may hold a lock that the loop is waiting for
+
+_PYTHON, _NUMPY = generators.global_named("random"), generators.global_named("numpy")
+_TORCH_DRAWS = frozenset(
+    "bernoulli bernoulli_ dropout exponential_ manual_seed multinomial normal normal_ poisson rand "  # noqa: SIM905
+    "rand_like randint randint_like randn randn_like random_ randperm uniform_".split()
+)
+
+
+class GeneratorGuard:
+    """`breached()` is called, from either thread, if a draw may have met a step after all."""
+
+    def __init__(self, breached: Callable[[], None]) -> None:
+        self._breached = breached
+        self._lent, self._drawing = threading.Event(), threading.Lock()
+        self._is_wanted = False
+        self._draws = 0
+        self._own: generators.Saved | None = None
+
+    def watch(self) -> None:
+        """Guard the calling thread from now on."""
+        known: dict[CodeType, bool] = {}
+        holds = False
+
+        def on_event(frame: FrameType, event: str, function: Any) -> None:
+            nonlocal holds
+            if event == "c_call":
+                draws = function.__self__ is _PYTHON or function.__name__ in _TORCH_DRAWS
+            elif (running := frame.f_back if event == "return" else frame) is None:
+                draws = False
+            elif (draws := known.get(running.f_code)) is None:  # type: ignore[assignment]
+                draws = known[running.f_code] = _names_numpys_generator(running)
+            if draws and not holds:
+                holds = self._borrow()
+            elif holds and not draws:
+                holds = False
+                self._drawing.release()
+
+        sys.setprofile(on_event)
+
+    def lend(self) -> None:
+        """On the loop's thread: let a draw that is waiting go ahead."""
+        if not self._is_wanted:
+            return
+        with generators.keyed(int.from_bytes(os.urandom(8))):
+            if self._own is not None:
+                generators.restore(self._own)
+            self._lent.set()
+            try:
+                end, seen = time.monotonic() + _LONGEST_LOAN, -1
+                while (self._is_wanted or seen != self._draws) and time.monotonic() < end:
+                    seen = self._draws
+                    time.sleep(_QUIET)
+            finally:
+                self._lent.clear()
+            if self._drawing.acquire(timeout=_LONGEST_DRAW):
+                self._drawing.release()
+            else:
+                self._breached()
+            self._own = generators.save()
+
+    def _borrow(self) -> bool:
+        self._is_wanted = True
+        while is_lent := self._lent.wait(_LONGEST_WAIT):
+            self._drawing.acquire()
+            if self._lent.is_set():
+                break
+            self._drawing.release()
+        else:
+            self._breached()
+        self._is_wanted, self._draws = False, self._draws + 1
+        return is_lent
+
+
+def _names_numpys_generator(frame: FrameType) -> bool:
+    """NumPy's functions raise no event for a profiler, so all code that names them counts."""
+    code = frame.f_code
+    if code.co_name == "<module>":  # it mostly just imports them, and holds an import lock
+        return False
+    names = {*code.co_names, *code.co_freevars}
+    if "random" in names and not names.isdisjoint(("np", "numpy")):
+        return True
+    values = map(frame.f_globals.get, code.co_names)
+    method = type(np.random.rand)
+    return any(v is np.random or (type(v) is method and v.__self__ is _NUMPY) for v in values)  # type: ignore[union-attr]
