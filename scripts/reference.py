@@ -6,7 +6,9 @@ from pathlib import Path
 
 import paceline
 from paceline.integrations.lightning import PlanDataModule
+from paceline.integrations.mlflow import MLflowSink
 from paceline.integrations.tensorboard import TensorBoardSink
+from paceline.integrations.wandb import WandbSink
 from paceline.store.control import Status
 
 PAGE = Path(__file__).parent.parent / "docs/api.md"
@@ -20,18 +22,18 @@ SECTIONS = {
     "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest RewindOnSpike",
     "Steering": "Control Status",
     "Large data": "Shards Packed",
-    "Integrations": "PlanDataModule TensorBoardSink",
+    "Integrations": "PlanDataModule TensorBoardSink MLflowSink WandbSink",
 }
 PUBLIC = {name: getattr(paceline, name) for name in paceline.__all__} | {
-    each.__name__: each for each in (Status, PlanDataModule, TensorBoardSink)
+    each.__name__: each for each in (Status, PlanDataModule, TensorBoardSink, MLflowSink, WandbSink)
 }
 GIVEN = {"Interval", "Step", "PlanChanged", "NotExact"}  # users get these, and never make them
 HOOKED = {"PlanDataModule"}  # its methods are for Lightning to call
 
 HEAD = """# API reference
 
-Import these from `paceline`, and the last two from `paceline.integrations.lightning` and
-`paceline.integrations.tensorboard`. `Status` is what `Control.status()` returns. The examples
+Import these from `paceline`, and the last four from `paceline.integrations.lightning`,
+`.tensorboard`, `.mlflow` and `.wandb`. `Status` is what `Control.status()` returns. The examples
 assume those names and `torch`."""
 
 

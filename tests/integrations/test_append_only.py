@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mlflow
+import psutil
 import pytest
 import torch
 import wandb
@@ -20,7 +21,7 @@ from support.processes import started
 from support.trackers import wandb_server
 from support.training import Crash
 
-from paceline import Plan, Run
+from paceline import InOrder, Plan, Run
 from paceline.integrations import wandb_files
 from paceline.integrations.mlflow import MLflowSink
 from paceline.integrations.wandb import WandbSink
@@ -31,6 +32,8 @@ pytestmark = [
     pytest.mark.usefixtures("trackers"),
     pytest.mark.filterwarnings("error::UserWarning:paceline"),
 ]
+
+PLAN = Plan(torch.arange(12), batch_size=1, sampler=InOrder())
 
 
 @dataclass
@@ -65,7 +68,9 @@ def in_wandb():
     for path in sorted(Path().glob("wandb/offline-run-*/*.wandb"), key=os.path.getmtime):
         for record in wandb_files.records(path):
             if record.HasField("run"):
-                config = {each.key: json.loads(each.value_json) for each in record.run.config.update}
+                config = {
+                    each.key: json.loads(each.value_json) for each in record.run.config.update
+                }
                 config.pop("_wandb", None)
                 new = Tracked(record.run.display_name, config, defaultdict(list))
                 run = runs.setdefault(record.run.run_id, new)
@@ -77,8 +82,7 @@ def in_wandb():
 
 def train(path, then=lambda run, step: None, *, after=None, sinks=None, **options):
     sinks = sinks or [MLflowSink(), WandbSink()]
-    plan = Plan(torch.arange(12), batch_size=1, shuffle=False)
-    with Run(path, plan, {}, checkpoint="4 steps", sinks=sinks, progress=False, **options) as run:
+    with Run(path, PLAN, {}, checkpoint="4 steps", sinks=sinks, progress=False, **options) as run:
         for step in run:
             run.log(sample=step.batch[0], drawn=random.random())
             then(run, step)
@@ -91,12 +95,12 @@ def points(run, name):
 
 
 def has_sent(run, step):
-    """Wait, between two steps, until every tracker has the rows up to this step."""
+    """Wait, between two steps, until both trackers have the rows up to this step."""
 
     def is_sent():
         list(run.take(0))
         files = list(run.path.glob("sent-*.jsonl"))
-        return files and all(f'"step":{step},' in file.read_text() for file in files)
+        return len(files) == 2 and all(f'"step":{step},' in file.read_text() for file in files)
 
     until(is_sent)
 
@@ -105,17 +109,17 @@ def test_a_kill_leaves_one_run_with_the_config_and_each_step_once():
     def killed(environment, folder):
         os.environ.update(environment)
         os.chdir(folder)
-        plan, sinks = Plan(torch.arange(12), batch_size=1, shuffle=False), [MLflowSink(), WandbSink()]
-        with Run("run", plan, {}, checkpoint="4 steps", sinks=sinks, config=config) as run:
+        plan, sinks = (
+            PLAN,
+            [MLflowSink(), WandbSink()],
+        )
+        with Run("run", PLAN, {}, checkpoint="4 steps", sinks=sinks, config=config) as run:
             for step in run.take(7):
                 run.log(sample=step.batch[0], drawn=random.random())
-            until(lambda: list(run.take(0)) or len(list(run.path.glob("sent-*"))) == 2)
             has_sent(run, 6)
             for process in psutil.Process().children():  # W&B's, with all that it has buffered
                 process.kill()
             os.kill(os.getpid(), signal.SIGKILL)
-
-    import psutil
 
     config, environment, folder = {"optimizer": {"lr": 0.1}}, dict(os.environ), os.getcwd()
     with started(lambda: killed(environment, folder)) as process:
@@ -127,13 +131,8 @@ def test_a_kill_leaves_one_run_with_the_config_and_each_step_once():
     assert flow.config == {"optimizer.lr": "0.1"} and biases.config == config
     for tracked in (flow, biases):
         assert tracked.name == "run" and tracked.values["test"] == [(11, 0.5)]
-        assert tracked.values["drawn"] == points(train(None, sinks=[Nothing()]), "drawn")
+        assert tracked.values["drawn"] == points(run, "drawn")
     assert run.status == "finished" and mlflow_runs()[0].info.status == "FINISHED"
-
-
-class Nothing:
-    def write(self, rows):
-        pass
 
 
 def crash_at_6(run, step):
@@ -157,14 +156,13 @@ def test_repeated_steps_appear_once_and_a_value_can_join_a_finished_run():
 
 @pytest.mark.parametrize("skips", [False, True])
 def test_a_rewind_to_other_values_keeps_the_first_and_says_so(skips):
-    plan, sinks = Plan(torch.arange(12), batch_size=1, shuffle=False), [MLflowSink(), WandbSink()]
+    sinks = [MLflowSink(), WandbSink()]
     with (
         warnings.catch_warnings(record=True, action="always") as caught,
-        Run("run", plan, {}, checkpoint="4 steps", sinks=sinks) as run,
+        Run("run", PLAN, {}, checkpoint="4 steps", sinks=sinks) as run,
     ):
         for step in run.take(7):
             run.log(sample=step.batch[0], gap=math.nan)
-        until(lambda: list(run.take(0)) or len(list(run.path.glob("sent-*"))) == 2)
         has_sent(run, 6)
         run.rewind(4)
         run.skip(steps=[5] * skips)
@@ -233,7 +231,7 @@ def test_mlflow_catches_up_after_an_outage(database, monkeypatch):
     monkeypatch.setattr(mlflow.MlflowClient, "log_batch", fails_once)
     sink = MLflowSink(database, "other", "named", tags={"seed": 1})
     with (
-        pytest.warns(UserWarning, match="will be tried again: ConnectionError"),
+        pytest.warns(UserWarning, match="will be tried again: ConnectionError") as caught,
         Run(None, Plan(torch.arange(9), batch_size=1), {}, sinks=[sink]) as run,
     ):
         for step in run:
@@ -242,6 +240,7 @@ def test_mlflow_catches_up_after_an_outage(database, monkeypatch):
     os.environ["MLFLOW_EXPERIMENT_NAME"] = "other"
     (flow,) = in_mlflow()
     assert flow.name == "named" and flow.values["index"] == points(run, "index")
+    assert len([each for each in caught if each.category is UserWarning]) == 1
 
 
 def test_online_wandb_is_asked_what_it_holds_and_cannot_keep_the_run_from_ending(tmp_path):
@@ -268,5 +267,5 @@ def test_online_wandb_is_asked_what_it_holds_and_cannot_keep_the_run_from_ending
 
 
 def test_a_keyword_that_wandb_lacks_is_refused_at_once():
-    with pytest.raises(TypeError, match="'run_name', which is no keyword of wandb.init"):
+    with pytest.raises(TypeError, match="'run_name', which is no keyword of wandb"):
         WandbSink(run_name="a")

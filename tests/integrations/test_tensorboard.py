@@ -1,12 +1,18 @@
 import math
 import os
 import signal
+import subprocess
 from functools import partial
 
+import grpc
 import pytest
+import tensorboard_data_server
 import torch
+from support import until
 from support.processes import started
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.context import RequestContext
+from tensorboard.data import grpc_provider
 from tensorboard.util.tensor_util import make_ndarray
 
 from paceline import Plan, Run
@@ -15,7 +21,8 @@ from paceline.integrations.tensorboard import TensorBoardSink
 
 def shown(reader, name):
     """(step, value) as TensorBoard's own reader gives them to its charts."""
-    return [(e.step, make_ndarray(e.tensor_proto).item()) for e in reader.Reload().Tensors(name)]
+    events = reader.Tensors(name) if name in reader.Reload().Tags()["tensors"] else []
+    return [(event.step, make_ndarray(event.tensor_proto).item()) for event in events]
 
 
 def train(path, attempt, end=None):
@@ -24,12 +31,16 @@ def train(path, attempt, end=None):
         for _ in run.take(10 - run.next_step):
             run.log(attempt=attempt)
         run.snapshot()  # between steps, it is on disk when the call returns
-        for step in run:
+        for _ in run.take(4):
             run.log(attempt=attempt)
-            if step.index == 13 and end:
-                # The run sends rows when it pleases, so send those past the checkpoint for it.
-                sink.write([row for row in run.history() if row["step"] >= 10])
+        if end:
+            until((path / "events").exists)
+            reader = EventAccumulator(str(path / "events"))
+            until(lambda: list(run.take(0)) or len(shown(reader, "attempt")) == 14)
+        for _ in run:
+            if end:
                 end()
+            run.log(attempt=attempt)
 
 
 def kill():
@@ -88,3 +99,52 @@ def test_any_number_that_a_run_logs_can_be_written(tmp_path):
 def test_nothing_is_created_before_the_first_write(tmp_path):
     TensorBoardSink(tmp_path / "events").close()
     assert list(tmp_path.iterdir()) == []
+
+
+def by_default_loader(folder, name):
+    """(step, value) from the data server that `tensorboard --logdir` starts, on loopback."""
+    if not (binary := tensorboard_data_server.server_binary()):
+        pytest.skip("TensorBoard has no data server for this platform")
+    port = folder / "port"
+    options = ["--host=127.0.0.1", "--port=0", f"--port-file={port}", "--die-after-stdin"]
+    with subprocess.Popen([binary, f"--logdir={folder}", *options], stdin=subprocess.PIPE):
+        until(lambda: port.exists() and port.read_text().endswith("\n"))
+        address = f"127.0.0.1:{port.read_text().strip()}"
+        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            provider = grpc_provider.GrpcDataProvider(address, grpc_provider.make_stub(channel))
+            options = dict(experiment_id="", plugin_name="scalars", downsample=100)
+            runs = until(lambda: provider.read_scalars(RequestContext(), **options))
+    return [(each.step, each.value) for each in runs["events"][name]]
+
+
+def test_the_default_loader_shows_no_point_of_an_abandoned_stretch(tmp_path):
+    plan, sink = Plan(torch.arange(12), batch_size=1), TensorBoardSink(tmp_path / "events")
+    with Run(tmp_path, plan, {}, checkpoint="4 steps", sinks=[sink]) as run:
+        for step in run.take(7):
+            if step.index % 3 == 0:
+                run.log(score=1)
+        until((tmp_path / "events").exists)
+        reader = EventAccumulator(str(tmp_path / "events"))
+        until(lambda: list(run.take(0)) or len(shown(reader, "score")) == 3)
+        run.rewind(4)
+        for step in run:
+            if step.index == 9:
+                run.log(score=2)
+    assert (
+        by_default_loader(tmp_path, "score") == shown(reader, "score") == [(0, 1), (3, 1), (9, 2)]
+    )
+
+
+def test_texts_and_images_outlast_a_resume_and_earlier_rows_are_caught_up(tmp_path):
+    plan = Plan(torch.arange(6), batch_size=1)
+    for sinks in ([], *([TensorBoardSink(tmp_path / "events")] for _ in range(2))):
+        with Run(tmp_path, plan, {}, sinks=sinks) as run:
+            for step in run.take(2):
+                run.log(loss=step.index)
+                run.show(text=f"*{step.index}*\n<b>", image=torch.zeros(3, 4, 5))
+    reader = EventAccumulator(str(tmp_path / "events"), size_guidance={"tensors": 0})
+    assert shown(reader, "loss") == [(step, step) for step in range(6)]
+    assert shown(reader, "text") == [(s, f"    *{s}*\n    <b>".encode()) for s in range(2, 6)]
+    assert reader.SummaryMetadata("text").plugin_data.plugin_name == "text"
+    images = [(each.step, each.tensor_proto.string_val) for each in reader.Tensors("image")]
+    assert [(step, *parts[:2]) for step, parts in images] == [(s, b"5", b"4") for s in range(2, 6)]

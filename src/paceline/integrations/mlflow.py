@@ -69,6 +69,8 @@ class MLflowSink:
         self._uri = os.fspath(tracking_uri or mlflow.get_tracking_uri())
         self._experiment, self._run_name, self._tags = experiment, run_name, dict(tags or {})
         self._run: RunInfo | None = None  # while it is attached
+        self._id = ""
+        self._keys: dict[str, str] = {}  # MLflow's name for each of the run's
 
     def __repr__(self) -> str:
         return f"MLflowSink({re.sub(r'//[^/]*@', '//', self._uri)!r})"  # without a password
@@ -104,16 +106,17 @@ class MLflowSink:
                 self._client.set_terminated(self._id, status)
 
     def _attach(self, run: RunInfo, start: int) -> int | None:
-        self._run, self._client = None, mlflow.MlflowClient(self._uri)
+        self._client = mlflow.MlflowClient(self._uri)
         found = self._find_or_create(run)
+        is_new = run is not self._run or found.info.run_id != self._id
         self._id, self._status = found.info.run_id, found.info.status
         # MLflow gives each metric's value at its highest step.
         self._held = {metric.key: metric.step for metric in found.data.to_proto().metrics}
         held = max(self._held.values(), default=None)
-        self._sent = Sent(run, start, f"the MLflow run {found.info.run_name!r}", self._id, held)
-        self._keys: dict[str, str] = {}
+        if is_new:
+            self._sent = Sent(run, start, f"the MLflow run {found.info.run_name!r}", self._id, held)
+            self._run, self._keys = run, {}
         self._send_config(run, found.data.params)
-        self._run = run
         return held
 
     def _show(self, item: Shown) -> None:
@@ -150,7 +153,9 @@ class MLflowSink:
         """A parameter cannot be changed, so a new value for it becomes a tag."""
         config = {self._key(k): str(v)[:_LONGEST_VALUE] for k, v in flat(run.config).items()}
         new = [Param(key, value) for key, value in config.items() if key not in held]
-        changed = [RunTag(key, value) for key, value in config.items() if held.get(key, value) != value]
+        changed = [
+            RunTag(key, value) for key, value in config.items() if held.get(key, value) != value
+        ]
         self._client.log_batch(self._id, params=new, tags=changed, synchronous=True)
 
     def _key(self, name: str) -> str:

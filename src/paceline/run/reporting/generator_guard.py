@@ -42,17 +42,18 @@ class GeneratorGuard:
 
     def watch(self) -> None:
         """Guard the calling thread from now on."""
-        known: dict[CodeType, bool] = {}
+        known: dict[int, tuple[bool, CodeType]] = {}  # by id, since code is slow to hash
         holds = False
 
         def on_event(frame: FrameType, event: str, function: Any) -> None:
             nonlocal holds
             if event == "c_call":
                 draws = function.__self__ is _PYTHON or function.__name__ in _TORCH_DRAWS
-            elif (running := frame.f_back if event == "return" else frame) is None:
-                draws = False
-            elif (draws := known.get(running.f_code)) is None:  # type: ignore[assignment]
-                draws = known[running.f_code] = _names_numpys_generator(running)
+            else:
+                running = (frame.f_back or frame) if event == "return" else frame
+                if (key := id(running.f_code)) not in known:
+                    known[key] = _names_numpys_generator(running), running.f_code
+                draws = known[key][0]
             if draws and not holds:
                 holds = self._borrow()
             elif holds and not draws:

@@ -10,7 +10,9 @@ from typing import Any, Protocol
 
 from paceline.run.reporting.sink_thread import Read, RunInfo, SinkThread
 from paceline.run.steering.signals import Signals
+from paceline.store.configs import Config
 from paceline.store.files import read_json, write_json
+from paceline.store.folder import Folder
 from paceline.store.metrics import Row
 from paceline.store.shown import Shown
 from paceline.timeline.not_exact import Warnings
@@ -55,13 +57,15 @@ class Sinks:
     def need_an_id(self) -> bool:
         return any(thread.is_tracker for thread in self._threads.values())
 
-    def open(self, read: Read) -> None:
+    def open(self, folder: Folder | None, config: Config, read: Read) -> None:
+        self.run.folder, self.run.config = folder, config
         for place, sink in enumerate(self._given):
             thread = SinkThread(sink, self.run, read, threaded=_can_be_threaded(sink))
             self._threads[f"{place} {type(sink).__name__}"] = thread
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, run_id: str | None) -> None:
         """The run goes on from this step, at its start or after a rewind."""
+        self.run.id = run_id or self.run.id
         lacks, folder = {}, self.run.folder
         if self._unsent is None and self._threads:
             lacks = self._unsent = read_json(folder.path / _UNSENT) if folder else {}

@@ -7,6 +7,7 @@ import errno
 import os
 import platform
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -66,12 +67,14 @@ class FolderWriter:
 
         `manifest` is that of a new run, and `accept(start, fingerprint)` checks an old one's plan.
         """
-        stack.enter_context(self._sinks)
+        self._sinks.open(self.folder, self.config, self._read)
+        stack.callback(self._sinks.close)
         if (folder := self.folder) is None:
             return Start()
         if not folder.is_vacant():
             folder.read_manifest()
         self._lock(folder, stack)
+        stack.callback(self._sinks.close)  # they write in the folder, so before it is unlocked
         if self.mirror is not None and not self.read_only:
             self.mirror.restore(manifest["plan"])
         if folder.is_vacant():
@@ -102,6 +105,8 @@ class FolderWriter:
         """The state is loaded, so the run will go on: truncate the metrics from its step on."""
         step, folder = start.index.get("step", 0), self.folder
         self.latest = start.index.get("metrics", {})
+        if folder is None:
+            self._sinks.begin(step, None)
         if folder is None or self.read_only:
             return
         if not self._metrics and (report := read_json(folder.status)).get("next_step") == step:
@@ -110,6 +115,9 @@ class FolderWriter:
         self.checkpoints = retried(lambda: CheckpointWriter(folder, self._resumed, serial))
         self._metrics = retried(lambda: MetricsLog(folder, step))
         self._shown_writer = retried(lambda: shown.Writer(folder, step))
+        if self._sinks.need_an_id and "id" not in self._manifest:  # as in a fork
+            self.amend_manifest(id=os.urandom(8).hex())
+        self._sinks.begin(step, self._manifest.get("id"))
         self._holder["started"] = time.time()
         self.journal_arrays = set(arrays.names(list(filter(_applies_again, start.entries))))
         self.commands = self.commands or CommandDir(
@@ -137,7 +145,7 @@ class FolderWriter:
             if self.config != old:
                 retried(lambda: write_json(folder.hyperparameters, self.config, durable=True))
         else:
-            self.config = old or self.config
+            self.config = self._sinks.run.config = old or self.config
         if changes:
             self._warnings.once("config", opening.other_config(changes, step, live, adopts))
 
@@ -202,6 +210,7 @@ class FolderWriter:
                 self._write_rows()
 
     def show(self, items: list[shown.Shown]) -> None:
+        self._sinks.show(items)
         if self.folder is not None:
             self._shown += items
             self._write_shown()
@@ -219,6 +228,8 @@ class FolderWriter:
         if self._metrics is None or self._journal is None:
             return {}
         retried(self._write_rows)
+        with self.tolerating("the note of what the sinks lack"):
+            self._sinks.before_checkpoint()
         self._write_shown()
         with self.tolerating("the journal"):
             self._journal.flush()
@@ -229,12 +240,21 @@ class FolderWriter:
             rows, self._rows = self._metrics.append(self._rows), []
             self._sinks.write(rows)
 
+    def _read(self, since: int) -> Iterator[list[Row]]:
+        """The rows that the sinks have been given, from a step on."""
+        if self.folder is not None:
+            return metrics.read(self.folder.metrics, since)
+        first = bisect_left(self._rows, since, key=lambda row: row["step"])
+        return (self._rows[at : at + 100] for at in range(first, len(self._rows), 100))
+
     def rows(self) -> list[Row]:
         written = chain.from_iterable(metrics.read(self.folder.metrics)) if self.folder else ()
         metrics.extend(rows := list(written), [dict(row) for row in self._rows])
         return rows
 
     def report(self, report: dict[str, Any]) -> None:
+        self._sinks.note_status(report["status"], report["reason"])
+        self._sinks.tend()
         if self.folder is not None and self._metrics is not None:
             report = {**report, "mirror": self.mirror and self.mirror.status(), **self._holder}
             with self.tolerating("the status"):
