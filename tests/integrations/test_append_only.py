@@ -6,27 +6,35 @@ import os
 import random
 import shutil
 import signal
+import sys
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import mlflow
+import numpy as np
 import psutil
 import pytest
 import torch
 import wandb
-from support import until
+from support import TESTS, same, until
+from support.command_line import PROJECT
 from support.processes import started
 from support.trackers import wandb_server
 from support.training import Crash
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from paceline import InOrder, Plan, Run
+from paceline import Control, InOrder, Plan, Run
+from paceline.cli.main import main
 from paceline.integrations import wandb_files
 from paceline.integrations.mlflow import MLflowSink
+from paceline.integrations.tensorboard import TensorBoardSink
 from paceline.integrations.wandb import WandbSink
 from paceline.run.reporting import sink_thread
+from paceline.run.reporting.showing import encoded
 from paceline.store import branch
+from paceline.store.shown import Shown
 
 pytestmark = [
     pytest.mark.usefixtures("trackers"),
@@ -109,13 +117,11 @@ def test_a_kill_leaves_one_run_with_the_config_and_each_step_once():
     def killed(environment, folder):
         os.environ.update(environment)
         os.chdir(folder)
-        plan, sinks = (
-            PLAN,
-            [MLflowSink(), WandbSink()],
-        )
+        sinks = [MLflowSink(), WandbSink()]
         with Run("run", PLAN, {}, checkpoint="4 steps", sinks=sinks, config=config) as run:
             for step in run.take(7):
                 run.log(sample=step.batch[0], drawn=random.random())
+                run.show(**{"image": torch.zeros(3, 4, 5)} if step.index == 2 else {})
             has_sent(run, 6)
             for process in psutil.Process().children():  # W&B's, with all that it has buffered
                 process.kill()
@@ -132,6 +138,7 @@ def test_a_kill_leaves_one_run_with_the_config_and_each_step_once():
     for tracked in (flow, biases):
         assert tracked.name == "run" and tracked.values["test"] == [(11, 0.5)]
         assert tracked.values["drawn"] == points(run, "drawn")
+    assert biases.values["image.width"] == [(2, 5)]
     assert run.status == "finished" and mlflow_runs()[0].info.status == "FINISHED"
 
 
@@ -145,7 +152,7 @@ def test_repeated_steps_appear_once_and_a_value_can_join_a_finished_run():
         train("run", crash_at_6, config={"lr": 1})
     assert mlflow_runs()[0].info.status == "FAILED"
     with pytest.warns(UserWarning, match="lr"):
-        train("run", config={"lr": 2})
+        train("run", config={"lr": 2}, reopen=True)
     with pytest.warns(UserWarning, match="closed step 11, so 'test' went to its summary"):
         run = train("run", after={"test": 0.5}, config={"lr": 2})
     (flow,), (biases,) = in_mlflow(), in_wandb()
@@ -180,7 +187,7 @@ def test_a_restart_a_fork_and_a_run_with_no_folder_are_new_runs_with_all_their_s
     train("run", sinks=sinks)
     train("run", sinks=sinks, if_exists="restart")
     branch.fork("run", "fork", 8)
-    for path in ("fork", "fork", None):
+    for path in ("fork", None):
         run = train(path, sinks=sinks)
     for tracked in (in_mlflow(), in_wandb()):
         assert [each.name for each in tracked[:3]] == ["run", "run", "fork"]
@@ -264,6 +271,33 @@ def test_online_wandb_is_asked_what_it_holds_and_cannot_keep_the_run_from_ending
             train("other", sinks=[CutOff(settings={"finish_timeout": 0.1})])
         server.answers.set()
         wandb.teardown()
+
+
+def test_the_clients_that_go_unguarded_draw_from_no_global_generator():
+    before = random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()
+    for sink in (MLflowSink(), WandbSink(), TensorBoardSink("events")):
+        assert not getattr(sink, "_may_draw", False)
+        sink.write([{"step": 0, "loss": 1.0}])
+        sink._show(Shown(0, "image", encoded("image", torch.zeros(3, 4, 5))))
+        sink.close()
+    assert same(before, (random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()))
+    assert MLflowSink("http://127.0.0.1")._may_draw  # it connects only when it writes
+
+
+def test_a_config_can_name_all_three_sinks(tmp_path, monkeypatch):
+    shutil.copytree(PROJECT, tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "my_code", raising=False)
+    page = (TESTS.parent / "docs/trackers.md").read_text("utf-8")
+    Path("sinks.yaml").write_text("extends: job.yaml\n" + page.split("```yaml")[1].split("```")[0])
+    main(["train", "sinks.yaml", "--dir", "run", "run.device=cpu", "plan.steps=5", "validate=null"])
+    del sys.modules["my_code"]
+    os.environ["MLFLOW_EXPERIMENT_NAME"] = "digits"
+    losses = [(row["step"], row["loss"]) for row in Control("run").metrics()]
+    (flow,), (biases,) = in_mlflow(), in_wandb()
+    board = EventAccumulator("tensorboard/digits").Reload().Scalars("loss")
+    assert flow.values["loss"] == biases.values["loss"] == losses and len(losses) == 5
+    assert [(each.step, each.value) for each in board] == losses
 
 
 def test_a_keyword_that_wandb_lacks_is_refused_at_once():

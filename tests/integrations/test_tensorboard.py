@@ -135,7 +135,7 @@ def test_the_default_loader_shows_no_point_of_an_abandoned_stretch(tmp_path):
     )
 
 
-def test_texts_and_images_outlast_a_resume_and_earlier_rows_are_caught_up(tmp_path):
+def test_texts_images_and_rows_show_once_from_before_the_sink_and_across_a_resume(tmp_path):
     plan = Plan(torch.arange(6), batch_size=1)
     for sinks in ([], *([TensorBoardSink(tmp_path / "events")] for _ in range(2))):
         with Run(tmp_path, plan, {}, sinks=sinks) as run:
@@ -144,7 +144,7 @@ def test_texts_and_images_outlast_a_resume_and_earlier_rows_are_caught_up(tmp_pa
                 run.show(text=f"*{step.index}*\n<b>", image=torch.zeros(3, 4, 5))
     reader = EventAccumulator(str(tmp_path / "events"), size_guidance={"tensors": 0})
     assert shown(reader, "loss") == [(step, step) for step in range(6)]
-    assert shown(reader, "text") == [(s, f"    *{s}*\n    <b>".encode()) for s in range(2, 6)]
+    assert shown(reader, "text") == [(s, f"    *{s}*\n    <b>".encode()) for s in range(6)]
     assert reader.SummaryMetadata("text").plugin_data.plugin_name == "text"
     images = [(each.step, each.tensor_proto.string_val) for each in reader.Tensors("image")]
-    assert [(step, *parts[:2]) for step, parts in images] == [(s, b"5", b"4") for s in range(2, 6)]
+    assert [(step, *parts[:2]) for step, parts in images] == [(s, b"5", b"4") for s in range(6)]

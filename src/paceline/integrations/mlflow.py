@@ -27,6 +27,7 @@ except ModuleNotFoundError as error:
 __all__ = ["MLflowSink"]
 
 _ID = "paceline.id"
+_LOCAL = ("sqlite:", "file:", "/")
 _REFUSED = re.compile(r"[^/\w.\- ]" if sys.platform == "win32" else r"[^/\w.\- :]")
 _LONGEST_NAME, _LONGEST_VALUE = 250, 6000
 _ENDINGS = {"failed": "FAILED", "interrupted": "KILLED"}
@@ -52,10 +53,10 @@ class MLflowSink:
     >>> plan = Plan(torch.arange(10.0), batch_size=2)
     >>> with Run("runs/flow", plan, {}, config={"lr": 0.1}, sinks=[sink]) as run:
     ...     for step in run:
-    ...         run.log(mean=step.batch.mean())
+    ...         run.log(seen=2 * (step.index + 1))
     >>> (found,) = mlflow.search_runs(experiment_names=["tutorial"], output_format="list")
-    >>> found.data.params, found.data.metrics["mean"]
-    ({'lr': '0.1'}, 8.5)
+    >>> found.data.params, found.data.metrics["seen"]
+    ({'lr': '0.1'}, 10.0)
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class MLflowSink:
         self._experiment, self._run_name, self._tags = experiment, run_name, dict(tags or {})
         self._run: RunInfo | None = None  # while it is attached
         self._id = ""
+        self._may_draw = not self._uri.startswith(_LOCAL)  # a request's retry has random jitter
         self._keys: dict[str, str] = {}  # MLflow's name for each of the run's
 
     def __repr__(self) -> str:
@@ -110,6 +112,7 @@ class MLflowSink:
         found = self._find_or_create(run)
         is_new = run is not self._run or found.info.run_id != self._id
         self._id, self._status = found.info.run_id, found.info.status
+        self._may_draw |= not found.info.artifact_uri.startswith(_LOCAL)
         # MLflow gives each metric's value at its highest step.
         self._held = {metric.key: metric.step for metric in found.data.to_proto().metrics}
         held = max(self._held.values(), default=None)

@@ -74,10 +74,9 @@ class TensorBoardSink:
             has_abandoned = False
             for _, event in _events(path):
                 has_abandoned |= event.step >= start
-                values = [v for v in event.summary.value if v.HasField("simple_value")]
-                if values and event.step < start:
+                if (values := event.summary.value) and last["step"] <= event.step < start:
                     last = last if last["step"] == event.step else {"step": event.step}
-                    last |= {value.tag: value.simple_value for value in values}
+                    last |= {v.tag: v.simple_value for v in values if v.HasField("simple_value")}
             if has_abandoned:
                 aside = path.with_name(f".{self._suffix}.partial")  # no name that TensorBoard reads
                 with open(aside, "wb") as file:

@@ -27,6 +27,12 @@ def read(folder: Folder) -> list[dict[str, Any]]:
     ]
 
 
+def load(folder: Folder, entry: dict[str, Any]) -> Shown:
+    """An entry of `read`, with its image."""
+    value = entry["text"] if "text" in entry else (folder.shown / entry["image"]).read_bytes()
+    return Shown(entry["step"], entry["name"], value)
+
+
 def _is_image(name: Any) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{32}\.png", str(name)))
 

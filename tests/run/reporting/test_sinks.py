@@ -197,6 +197,23 @@ def test_a_draw_that_could_not_wait_any_longer_is_reported(monkeypatch):
             until(lambda: sink)
 
 
+def test_a_draw_that_waits_for_a_long_step_is_no_hang(monkeypatch):
+    monkeypatch.setattr(sink_thread, "_PATIENCE", 0.5)
+
+    class Drawing(Held):
+        def write(self, rows):
+            self.called.wait()
+            random.random()
+            self.released.wait()
+
+    with running(None, sink := Drawing()) as run:
+        log(run, 1)
+        for _ in run.take(1):
+            sink.called.set()
+            time.sleep(0.7)
+        sink.released.set()
+
+
 def test_a_sink_that_is_bound_to_the_loops_thread_stays_there():
     class Database:
         connection = sqlite3.connect(":memory:")

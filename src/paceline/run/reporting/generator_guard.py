@@ -2,14 +2,16 @@
 
 One draw from another thread, such as the jitter of an HTTP retry, would change a step's random
 numbers. So that thread is profiled, and stopped just before a draw. Between two steps the loop
-swaps in another state for the generators, and lets it go on for a moment.
+swaps in another state for the generators, and lets it go on for a moment. Profiling makes that
+thread's Python code two or three times slower, so a sink that is known not to draw is spared it.
 """
 
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -36,14 +38,15 @@ class GeneratorGuard:
     def __init__(self, breached: Callable[[], None]) -> None:
         self._breached = breached
         self._lent, self._drawing = threading.Event(), threading.Lock()
-        self._is_wanted = False
+        self._wanted_since: float | None = None
         self._draws = 0
         self._own: generators.Saved | None = None
+        self._known: dict[int, tuple[bool, CodeType]] = {}  # by id, since code is slow to hash
 
-    def watch(self) -> None:
-        """Guard the calling thread from now on."""
-        known: dict[int, tuple[bool, CodeType]] = {}  # by id, since code is slow to hash
-        holds = False
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Guard the calling thread during the block."""
+        known, holds = self._known, False
 
         def on_event(frame: FrameType, event: str, function: Any) -> None:
             nonlocal holds
@@ -61,18 +64,23 @@ class GeneratorGuard:
                 self._drawing.release()
 
         sys.setprofile(on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
 
-    def lend(self) -> None:
-        """On the loop's thread: let a draw that is waiting go ahead."""
-        if not self._is_wanted:
-            return
+    def lend(self) -> float:
+        """On the loop's thread: let a draw go ahead. Return the seconds for which it has waited."""
+        if (since := self._wanted_since) is None:
+            return 0.0
+        waited = time.monotonic() - since
         with generators.keyed(int.from_bytes(os.urandom(8))):
             if self._own is not None:
                 generators.restore(self._own)
             self._lent.set()
             try:
                 end, seen = time.monotonic() + _LONGEST_LOAN, -1
-                while (self._is_wanted or seen != self._draws) and time.monotonic() < end:
+                while (self._wanted_since or seen != self._draws) and time.monotonic() < end:
                     seen = self._draws
                     time.sleep(_QUIET)
             finally:
@@ -82,9 +90,10 @@ class GeneratorGuard:
             else:
                 self._breached()
             self._own = generators.save()
+        return waited
 
     def _borrow(self) -> bool:
-        self._is_wanted = True
+        self._wanted_since = time.monotonic()
         while is_lent := self._lent.wait(_LONGEST_WAIT):
             self._drawing.acquire()
             if self._lent.is_set():
@@ -92,7 +101,7 @@ class GeneratorGuard:
             self._drawing.release()
         else:
             self._breached()
-        self._is_wanted, self._draws = False, self._draws + 1
+        self._wanted_since, self._draws = None, self._draws + 1
         return is_lent
 
 

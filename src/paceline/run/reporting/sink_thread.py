@@ -13,14 +13,16 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from paceline.run.reporting.generator_guard import GeneratorGuard
 from paceline.store.folder import Folder
 from paceline.store.metrics import Row
-from paceline.store.shown import Shown
+from paceline.store.shown import Shown, load
+from paceline.store.shown import read as read_shown
 from paceline.timeline.not_exact import NotExact, Warnings
 
 Read = Callable[[int], Iterator[list[Row]]]  # the run's rows from a step on, in chunks
@@ -39,7 +41,8 @@ class RunInfo:
 
     `_attach(run, start)` comes before the first write, after a rewind and after a failure: the
     steps from `start` on are to come. It returns the last step that the tracker holds, or None,
-    and is sent the rows from there on. `_show(item)` takes a text or an image.
+    and is sent the rows from there on. `_show(item)` takes a text or an image. A sink whose client
+    may draw from a global random generator says so with the attribute `_may_draw`.
     """
 
     id: str = field(default_factory=lambda: os.urandom(8).hex())
@@ -59,11 +62,13 @@ class SinkThread:
     def __init__(self, sink: Any, run: RunInfo, read: Read, *, threaded: bool) -> None:
         self.sink, self._run, self._read, self._threaded = sink, run, read, threaded
         self._name = repr(sink)[:200]
-        self.is_tracker = hasattr(type(sink), "_attach")
+        self.is_tracker = hasattr(type(sink), "_attach") and hasattr(type(sink), "_show")
+        self._is_ours = type(sink).__module__.startswith("paceline.")  # and not a subclass
         self.is_closed = False
         self._changed = threading.Condition()  # guards all that follows
         self._rows: deque[Row] = deque()
         self._shown: deque[Shown] = deque()
+        self._missed: deque[dict[str, Any]] = deque()  # shown earlier, and now only in the folder
         self._unread: int | None = None  # the rows from this step on are only in the metrics
         self._attach_at: int | None = None
         self._writing: list[Row] = []
@@ -129,7 +134,9 @@ class SinkThread:
         elif self._thread.ident is not None:
             with self._changed:
                 self._changed.notify()
-            self._guard.lend()
+            waited = self._guard.lend()  # for the loop, which is no fault of the sink
+            with self._changed:
+                self._busy_since = self._busy_since and self._busy_since + waited
         elif self._rows or self._shown or self._is_closing:
             self._thread.start()
         if self.hangs and not self._is_closing:
@@ -167,35 +174,41 @@ class SinkThread:
             self._unread = None
 
     def _work(self) -> None:
-        self._guard.watch()
         while self._threaded and not self.is_closed:
             with self._changed:
                 if (call := self._next_call()) is None:
                     self._changed.wait()
                     continue
-            self._make(call)
+            may_draw = not self._is_ours or getattr(self.sink, "_may_draw", False)
+            with self._guard.watching() if may_draw else nullcontext():
+                self._make(call)
 
     def _next_call(self) -> Callable[[], None] | None:
         """Rows, texts and images go in the order of their steps, as W&B needs them."""
         with self._changed:
-            rows, shown = self._rows, self._shown
+            rows, missed, shown = self._rows, self._missed, self._shown
             if self.is_closed or time.monotonic() < self._retry_at:
                 return None
             if self._attach_at is not None:
                 return self._attach
-            until = shown[0].step if shown else sys.maxsize
+            until = missed[0]["step"] if missed else shown[0].step if shown else sys.maxsize
             if rows and rows[0]["step"] <= until:
                 batch = self._writing = [rows.popleft()]
                 while rows and batch[-1]["step"] < rows[0]["step"] <= until and len(batch) < _BATCH:
                     batch.append(rows.popleft())
                 return lambda: self.sink.write([dict(row) for row in batch])
-            if shown and (rows or self._unread is None):
-                item = shown.popleft()
-                return lambda: self.sink._show(item)
-            return self._close if self._is_closing and self._unread is None else None
+            if not rows and self._unread is not None:
+                return None
+            if missed and (folder := self._run.folder):
+                entry = missed.popleft()
+                return lambda: self.sink._show(load(folder, entry))
+            if shown:
+                return partial(self.sink._show, shown.popleft())
+            return self._close if self._is_closing else None
 
     def _make(self, call: Callable[[], None]) -> None:
-        self._busy_since = time.monotonic()
+        with self._changed:
+            self._busy_since = time.monotonic()
         try:
             call()
         except BaseException as error:
@@ -214,7 +227,11 @@ class SinkThread:
             start, self._attach_at = self._attach_at or 0, None
             self._writing = [{"step": start}]  # so that it does not pass for idle
         held = self.sink._attach(self._run, start)
+        earlier = read_shown(self._run.folder) if self._run.folder else []
         with self._changed:
+            first = 0 if held is None else held + 1
+            stop = min(start, self._shown[0].step) if self._shown else start
+            self._missed = deque(entry for entry in earlier if first <= entry["step"] < stop)
             self._rows.clear()
             self._unread = max(min(held or 0, start - 1), 0)  # the last row can still gain values
 
@@ -231,12 +248,14 @@ class SinkThread:
                 self._threaded = False
                 return
             if not (self.is_tracker and self._writing):
-                self._warn("failed", f"failed, and may miss rows: {text}")
+                lost = "a text or an image" if self.is_tracker and call != self._close else "rows"
+                self._warn(lost, f"failed, and may miss {lost}: {text}")
                 self.is_closed |= call == self._close
             elif self._is_closing:
                 remedy = "; start the run again to send them" * bool(self._run.folder)
                 self._warn("abandoned", f"failed, and may miss rows{remedy}: {text}")
                 self._rows.clear()
+                self._missed.clear()
                 self._shown.clear()
                 self._unread = self._attach_at = None
             else:

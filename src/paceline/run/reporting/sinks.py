@@ -20,7 +20,7 @@ from paceline.timeline.not_exact import Warnings
 _UNSENT = "unsent.json"  # in the run's folder: the first step that each sink has still to get
 _POLL = 0.002
 _GRACE = 5.0  # seconds that the sinks get after preemption or Ctrl-C
-_FIRST_WAIT, _WAIT_SHARE = 0.25, 0.01  # for checkpoints: so many seconds, and this share of the run
+_FIRST_WAIT, _WAIT_SHARE = 0.1, 0.01  # for checkpoints: so many seconds, and this share of the run
 
 
 class Sink(Protocol):
