@@ -70,7 +70,9 @@ class MLflowSink:
         self._uri = os.fspath(tracking_uri or mlflow.get_tracking_uri())
         self._experiment, self._run_name, self._tags = experiment, run_name, dict(tags or {})
         self._run: RunInfo | None = None  # while it is attached
-        self._id = ""
+        self._id = self._status = ""  # of the MLflow run
+        self._sent: Sent
+        self._held: dict[str, int] = {}  # the last step that MLflow has of each metric
         self._may_draw = not self._uri.startswith(_LOCAL)  # a request's retry has random jitter
         self._keys: dict[str, str] = {}  # MLflow's name for each of the run's
 

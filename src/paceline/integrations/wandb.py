@@ -46,6 +46,9 @@ class WandbSink:
         self._options = {k: v for k, v in {"project": project, **options}.items() if v is not None}
         self._run: RunInfo | None = None  # while it is attached
         self._wandb: Any = None
+        self._sent: Sent
+        self._last_row = -1  # the last step for which W&B has a row
+        self._open = 0  # W&B takes nothing for an earlier step
 
     def __repr__(self) -> str:
         return f"WandbSink({self._options.get('project')!r})"
@@ -84,7 +87,7 @@ class WandbSink:
             else:  # `theirs.step` is 0 until something is logged
                 held = theirs.summary.get("_step") if theirs.resumed else None
             self._last_row = -1 if held is None else held
-            self._open = self._last_row + 1  # W&B takes nothing for an earlier step
+            self._open = self._last_row + 1
             key = f"{theirs.settings.project}/{theirs.id}"
             self._sent = Sent(run, start, f"the W&B run {theirs.id!r}", key, held)
             self._run = run

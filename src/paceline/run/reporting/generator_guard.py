@@ -113,6 +113,6 @@ def _names_numpys_generator(frame: FrameType) -> bool:
     names = {*code.co_names, *code.co_freevars}
     if "random" in names and not names.isdisjoint(("np", "numpy")):
         return True
-    values = map(frame.f_globals.get, code.co_names)
-    method = type(np.random.rand)
-    return any(v is np.random or (type(v) is method and v.__self__ is _NUMPY) for v in values)  # type: ignore[union-attr]
+    values: Iterator[Any] = map(frame.f_globals.get, code.co_names)
+    method: Any = type(np.random.rand)
+    return any(v is np.random or (type(v) is method and v.__self__ is _NUMPY) for v in values)
