@@ -299,6 +299,7 @@ def test_a_config_can_name_all_three_sinks(tmp_path, monkeypatch):
     assert flow.values["loss"] == biases.values["loss"] == losses and len(losses) == 5
     assert [(each.step, each.value) for each in board] == losses
     assert flow.config["optimizer.lr"] == "0.1" and biases.config["optimizer"]["lr"] == 0.1
+    assert biases.config["run"].keys() == {"checkpoint", "workers", "device"}  # and no sink's URL
 
 
 def test_a_keyword_that_wandb_lacks_is_refused_at_once():

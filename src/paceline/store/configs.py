@@ -86,6 +86,8 @@ def read(folder: Folder) -> Config:
 
 def of_tree(tree: Mapping[str, Any]) -> Config:
     """The hyperparameters in a config of `paceline train`."""
+    if isinstance(run := tree.get("run"), Mapping):  # a sink's URL may hold a password
+        tree = {**tree, "run": {key: value for key, value in run.items() if key != "sinks"}}
     return as_data({key: value for key, value in tree.items() if key != "folders"})
 
 
