@@ -1,7 +1,7 @@
 """One process's part of a run: opening it, closing it, and all that happens between two steps.
 
 Between steps the ranks must take every branch together. So whatever one rank knows alone (a
-signal, a command, its clock) is first gathered, and only then acted on.
+signal, a command, its clock) is first sent to all, and acted on only when they meet.
 """
 
 import time
@@ -11,6 +11,7 @@ from functools import partial
 
 from paceline.run import opening
 from paceline.run.checkpointer import Checkpointer
+from paceline.run.distributed.meetings import Meetings
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.reporting.log import Log, Logged, combine, first_shown
 from paceline.run.reporting.reporter import Reporter
@@ -33,6 +34,7 @@ class Session:
         self._current, self._life, self._log, self._writer = current, current.lifecycle, log, writer
         self._requests = RequestQueue(current.settings)
         self._next_poll = self._next_report = 0.0
+        self._in_step_with_all = -1  # the last step in which the ranks have waited for each other
 
     def open(
         self,
@@ -48,6 +50,9 @@ class Session:
         current, writer, self._ranks = self._current, self._writer, ranks
         stack.enter_context(self._requests.signals)
         stack.callback(current.settings.close)
+        writers = range(1 if writer.folder else ranks.size)
+        self._meetings = Meetings(ranks, writers, self._log.take, self._write)
+        stack.callback(self._meetings.close)
         current.user.enter(saves=writer.folder is not None)
         plan, *others = ranks.gather(current.feed.fingerprint())
         for rank, theirs in enumerate(others, 1):
@@ -91,6 +96,7 @@ class Session:
         if request.command == "rewind":
             self._checkpointer.check_has(request.arguments["step"])
         self._requests.add(request)
+        self._meetings.asked.add(request.command)
         if now:
             self.attend()
             self._checkpointer.wait()
@@ -102,21 +108,26 @@ class Session:
         now = time.monotonic()
         if now >= self._next_poll:
             self._poll(now)
-        urgent = now >= self._next_report or self._requests.has_any()
-        seconds = now - current.clock.origin
-        if self._ranks.size > 1:  # the one message of a plain step
-            table = self._ranks.table(urgent, seconds)
-            urgent, seconds = any(flag for flag, _ in table), table[0][1]
-        current.clock.advance(seconds, step)
-        ends_plan = step == current.plans.feed.timeline.total_steps
-        if urgent or save or ends_plan or step in current.pending_changes.ahead:
-            self.attend(save=save)
+        timeline, urgent = current.plans.feed.timeline, self._requests.has_any()
+        due = step == timeline.total_steps or step in current.pending_changes.ahead
+        if self._ranks.size == 1:
+            current.clock.advance(now - current.clock.origin, step)
+            if save or due or urgent or now >= self._next_report:
+                self.attend(save=save)
+            return
+        self._meetings.is_save_due |= save
+        waits = self._in_step_with_all == step - 1 or timeline.ends_epoch(step - 1)
+        if self._meetings.follows(step, current.clock, now, due=due, urgent=urgent, waits=waits):
+            self.attend()
+        elif now >= self._next_report:
+            self._report()
 
     def attend(self, *, save: bool = False) -> None:
         """Write the log, carry out requests, save, and stay for as long as a pause lasts."""
         current, life = self._current, self._life
         while True:
             self._poll(time.monotonic())
+            save |= self._meetings.begin()
             gathered = self._ranks.gather((self._requests.take(), self._log.take()))
             if self._ranks.rank == 0 or self._writer.folder is None:
                 self._write([logged for _, logged in gathered])
@@ -145,15 +156,20 @@ class Session:
     def shared(self, values: Row, weight: float) -> Row:
         """Some of this step's logged values, combined over the ranks."""
         ranks = self._ranks
-        if ranks.size > 1 and any(count for count, _ in ranks.table(len(values), 0)):
+        self.note_collective()
+        if ranks.size > 1 and any(count for (count,) in ranks.post(len(values)).wait()):
             row = {"step": self._current.next_step, **values}
             own = Logged([(row, weight)], self._log.sums, [])
             (values,) = combine(ranks.gather(own), ranks.replica_of)
         return values
 
+    def note_collective(self) -> None:
+        """All ranks wait for each other in this step, so they can do so at its end at no cost."""
+        self._in_step_with_all = self._current.next_step
+
     def report(self) -> None:
         """Bring the status up to date, as when the loop starts or is left."""
-        self._next_report = 0.0 if self._ranks.rank == 0 else self._next_report
+        self._next_report = 0.0
         self.attend()
 
     def is_needed(self, *, by_commands: bool) -> bool:
@@ -235,7 +251,8 @@ class Session:
         self._note_ending()
         self._report()
         self._reporter.close()
-        if self._life.status != "finished":
+        only_evaluated = self._writer.folder is None and not self._current.next_step
+        if self._life.status != "finished" and not only_evaluated:
             self._reporter.say(str(self._current))
         self._writer.finish()
         self._ranks.gather(None)  # no rank goes on, perhaps to load it, until all is on disk
@@ -251,7 +268,7 @@ class Session:
         self._writer.note(self._current.next_step, self._life.status, reason=self._life.reason)
 
     def _report(self) -> None:
-        self._next_report = float("inf") if self._ranks.rank else time.monotonic() + _REPORT
+        self._next_report = time.monotonic() + _REPORT
         self._reporter.report(self._checkpointer.saved)
 
 
