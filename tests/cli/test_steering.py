@@ -55,6 +55,24 @@ def test_a_live_run_is_paused_saved_resumed_and_stopped(cli, live):
     assert "not running" in refusal.err
 
 
+def test_status_says_which_settings_are_hidden_or_lifted_and_rounds_none(cli):
+    groups = [{"params": [torch.zeros(1, requires_grad=True)]} for _ in range(2)]
+    with Run("a", Plan(range(4), batch_size=1), {"opt": torch.optim.SGD(groups, 0.1)}) as run:
+        run.set(**{"opt.lr_scale": 0.5, "opt.0.lr": 0.0123456789, "opt.1.lr_scale": None})
+    assert (
+        "opt.lr_scale=0.5 (ignored for opt.0 while lr is set)  opt.0.lr=0.0123456789  "
+        "opt.1.lr_scale=None (this group is exempt)"
+    ) in cli("status", "a").out
+
+
+def test_a_fresh_fork_says_that_it_has_not_been_started(cli):
+    with Run("a", Plan(range(4), batch_size=1), {}, checkpoint="2 steps") as run:
+        list(run)
+    cli("fork", "a", "b", "--step", "2")
+    assert "has not been started yet" in cli("status", "b").out
+    assert "run its script, which starts at step 2" in cli("pause", "b").err
+
+
 def test_set_reads_each_value_as_its_setting_needs(cli, live):
     assert cli("set", "live", "lr=1e-3", "mode=007", "depth=3", "mix=True").status == 0
     assert live.status().settings == {"optimizer.lr": 1e-3, "mode": "007", "depth": 3, "mix": True}

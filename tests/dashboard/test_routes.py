@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from starlette.testclient import TestClient
+from support import TESTS
 
 from paceline import Plan, Run
 from paceline.dashboard.guard import Address
@@ -239,3 +240,16 @@ def test_a_wrong_argument_is_named_in_plain_words(ask):
     assert ask("/page/curves", run="a", width=0).text == (
         "width is '0'; it should be greater than or equal to 1"
     )
+
+
+def test_the_runs_of_earlier_releases_are_drawn_on_every_axis(tmp_path):
+    for old in (TESTS / "fixtures").glob("format-*"):
+        shutil.copytree(old, tmp_path / old.name)
+    ask = client_for(tmp_path)
+    names = [run["name"] for run in ask("/page/runs").json()["runs"]]
+    assert len(names) >= 2
+    for name in names:
+        assert {ask(path, run=name).status_code for path in READS} == {200}
+    for x in ("steps", "epochs", "samples", "time"):
+        for drawn in ask("/page/curves", run=names, x=x).json():
+            assert drawn["curves"], drawn["notice"]

@@ -105,10 +105,10 @@ class Commands:
         raise FileNotFoundError("the dashboard's server has no record of this command")
 
     def send(self, name: str, run: Watched, command: Command) -> Sent:
-        """If the run's last command is the same, and still waits, that one stands for both."""
+        """A page's command is not sent twice in a row while the first still waits."""
         with self._lock:
             waiting = self._waiting()
-            own = [sent for sent in waiting if sent.run == name]
+            own = [sent for sent in waiting if sent.run == name and sent.command.place]
             if own and own[-1].command == command:
                 return own[-1]
             if self._is_closed:

@@ -17,11 +17,7 @@ class History:
         self._lock = threading.Lock()  # two pages that open a run at once share one reading
         self._started: float | None = None
         self._curves: dict[str, Curve] = {}
-
-    @property
-    def size(self) -> int:
-        """How many values it holds."""
-        return sum(len(curve.steps) for curve in self._curves.values())
+        self.size = 0  # how many values it holds
 
     def curves(self) -> dict[str, Curve]:
         """Every metric as it now stands, in the order of first logging."""
@@ -40,7 +36,7 @@ class History:
         for name, column in self._control.columns(since).items():
             known = [curves[name].before(since)] if name in curves else []
             curves[name] = Curve.joined([*known, Curve(*column)])
-        self._curves = curves
+        self._curves, self.size = curves, sum(len(curve.steps) for curve in curves.values())
 
 
 class Gallery:

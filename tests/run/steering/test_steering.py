@@ -15,7 +15,7 @@ from support.training import Crash, crashing_at, make_plan, make_state, train
 from torch.optim import SGD, lr_scheduler
 
 import paceline
-from paceline import Control, Plan, Run
+from paceline import Control, Plan, Run, Stream
 from paceline.store.branch import fork, replay
 
 SCHEDULERS = {
@@ -312,3 +312,37 @@ def test_a_fork_has_the_named_snapshots_that_were_taken_before_it(tmp_path):
     saved = Control(tmp_path / "b").checkpoints()
     assert [(each.step, each.name) for each in saved] == [(6, None), (3, "best")]
     assert paceline.load(tmp_path / "b", {}, at="best") == 3
+
+
+def test_questions_are_answered_and_leave_no_trace_in_the_run(tmp_path):
+    plan, found = make_plan(), {}
+
+    def ask(control):
+        control.skip(steps=[6])
+        found.update({step: control._ask("samples", {"step": step}) for step in (0, 6)})
+        found["plan"] = control._ask("preview", {"steps": 7})
+        with pytest.raises(ValueError, match="there is no step 999"):
+            control._ask("samples", {"step": 999})
+
+    seen = {}
+    with outside(tmp_path, {4: ask}) as then, Run(tmp_path, plan, {}, progress=False) as run:
+        for step in run:
+            seen[step.index] = step.indices.tolist()
+            then(run, step)
+    for step in (0, 6):
+        assert (found[step]["sources"], found[step]["skipped"]) == ([["", seen[step]]], step == 6)
+    assert sum(row["epochs"] * row["steps"] for row in found["plan"]["epochs"]) == 7
+    assert len(seen) == plan.total_steps
+    events = [entry["event"] for entry in Control(tmp_path).journal()]
+    assert events == ["start", "pause", "skip", "resume", "finished"]
+
+
+def test_a_stream_says_that_it_has_no_indices_and_trains_on(tmp_path):
+    def ask(control):
+        with pytest.raises(ValueError, match="a stream has no indices"):
+            control._ask("samples", {"step": 0})
+        assert "4 steps" in control._ask("preview", {"steps": 4})["text"]
+
+    plan = Plan(Stream(lambda epoch: range(6)), batch_size=1)
+    with outside(tmp_path, {1: ask}) as then, Run(tmp_path, plan, {}, progress=False) as run:
+        assert [(then(run, step), int(step.batch))[1] for step in run] == list(range(6))

@@ -43,7 +43,8 @@ export function valueLabels(ticks) {
   }
 }
 
-const timeUnit = (seconds) => (seconds >= 7200 ? [3600, "h"] : seconds >= 180 ? [60, "min"] : [1, "s"]);
+const timeUnit = (seconds) =>
+  seconds >= 7200 ? [3600, "h"] : seconds >= 180 ? [60, "min"] : [1, "s"];
 
 /** For the x axis, which counts "steps", "epochs", "samples" or "time" in seconds. */
 export function xTicks(x, low, high, most) {

@@ -15,13 +15,18 @@ export const FEW = 8; // runs that each have a row in the legend, and marks
 const HEIGHT = 208;
 const FONT = "11px Inter, system-ui, sans-serif";
 const SVG = "http://www.w3.org/2000/svg";
-const CORNERS = [[0, 1], [1, 1]]; // all the data that uPlot gets, as the ranges are ours
+const CORNERS = [
+  [0, 1],
+  [1, 1],
+]; // all the data that uPlot gets, as the ranges are ours
 
 export const dark = matchMedia("(prefers-color-scheme: dark)");
 
 // A canvas cannot use CSS variables itself.
 const resolved = (color) =>
-  color.replace(/var\((.+?)\)/, (_, name) => getComputedStyle(document.body).getPropertyValue(name));
+  color.replace(/var\((.+?)\)/, (_, name) =>
+    getComputedStyle(document.body).getPropertyValue(name),
+  );
 
 const charts = new Set();
 let pointed = null; // {chart, line, point, x} under the pointer, which every chart follows
@@ -151,7 +156,9 @@ export class Chart {
     const isHere = cursor.left >= 0 && over.matches(":hover");
     if (!isHere && pointed?.chart !== this) return this.#showPointed();
     const found = isHere && nearest(this.#lines, cursor.left, cursor.top);
-    pointed = found ? { ...found, chart: this, x: this.#plot.posToVal(found.point.left, "x") } : null;
+    pointed = found
+      ? { ...found, chart: this, x: this.#plot.posToVal(found.point.left, "x") }
+      : null;
     for (const chart of charts) if (chart.#plot) chart.#showPointed();
   }
 

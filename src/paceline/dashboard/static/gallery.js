@@ -48,7 +48,7 @@ class Card {
   async #fetch() {
     if (this.#isFetching) return;
     this.#isFetching = true;
-    for (let number = null; number !== this.slider.value; ) {
+    for (let number = null; number !== this.slider.value;) {
       number = this.slider.value;
       const item = get("shown", { run: this.run, name: this.name, number });
       this.#show(await item.catch((error) => ({ text: error.message })));

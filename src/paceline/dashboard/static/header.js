@@ -23,13 +23,16 @@ export function showHeader(latest) {
   announce(byId("ending"), ending(run));
   byId("status").dataset.status = byId("ending").dataset.status = status;
   write(toggle, status === "paused" ? "Resume" : "Pause");
-  answer.show(run, "header", run.last_turn, (done) => (done && status !== "dead" ? told(done) : ""));
+  answer.show(run, "header", run.last_turn, (done) =>
+    done && status !== "dead" ? told(done) : "",
+  );
   for (const control of [toggle, stop, snapshot]) hide(control, !isLive(status), title);
   byId("csv").href = url("api/csv", { run: run.name });
 }
 
 function told({ command, step, name, answer }) {
-  if (command === "redo") return `Rewound to step ${count(answer.step)}, to skip step ${count(step)}`;
+  if (command === "redo")
+    return `Rewound to step ${count(answer.step)}, to skip step ${count(step)}`;
   return `${DONE[command]}${name ? ` “${name}”` : ""} at step ${count(answer.step)}`;
 }
 
@@ -92,7 +95,10 @@ stop.onclick = () => {
 };
 snapshot.onsubmit = async (event) => {
   event.preventDefault();
-  const [{ name }, command] = [run, { command: "snapshot", name: snapshotName.value.trim() || null }];
+  const [{ name }, command] = [
+    run,
+    { command: "snapshot", name: snapshotName.value.trim() || null },
+  ];
   const { would_replace: step } = await send(name, "header", command);
   if (step === undefined) return;
   if (confirm(`Replace the snapshot “${command.name}” of step ${count(step)}?`)) {

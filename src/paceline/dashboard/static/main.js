@@ -71,7 +71,8 @@ async function readRun() {
   const isNew = brief.name !== run?.name;
   run = { ...details, story, config, label: brief.label };
   // A fork opens beside its parent, unless other runs have been chosen.
-  if (isNew && listed(run.parent) && colors().size === 1) tick([run.parent], true, { quietly: true });
+  if (isNew && listed(run.parent) && colors().size === 1)
+    tick([run.parent], true, { quietly: true });
   showPage();
   refreshCurves();
   refreshGallery();
@@ -129,8 +130,10 @@ function showRun(color) {
 }
 
 function refresh() {
+  // The server can work on these while the page is being built.
+  for (const again of [refreshScores, refreshRun]) again();
   showPage();
-  for (const again of [refreshScores, refreshRun, refreshCurves, refreshGallery]) again();
+  for (const again of [refreshCurves, refreshGallery]) again();
 }
 
 const refreshOverview = poll(readOverview, 2000);

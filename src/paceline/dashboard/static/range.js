@@ -23,7 +23,9 @@ export function zoomTo(low, high) {
 /** The `first` and `last` that were asked for. With a `fault` in them, it is the whole axis. */
 export function wanted() {
   const texts = [view.from.trim(), view.to.trim()];
-  const [first, last] = texts.map((text) => (text ? Number(text.replace(/,(?=\d{3})/g, "")) : null));
+  const [first, last] = texts.map((text) =>
+    text ? Number(text.replace(/,(?=\d{3})/g, "")) : null,
+  );
   const whole = (fault) => ({ first: 0, last: null, fault: `${fault}, so all is shown.` });
   for (const [side, value] of [first, last].entries()) {
     if (!(value >= 0)) return whole(`“${texts[side]}” is not a number of ${unit()}`);

@@ -36,7 +36,10 @@ function weight(name) {
 }
 
 function given() {
-  const fields = [["batch_size", size], [unit.value, length]];
+  const fields = [
+    ["batch_size", size],
+    [unit.value, length],
+  ];
   fields.push(...weights.map(({ name, input }) => [`weights.${name}`, input]));
   const pairs = fields.map(([key, input]) => [key, input.value.trim()]);
   return Object.fromEntries(pairs.filter(([, text]) => text));
@@ -62,7 +65,10 @@ function close() {
 
 function showPreview({ step, epochs, text, warnings }) {
   const steps = Math.max(stepsOf(epochs), stepsOf(run.story.epochs));
-  for (const [id, rows] of [["old-plan", run.story.epochs], ["new-plan", epochs]]) {
+  for (const [id, rows] of [
+    ["old-plan", run.story.epochs],
+    ["new-plan", epochs],
+  ]) {
     write(byId(id).querySelector("small"), summary(rows));
     byId(id).lastElementChild.replaceChildren(...blocks(rows, steps, "div"));
   }

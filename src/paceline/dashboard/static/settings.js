@@ -17,7 +17,9 @@ export function showSettings(latest) {
     groupsOf(name).length > 1 ? [name, ...groupsOf(name)] : [name],
   );
   const chosen = target.value;
-  fill(target, targets, () => targets.map((name) => new Option(name, name, false, name === chosen)));
+  fill(target, targets, () =>
+    targets.map((name) => new Option(name, name, false, name === chosen)),
+  );
   target.hidden = targets.length < 2;
 
   const own = targets.length ? Object.entries(LABELS) : [];
@@ -31,7 +33,8 @@ export function showSettings(latest) {
   byId("no-fields").hidden = specs.length > 0;
 }
 
-const setting = (key) => (Object.hasOwn(run.status.settings, key) ? run.status.settings[key] : undefined);
+const setting = (key) =>
+  Object.hasOwn(run.status.settings, key) ? run.status.settings[key] : undefined;
 const isOptimizer = (name) => Object.hasOwn(run.status.optimizers, name);
 const optimizerOf = (name) => (isOptimizer(name) ? name : name.replace(/\.\d+$/, ""));
 
@@ -84,7 +87,13 @@ function override(name, field, label) {
     if ((configured_lr ?? lr) !== lr) notes.push(`Configured as ${brief(configured_lr)}`);
   }
   const canLift = groups.some((group) => inForce(group, field) !== null);
-  return { key, label, unset: isUniform ? values[0] : "by group", notes: notes.filter(Boolean), canLift };
+  return {
+    key,
+    label,
+    unset: isUniform ? values[0] : "by group",
+    notes: notes.filter(Boolean),
+    canLift,
+  };
 }
 
 class Field {
@@ -132,7 +141,8 @@ class Field {
   #since(entries) {
     const value = setting(this.key) ?? null;
     const last = entries.findLast(({ values }) => values[this.key] === value);
-    if (value === null) return last && last === entries.at(-1) ? `Lifted at step ${count(last.step)}` : "";
+    if (value === null)
+      return last && last === entries.at(-1) ? `Lifted at step ${count(last.step)}` : "";
     return last ? `${typed(value)} since step ${count(last.step)}` : typed(value);
   }
 

@@ -65,14 +65,19 @@ function copyable(name, text) {
   const button = el("button.small", { ariaLabel: `Copy ${name || "indices"}` }, "Copy");
   button.onclick = async () => {
     getSelection().selectAllChildren(code); // which is all that a page served over HTTP may do
-    await navigator.clipboard?.writeText(text).then(() => write(button, "Copied"), () => {});
+    await navigator.clipboard?.writeText(text).then(
+      () => write(button, "Copied"),
+      () => {},
+    );
   };
   return el("div.copyable", {}, name && el("span", {}, name), code, button);
 }
 
 redo.onclick = () => {
   const { run, step, checkpoint } = shown;
-  const then = isLive(run.status) ? "It trains on from there" : "Started again, it trains from there";
+  const then = isLive(run.status)
+    ? "It trains on from there"
+    : "Started again, it trains from there";
   const question =
     `Rewind ${run.label} to its checkpoint at step ${count(checkpoint)}?\n\n` +
     `${then}, with other samples in step ${count(step)}. ` +

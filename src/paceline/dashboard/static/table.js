@@ -8,6 +8,7 @@ import { brief, count, duration, exact, plural } from "./words.js";
 
 const LIKELY = [/^val.*loss/i, /^(val|eval)/i, /loss/i]; // to be the metric that ranks the runs
 const RISING = /acc|f1|auc|score|reward|return|bleu|rouge|iou|dice|precision|recall|psnr|ssim/i;
+const LONG = /^-?\d+\.\d{10,}(e-\d+)?$/;
 const [metric, best, all] = ["metric", "best", "tick-all"].map(byId);
 const byText = new Intl.Collator("en", { numeric: true }).compare;
 
@@ -32,7 +33,8 @@ export function showTable(overview, scores) {
   const columns = columnsOf(overview.keys, name && ((run) => scored.get(run.name)), mode);
   const runs = sorted(matching(overview), columns);
   const ranking = columns.find(({ id }) => id === "best");
-  const leader = ranking && runs.filter((run) => ranking.key(run) != null).sort(order(ranking, 1))[0];
+  const leader =
+    ranking && runs.filter((run) => ranking.key(run) != null).sort(order(ranking, 1))[0];
   listed = runs.map((run) => run.name);
 
   const heads = keep(byId("columns"), ["", ...columns.map(({ id }) => id)], head);
@@ -83,7 +85,10 @@ function columnsOf(keys, scoreOf, mode) {
     ...(scoreOf ? scores : []),
     ...keys.map((label, place) => {
       const key = (run) => run.config[place];
-      return { id: `config.${label}`, label, isText: true, key, text: (run) => key(run) ?? "" };
+      const title = (run) => key(run) ?? "";
+      // A sampled hyperparameter has more digits than anyone reads.
+      const text = (run) => (LONG.test(key(run)) ? brief(Number(key(run))) : title(run));
+      return { id: `config.${label}`, label, isText: true, key, text, title };
     }),
     number("steps", "Steps", (run) => run.next_step, count),
     number("time", "Time", (run) => run.seconds, duration),
@@ -135,7 +140,7 @@ class Row extends Parts {
       const { node } = cells[place + 3];
       write(node, text(run));
       node.title = title(run);
-      node.className = isText ? "config" : `number ${id}`;
+      node.className ||= isText ? "config" : `number ${id}`;
     });
   }
 }

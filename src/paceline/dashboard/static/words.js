@@ -2,7 +2,7 @@
 
 export const isLive = (status) => status === "running" || status === "paused";
 
-export const count = (n) => n.toLocaleString("en-US");
+export const count = new Intl.NumberFormat("en-US").format;
 
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
@@ -30,6 +30,7 @@ export function brief(value) {
 }
 
 export function duration(seconds) {
+  if (seconds < 9.95) return `${seconds.toFixed(1)} s`;
   const whole = Math.round(seconds);
   const [hours, minutes] = [Math.floor(whole / 3600), Math.floor(whole / 60) % 60];
   if (hours) return `${count(hours)} h ${minutes} min`;
@@ -79,6 +80,8 @@ function skipped({ steps, samples }) {
     const text = list.file ? "from a file" : list.map(show).join(", ");
     return `${noun}${/^\d+$/.test(text) ? "" : "s"} ${text}`;
   };
-  return [steps && listed("step", steps, span), samples && listed("sample", samples, String)]
-    .filter(Boolean);
+  return [
+    steps && listed("step", steps, span),
+    samples && listed("sample", samples, String),
+  ].filter(Boolean);
 }
