@@ -102,7 +102,7 @@ def test_an_epoch_that_the_plan_cuts_short_is_that_share_of_one(tmp_path):
     assert drawn_at(tmp_path, "epochs") == [0.5, 1, 1.25, 1.5]
 
 
-def test_a_slow_step_takes_its_time_and_a_pause_between_processes_none(tmp_path):
+def test_time_follows_a_slow_step_and_goes_on_across_a_resume(tmp_path):
     plan = Plan(DATA, batch_size=3)
     train(tmp_path, plan, lambda run, step: step.index == 3 and time.sleep(0.45), steps=6)
     train(tmp_path, plan)
@@ -110,6 +110,21 @@ def test_a_slow_step_takes_its_time_and_a_pause_between_processes_none(tmp_path)
     assert seconds == sorted(seconds)
     assert seconds[3] >= 0.45
     assert seconds[-1] == pytest.approx(Control(tmp_path).status().seconds, abs=1e-3)
+
+
+def test_the_time_of_an_abandoned_stretch_lies_between_two_steps(tmp_path):
+    once = [True]
+
+    def act(run, step):
+        if once and step.index == 6:
+            once.clear()
+            time.sleep(0.2)
+            run.rewind(4)
+
+    seconds = drawn_at(train(tmp_path, Plan(DATA, batch_size=3), act), "time")
+    assert seconds == sorted(seconds)
+    assert seconds[4] >= 0.2
+    assert seconds[4] - seconds[3] > 0.2 * 3 / 7  # the share of the three steps that were left
 
 
 def test_a_run_with_no_record_of_its_time_says_that_it_is_estimated(tmp_path):

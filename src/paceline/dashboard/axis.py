@@ -71,8 +71,8 @@ class Recorded:
 def _cut(knots: Knots, step: int, most: float = inf) -> None:
     """End the line at this step."""
     place = bisect_right(knots, step, key=itemgetter(0))
-    around = [(0.0, 0.0), *knots[max(place - 1, 0) : place + 1]]
-    count = min(float(np.interp(step, *zip(*around, strict=True))), most)
+    steps, counts = np.array([(0.0, 0.0), *knots[max(place - 1, 0) : place + 1]]).T
+    count = min(float(np.interp(step, steps, counts)), most)
     knots[place:] = []
     knots[place - (place > 0 and knots[-1][0] == step) :] = [(step, count)]
 

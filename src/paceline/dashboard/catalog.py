@@ -44,7 +44,8 @@ class Catalog:
                     "start the dashboard on a folder that holds both"
                 )
         with self._lock:
-            run = self._watched[path] = self._watched.pop(path, None) or Watched(path)
+            run = self._watched.pop(path) if path in self._watched else Watched(path)
+            self._watched[path] = run
         return run
 
     def trim(self) -> None:

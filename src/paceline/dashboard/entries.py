@@ -44,7 +44,7 @@ class Entries:
             if event in _CHANGES:
                 self._add_change(entry)
             elif event in ("start", "rewind"):
-                self._go_back(entry.get("to", entry["step"]))
+                self._go_back(entry["to" if event == "rewind" else "step"])
 
     def _add_change(self, entry: Entry) -> None:
         """One from outside supersedes those from outside that the run has not got past."""

@@ -64,7 +64,8 @@ class Page:
 
     def run(self, request: Request) -> Response:
         run, commands = self._catalog.open(name := name_in(request)), self._commands_stamp()
-        details = run.details() | {"name": name, "commands": commands}
+        details = run.details()
+        details |= {"name": name, "commands": commands}
         details["parent"] = self._catalog.parent_of(run, details["origin"])
         return as_json(details | {"checkpoints": self._catalog.checkpoints_of(run)})
 
