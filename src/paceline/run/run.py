@@ -244,7 +244,7 @@ class Run:
         session, current, fetcher = self._session, self._current, self._fetcher
         life, seed, checkpoint = current.lifecycle, self._device.seed, self._checkpoint
         current.schedules.follow(current.feed.timeline, current.next_step)
-        session.report()
+        session.start_loop(self)
         while count and life.status == "running":
             if (batch := fetcher.next()) is None:
                 continue

@@ -4,12 +4,13 @@ Between steps the ranks must take every branch together. So whatever one rank kn
 signal, a command, its clock) is first sent to all, and acted on only when they meet.
 """
 
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from paceline.run import opening
+from paceline.run import opening, script_code
 from paceline.run.checkpointer import Checkpointer
 from paceline.run.distributed.meetings import Meetings
 from paceline.run.distributed.ranks import Ranks
@@ -25,6 +26,7 @@ from paceline.timeline.fingerprint import difference, format_of
 
 _POLL = 0.04  # seconds between polls for commands
 _REPORT = 0.4  # seconds between writes of the metrics and the status
+_REQUESTS = {"pause", "replan", "rewind", "set", "skip", "snapshot", "stop"}  # methods of a Run
 
 
 class Session:
@@ -35,6 +37,7 @@ class Session:
         self._requests = RequestQueue(current.settings)
         self._next_poll = self._next_report = 0.0
         self._in_step_with_all = -1  # the last step in which the ranks have waited for each other
+        self._always_waits = False
 
     def open(
         self,
@@ -116,7 +119,8 @@ class Session:
                 self.attend(save=save)
             return
         self._meetings.is_save_due |= save
-        waits = self._in_step_with_all == step - 1 or timeline.ends_epoch(step - 1)
+        waits = self._always_waits or self._in_step_with_all == step - 1
+        waits = waits or timeline.ends_epoch(step - 1)
         if self._meetings.follows(step, current.clock, now, due=due, urgent=urgent, waits=waits):
             self.attend()
         elif now >= self._next_report:
@@ -166,6 +170,19 @@ class Session:
     def note_collective(self) -> None:
         """All ranks wait for each other in this step, so they can do so at its end at no cost."""
         self._in_step_with_all = self._current.next_step
+
+    def start_loop(self, run: object) -> None:
+        """Find out whether the ranks must wait for each other after every step.
+
+        One rank alone may call `run.stop`, and the others can follow in that step only if they
+        wait. So they do if the loop's code names such a method, and in a run that version 0.1
+        began, which always did.
+        """
+        if self._ranks.size > 1:
+            may_ask = bool(_REQUESTS & script_code.attributes_named(run, sys._getframe(2)))
+            is_old = self._writer.began_with().startswith("0.1.")
+            self._always_waits = any(self._ranks.gather(may_ask or is_old))
+        self.report()
 
     def report(self) -> None:
         """Bring the status up to date, as when the loop starts or is left."""

@@ -16,8 +16,8 @@ class Meetings:
     """A signal or a command lands when the next step is finished, so that no rank waits for news.
 
     A loop's own request must land on the same step after a resume, whatever the timing. So it lands
-    in its own step if all ranks make it, or have waited for each other anyway, and else a step
-    later. A save waits with it, or the checkpoint would lack it.
+    in its own step if all ranks make it, or are to wait for each other in that step, and else a
+    step later. A save waits with it, or the checkpoint would lack it.
     """
 
     def __init__(

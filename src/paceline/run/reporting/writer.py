@@ -194,6 +194,10 @@ class FolderWriter:
             self._manifest |= fields
         return before
 
+    def began_with(self) -> str:
+        """The version of paceline that began the run."""
+        return str(self._manifest.get("versions", {}).get("paceline", __version__))
+
     def manifest(self, *names: str) -> dict[str, Any]:
         return {name: self._manifest[name] for name in names}
 
