@@ -140,3 +140,11 @@ def test_test_names_what_it_lacks(cli, train):
     assert "not the one that was trained" in cli("test", "run", TEST, "model.hidden=3").err
     logged("script", [1])
     assert "was not made by `paceline train`" in cli("test", "script").err
+
+
+def test_a_run_from_before_hyperparameters_were_recorded_has_those_of_its_config(train):
+    train(f"run.mirror={Path('mirror').absolute().as_uri()}")
+    recorded = Control("run").config()
+    Path("run/hyperparameters.json").unlink()
+    assert Control("run").config() == recorded and recorded["plan"]["epochs"] == 4
+    assert "mirror" not in recorded["run"]

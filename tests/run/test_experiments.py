@@ -59,6 +59,16 @@ def test_another_config_is_named_and_kept_only_on_request(tmp_path):
     assert Control(tmp_path).config() == new
 
 
+@pytest.mark.parametrize("text", ["lr: 1", "a: !!python/tuple [1]", "just text"])
+def test_a_scripts_own_config_files_in_the_folder_are_left_alone(tmp_path, text):
+    train(tmp_path, 1)
+    for name in ("config.yaml", "config.json"):
+        (tmp_path / name).write_text(text)
+    train(tmp_path, 1, config={"lr": 2})
+    assert Control(tmp_path).config() == {"lr": 2}
+    assert (tmp_path / "config.json").read_text() == text
+
+
 def test_a_config_that_is_no_mapping_or_holds_data_is_refused(tmp_path):
     with pytest.raises(TypeError, match="config is a str"):
         train(tmp_path, config="job.yaml")

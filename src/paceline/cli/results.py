@@ -13,6 +13,7 @@ import click
 from paceline.cli import report
 from paceline.cli.options import PATH, overrides_argument, rendezvous_option, run_argument
 from paceline.config.mistakes import suggestion
+from paceline.store import configs
 from paceline.store.control import Control
 from paceline.store.finding import runs_in
 from paceline.store.folder import Folder
@@ -122,12 +123,12 @@ def test(
     from paceline.config.files import load
 
     names = [each.name for each in Control(run).checkpoints()]
-    if not (config := Folder(run).config).exists():
+    if not configs.saved_by_train(folder := Folder(run)):
         raise ValueError(
             f"{run} was not made by `paceline train`, so its model and data are unknown; in your "
             'script, call paceline.load(path, state, at="best") and run.evaluate or run.predict'
         )
-    source = load(config, overrides)
+    source = load(folder.config, overrides)
     from paceline.config.objects import testing
 
     if at is None and "best" not in names and names:

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import warnings
-from bisect import bisect_left
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -96,17 +95,16 @@ class CheckpointWriter:
         self._prune_superseded()
 
     def _prune_superseded(self) -> None:
-        """An earlier "best" is kept while some checkpoint is from the time when it was the best."""
-        orders = sorted(each.order for each in self._saved.values()) if self._superseded else []
-        until: dict[object, tuple[int, int]] = {}
-        for each in checkpoints.newest_first(self._superseded):
-            successor = self._saved.get(each.name or "", each)
-            stop, until[each.name] = until.get(each.name, successor.order), each.order
-            if bisect_left(orders, each.order) >= bisect_left(orders, stop):
-                remove(self._folder.superseded / each.path.name)
-                self._superseded.remove(each)
-                if not self._superseded:
-                    shutil.rmtree(self._folder.superseded, ignore_errors=True)
+        if not self._superseded:
+            return
+        saved = list(self._saved.values())
+        saves = checkpoints.newest_first([*saved, *self._superseded])
+        needed = set(checkpoints.once_current(saves, sorted(each.order for each in saved)))
+        for each in [each for each in self._superseded if each not in needed]:
+            remove(self._folder.superseded / each.path.name)
+            self._superseded.remove(each)
+        if not self._superseded:
+            shutil.rmtree(self._folder.superseded, ignore_errors=True)
 
     def _copy(self, source: Checkpoint, name: Name, index: Index) -> None:
         def stage() -> None:

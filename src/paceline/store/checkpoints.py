@@ -10,10 +10,11 @@ import os
 import re
 import warnings
 import zlib
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
@@ -40,6 +41,16 @@ class Checkpoint:
     def order(self) -> tuple[int, int]:
         """A later save is greater."""
         return self.step, self.serial
+
+
+class _Save(Protocol):
+    @property
+    def name(self) -> str | None: ...
+    @property
+    def order(self) -> tuple[int, int]: ...
+
+
+S = TypeVar("S", bound=_Save)
 
 
 def path_for(folder: Folder, step: int, name: str | None = None) -> Path:
@@ -95,6 +106,19 @@ def superseded(folder: Folder) -> list[Checkpoint]:
     """The earlier snapshots of each name that are kept for a fork or a rewind, newest first."""
     paths = (path for path in _entries(folder.superseded) if not path.name.startswith("."))
     return newest_first(described(path, path.name.rpartition("@")[0]) for path in paths)
+
+
+def once_current(saves: Iterable[S], orders: list[tuple[int, int]]) -> Iterator[S]:
+    """Of saves, newest first, the earlier ones of each name that were current at one of `orders`.
+
+    An earlier "best" is kept while some checkpoint is from the time when it was the best.
+    """
+    until: dict[str, tuple[int, int]] = {}
+    for save in saves:
+        if save.name:
+            stop, until[save.name] = until.get(save.name, save.order), save.order
+            if bisect_left(orders, save.order) < bisect_left(orders, stop):
+                yield save
 
 
 def replaced(folder: Folder) -> list[Checkpoint]:

@@ -6,6 +6,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from types import SimpleNamespace
@@ -77,17 +78,28 @@ def _text(value: Any) -> str:
 
 def read(folder: Folder) -> Config:
     """What the folder has recorded, if anything."""
-    if folder.hyperparameters.exists() or not folder.config.exists():
+    if folder.hyperparameters.exists():
         return read_json(folder.hyperparameters)
-    import yaml  # version 0.1 kept only this file, for `paceline train`
+    return of_tree(saved_by_train(folder))  # version 0.1 kept only that
 
-    return of_tree(yaml.safe_load(folder.config.read_bytes()))
+
+def saved_by_train(folder: Folder) -> dict[str, Any]:
+    """config.yaml, if it is from `paceline train`. A script may have put its own there."""
+    if not folder.config.is_file():
+        return {}
+    import yaml
+
+    with suppress(yaml.YAMLError):
+        tree = yaml.safe_load(folder.config.read_bytes())
+        if isinstance(tree, dict) and {"folders", "model", "data"} <= tree.keys():
+            return tree
+    return {}
 
 
 def of_tree(tree: Mapping[str, Any]) -> Config:
     """The hyperparameters in a config of `paceline train`."""
-    if isinstance(run := tree.get("run"), Mapping):  # a sink's URL may hold a password
-        tree = {**tree, "run": {key: value for key, value in run.items() if key != "sinks"}}
+    if isinstance(run := tree.get("run"), Mapping):  # a URL may hold a password
+        tree = {**tree, "run": {k: v for k, v in run.items() if k not in ("sinks", "mirror")}}
     return as_data({key: value for key, value in tree.items() if key != "folders"})
 
 

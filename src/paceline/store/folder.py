@@ -43,7 +43,7 @@ class Folder:
     csv = _Entry("metrics.csv")
     columns = _Entry("columns")
     config = _Entry("config.yaml")
-    hyperparameters = _Entry("config.json")
+    hyperparameters = _Entry("hyperparameters.json")  # save_pretrained would replace a config.json
     shown = _Entry("shown")
     shown_index = _Entry("shown.jsonl")
     checkpoints = _Entry("checkpoints")

@@ -5,6 +5,7 @@ import time
 from paceline.run.reporting.progress import Forecast, Progress
 from paceline.run.reporting.writer import FolderWriter
 from paceline.run.run_state import RunState, Start
+from paceline.store import configs
 from paceline.store.journal import merge
 from paceline.timeline.describe import outline
 
@@ -29,7 +30,7 @@ class Reporter:
             self._progress.close()
             longer = " with a longer plan" * current.at_end
             restart, reopen = 'if_exists="restart"', "reopen=True"
-            if (folder := self._writer.folder) is not None and folder.config.exists():
+            if (folder := self._writer.folder) is not None and configs.saved_by_train(folder):
                 restart, reopen = "--restart", "run.reopen=true"  # it is `paceline train`'s
             self.say(
                 f"this run has already {current}, so there is nothing to train; "

@@ -2,8 +2,7 @@
 
 import json
 import zlib
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Literal
@@ -91,18 +90,8 @@ def kept(saves: Iterable[Save], keep: int | None) -> list[Save]:
     current = {save.name or save.step: save for save in reversed(ordered)}
     plain = [save for save in ordered if not save.snapshot and current[save.step] is save]
     staying = {save for save in current.values() if save.snapshot}.union(plain[:keep])
-    staying.update(_superseded(ordered, sorted(save.order for save in staying)))
+    staying.update(checkpoints.once_current(ordered, sorted(save.order for save in staying)))
     return [save for save in ordered if save in staying]
-
-
-def _superseded(ordered: list[Save], orders: list[tuple[int, int]]) -> Iterator[Save]:
-    """The earlier snapshots of each name that were current at one of these orders."""
-    until: dict[str, tuple[int, int]] = {}
-    for save in ordered:
-        if save.name:
-            stop, until[save.name] = until.get(save.name, save.order), save.order
-            if bisect_left(orders, save.order) < bisect_left(orders, stop):
-                yield save
 
 
 def leader(folder: Folder, mirror: Contents) -> Literal["folder", "mirror", "neither"]:
