@@ -1,12 +1,15 @@
 """A small model that notes what Lightning does with it."""
 
 import os
+import random
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import lightning
+import numpy as np
 import torch
+from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
@@ -37,6 +40,9 @@ class Model(lightning.LightningModule):
     def test_step(self, batch):
         self.log("mean", batch.double().mean(), sync_dist=True)
 
+    def predict_step(self, batch):
+        return batch
+
     def on_validation_start(self):
         self.validated = []
 
@@ -54,6 +60,38 @@ class Model(lightning.LightningModule):
 
     def seen(self, kind):
         return [event[-1] for event in self.events if event[0] == kind]
+
+
+class Noisy(Model):
+    """It draws from all three global generators, in each step and in the hooks around it."""
+
+    def __init__(self):
+        super().__init__()
+        self.draws = []
+
+    def draw(self):
+        return torch.rand(()).item() + np.random.rand() + random.random()
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch + self.draw()
+
+    def training_step(self, batch, batch_idx):
+        self.draws.append(self.draw())
+        return super().training_step(batch, batch_idx) * self.draws[-1]
+
+    def on_train_epoch_end(self):
+        self.events.append(["end", self.draw()])
+
+
+class Writer(BasePredictionWriter):
+    """Notes each batch's predictions, and the indices that it is given for them."""
+
+    def __init__(self):
+        super().__init__()
+        self.written = []
+
+    def write_on_batch_end(self, trainer, model, prediction, indices, *_):
+        self.written.append((prediction.tolist(), indices))
 
 
 class Steps(Logger):
@@ -99,25 +137,46 @@ def trainer_with(*callbacks, **flags):
     return lightning.Trainer(callbacks=list(callbacks), **quiet | flags)
 
 
-def fit(data, *callbacks, resume=None, **flags):
-    model = Model()
+def fit(data, *callbacks, resume=None, kind=Model, **flags):
+    model = kind()
     trainer_with(*callbacks, **flags).fit(model, data, ckpt_path=resume, weights_only=True)
     return model
 
 
-def uneven_data():
+def assert_goes_on(whole, done, resumed):
+    assert resumed.events == whole.events[done:]
+    assert torch.equal(resumed.weight, whole.weight)
+
+
+def uneven_data(**options):
     """On two ranks, its batches are uneven, even, and in the end too short."""
     plan = Plan(torch.arange(9), batch_size=[3, 4], epochs=2)
-    return PlanDataModule(plan, Plan(torch.arange(5), batch_size=4, sampler=InOrder()))
+    return PlanDataModule(plan, Plan(torch.arange(5), batch_size=4, sampler=InOrder()), **options)
 
 
 def jobs_of_one_rank(folder, resume, rank):
     """A whole job, one resumed from `resume`, and one from each of the first's checkpoints."""
     os.environ["LOCAL_RANK"] = str(rank)  # tells Lightning that the ranks are started already
 
+    def ranks():
+        return {"strategy": DDPStrategy(cluster_environment=LightningEnvironment()), "devices": 2}
+
+    def noisy():
+        data, saver = (
+            uneven_data(seed_steps=True),
+            SaveEverywhere(folder / "noisy", "on_train_batch_end"),
+        )
+        draws = fit(data, saver, kind=Noisy, **ranks()).draws
+        resumed = fit(data, kind=Noisy, resume=saver.saved[1][0], **ranks())
+        return SimpleNamespace(draws=draws, resumed_draws=resumed.draws)
+
+    def written():
+        data = uneven_data(predict=Plan(torch.arange(5), batch_size=4))
+        trainer_with(writer := Writer(), **ranks()).predict(Model(), data)
+        return writer.written
+
     def job(*callbacks, resume=None):
-        strategy = DDPStrategy(cluster_environment=LightningEnvironment())
-        model = fit(uneven_data(), *callbacks, resume=resume, strategy=strategy, devices=2)
+        model = fit(uneven_data(), *callbacks, resume=resume, **ranks())
         return SimpleNamespace(
             events=model.events,
             batches=model.seen("train"),
@@ -131,4 +190,6 @@ def jobs_of_one_rank(folder, resume, rank):
         whole=job(saver),
         from_one_rank=job(resume=resume),
         resumed=[(path, done, job(resume=path)) for path, done in saver.saved],
+        noisy=noisy(),
+        written=written(),
     )

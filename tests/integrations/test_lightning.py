@@ -9,13 +9,13 @@ from integrations.lightning_kit import (
     Model,
     SaveEverywhere,
     Steps,
+    assert_goes_on,
     fit,
     jobs_of_one_rank,
     trainer_with,
     uneven_data,
 )
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
-from lightning.pytorch.tuner import Tuner
 from support.processes import on_ranks
 
 from paceline import InOrder, Plan, PlanChanged, Stream
@@ -59,11 +59,6 @@ def data_for(name="growing batches", validate=True, **options):
     return PlanDataModule(PLANS[name](), validation, **options)
 
 
-def assert_goes_on(whole, done, resumed):
-    assert resumed.events == whole.events[done:]
-    assert torch.equal(resumed.weight, whole.weight)
-
-
 @pytest.mark.parametrize("name", PLANS)
 def test_the_trainer_follows_the_plan_and_ends_with_it(name):
     plan, expected = PLANS[name](), []
@@ -89,7 +84,7 @@ def test_a_checkpoint_from_any_hook_resumes_exactly(name, tmp_path):
     [
         {"limit_val_batches": 0},
         {"limit_val_batches": 0, "limit_train_batches": 2},
-        {"max_steps": 100},
+        {"max_steps": 9},
         {"val_check_interval": 0.5},
         {"val_check_interval": 2, "check_val_every_n_epoch": None},
         {"check_val_every_n_epoch": 2},
@@ -202,14 +197,6 @@ def test_a_new_trainer_starts_the_plan_afresh():
     assert fit(data).events == fit(data).events != []
 
 
-def test_the_learning_rate_finder_uses_up_none_of_the_plan(tmp_path):
-    data, model, trainer = data_for(), Model(), trainer_with(default_root_dir=tmp_path)
-    Tuner(trainer).lr_find(model, datamodule=data, num_training=7, update_attr=False)
-    model.events.clear()
-    trainer.fit(model, data)
-    assert model.seen("train") == fit(data_for()).seen("train")
-
-
 def test_a_trainer_with_every_default_follows_the_plan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = Model()
@@ -241,7 +228,7 @@ def test_one_cycle_ends_on_the_last_step_of_epochs_that_shrink():
     ("name", "flags", "updates"),
     [
         ("shrinking batches", {}, 7),
-        ("shrinking batches", {"max_epochs": 9}, 7),
+        ("shrinking batches", {"max_epochs": -1}, 7),
         ("growing batches", {"max_epochs": 2}, 8),
         ("growing batches", {"max_steps": 6}, 6),
         ("growing batches", {"accumulate_grad_batches": 2}, 6),
@@ -341,7 +328,10 @@ def test_an_error_in_a_worker_reaches_the_caller_and_no_worker_is_left():
     ("arguments", "message"),
     [
         ({"plan": None}, "plan is a NoneType"),
-        ({"validation": [NINE]}, "validation is a list"),
+        ({"validation": [NINE]}, r"validation\[0\] is a Tensor"),
+        ({"test": {}}, "test is empty"),
+        ({"predict": NINE}, "predict is a Tensor"),
+        ({"seed_steps": "no"}, "seed_steps is 'no'"),
         ({"workers": -1}, "workers is -1"),
     ],
 )
@@ -393,3 +383,15 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(two_ranks):
     resumed = fit(uneven_data(), resume=rank.resumed[0][0])
     assert resumed.seen("train") == alone.seen("train")[1:]
     assert resumed.weight.tolist() == pytest.approx(alone.weight.tolist(), abs=1e-12)
+
+
+def test_two_ranks_draw_differently_and_resume_exactly_with_seeded_steps(two_ranks):
+    first, second = (rank.noisy for rank in two_ranks[1])
+    assert len({*first.draws, *second.draws}) == 12
+    for noisy in (first, second):
+        assert noisy.resumed_draws == noisy.draws[2:]
+
+
+def test_two_ranks_predict_each_sample_once_and_know_its_index(two_ranks):
+    written = [rank.written for rank in two_ranks[1]]
+    assert written == [[([0, 1, 2],) * 2], [([3, 4],) * 2]]

@@ -13,6 +13,7 @@ from paceline.data.loader import Loader
 from paceline.data.reader import Reader
 from paceline.data.sources.combined import Mix, Zip, by_source
 from paceline.data.sources.stream import Stream, stream_of
+from paceline.data.sources.wrappers import warn_if_wrapped
 from paceline.data.spec import BatchSpec
 from paceline.data.stream_feed import StreamFeed
 from paceline.data.workers.pool import TIMEOUT
@@ -107,9 +108,11 @@ class Plan:
         if isinstance(data, Mix | Zip):
             kind: type[Reader] = ZipReader if isinstance(data, Zip) else Reader
             reader = kind(data, transform, collate, seed)
+            warn_if_wrapped(data, is_sampled=sampler is not None)
             self._feed = CombinedFeed(reader, sampler, sizes, caps, limits)
         elif not isinstance(data, Stream):
             reader = Reader(data, transform, collate, seed)
+            warn_if_wrapped(reader.dataset(0), is_sampled=sampler is not None)
             self._feed = IndexFeed(reader, sampler, sizes, caps, limits)
         elif sampler is None:
             reader = Reader(None, transform, collate, seed)

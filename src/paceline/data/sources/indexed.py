@@ -12,6 +12,7 @@ from paceline.data.collate import fields
 from paceline.data.sources.arrays import Array, Columns
 from paceline.data.sources.datasets import Samples, is_combined
 from paceline.data.sources.datasets import tell_epoch as tell_epoch
+from paceline.timeline.checks import Indices
 from paceline.timeline.not_exact import NotExact
 
 _MOST_COLUMNS = 3  # a longer list is taken for samples, with no warning
@@ -20,11 +21,7 @@ _LONG = 8
 
 def open_source(data: Any) -> Columns | Samples:
     """The fastest way to read this data that gives the same samples."""
-    subset = None
-    while _is_plain(data, Subset):
-        indices = np.asarray(data.indices, dtype=np.int64)
-        subset = indices if subset is None else indices[subset]
-        data = data.dataset
+    data, subset = without_subsets(data)
     if is_combined(data):
         raise TypeError(
             f"a {type(data).__name__} must be the plan's data itself, or its order would be lost; "
@@ -56,6 +53,16 @@ def open_source(data: Any) -> Columns | Samples:
         f"the data is a {type(data).__name__}; it must be arrays, a dataset with __len__ and "
         f"__getitem__, a function of the epoch or a Stream{hint}"
     )
+
+
+def without_subsets(data: Any) -> tuple[Any, Indices | None]:
+    """What lies under any `Subset`, and which of its samples are chosen, if not all."""
+    chosen = None
+    while _is_plain(data, Subset):
+        indices = np.asarray(data.indices, dtype=np.int64)
+        chosen = indices if chosen is None else indices[chosen]
+        data = data.dataset
+    return data, chosen
 
 
 def _is_plain(data: Any, kind: type) -> bool:

@@ -3,34 +3,53 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 
 from paceline.data.feed import Feed
-from paceline.data.spec import BatchSpec
+from paceline.data.read_ahead import reading_ahead
+from paceline.data.spec import BatchSpec, Slice
 from paceline.data.workers.pool import Pool
-from paceline.integrations.lightning.position import Position
+from paceline.timeline.blocks import BlockShuffle
+from paceline.timeline.samplers import Shuffle
 from paceline.timeline.timeline import UNKNOWN_LENGTH
 
 T = TypeVar("T")
-GetPool = Callable[[], Pool]  # the trainer keeps its batches, and must pickle after a fit
+
+
+class Place(NamedTuple):
+    """Who reads the batches."""
+
+    pool: Callable[[], Pool]  # the trainer keeps its batches, and must pickle after a fit
+    rank: int
+    world_size: int
 
 
 class Batches(ABC):
     """This rank's slice of each batch. Where that would be empty, it gets the first sample."""
 
-    def __init__(self, feed: Feed, epoch: int, pool: GetPool, rank: int, world_size: int) -> None:
-        self._feed, self._epoch, self._pool = feed, epoch, pool
-        self._rank, self._world_size = rank, world_size
+    def __init__(self, feed: Feed, epoch: int, place: Place) -> None:
+        self._feed, self._epoch = feed, epoch
+        self._pool, self._rank, self._world_size = place
 
     def __iter__(self) -> Iterator[Any]:
-        slices = (spec.for_rank(self._rank, self._world_size) for spec in self._specs())
-        for _, (batch,) in self._pool().read(self._feed.reader, slices):
+        for _, (batch,) in self._read():
             yield batch
 
     def __len__(self) -> int:
         if not self._feed.timeline.exact:
             raise TypeError(f"these batches have no len(): {UNKNOWN_LENGTH}")
         return self._count()
+
+    def _read(self) -> Iterator[tuple[Slice, list[Any]]]:
+        reader, pool = self._feed.reader, self._pool()
+        # A DataLoader's workers start anew in each epoch, so they see what a hook has changed.
+        if reader.rebound() or pool.stale(reader):
+            pool.reload(reader)
+        specs = reading_ahead(self._specs(), reader.parts["dataset"])
+        return pool.read(reader, (spec.for_rank(self._rank, self._world_size) for spec in specs))
 
     @abstractmethod
     def _specs(self) -> Iterator[BatchSpec]: ...
@@ -40,16 +59,20 @@ class Batches(ABC):
 
 
 class TrainingBatches(Batches):
-    """The steps that remain of an epoch. Its length is the whole epoch's, as Lightning expects."""
+    """The steps from `start` on, or none. Its length is the whole epoch's, as Lightning expects."""
 
-    def __init__(
-        self, feed: Feed, position: Position, pool: GetPool, rank: int, world_size: int
-    ) -> None:
-        # Lightning asks for batches even when it resumes a plan that is finished.
-        epoch = position.epoch - 1 if position.ends_plan else position.epoch
-        super().__init__(feed, epoch, pool, rank, world_size)
-        self._position = position
-        self.weights: dict[int, float] = {}
+    def __init__(self, feed: Feed, epoch: int, place: Place, start: int | None = 0) -> None:
+        super().__init__(feed, epoch, place)
+        self._start = start
+        self.weights: dict[int, float] = {}  # by the step's index in its epoch, where it is not 1
+        self.on_fetch: Callable[[int], None] | None = None  # is told how many steps are fetched
+
+    def __iter__(self) -> Iterator[Any]:
+        fetched = self._start or 0
+        for batch in super().__iter__():
+            self._tell(fetched := fetched + 1)
+            yield batch
+        self._tell(fetched + 1)  # where there is no length, Lightning fetches one step ahead
 
     # Lightning warns of a loader without these two. The position is saved by the data module.
     def state_dict(self) -> dict[str, Any]:
@@ -58,10 +81,13 @@ class TrainingBatches(Batches):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
 
+    def _tell(self, fetched: int) -> None:
+        if self.on_fetch is not None:
+            self.on_fetch(fetched)
+
     def _specs(self) -> Iterator[BatchSpec]:
-        if self._position.ends_epoch or self._position.ends_plan:
+        if (start := self._start) is None:
             return
-        start = self._position.step
         for index, spec in enumerate(self._feed.epoch_specs(self._epoch, start), start):
             if len(spec.items) % self._world_size:
                 own = spec.for_rank(self._rank, self._world_size)
@@ -78,8 +104,8 @@ class EvaluationBatches(Batches):
     A metric cannot be told to ignore a filler sample, as a gradient can.
     """
 
-    def __init__(self, feed: Feed, epoch: int, pool: GetPool, rank: int, world_size: int) -> None:
-        super().__init__(feed, feed.last_epoch(epoch), pool, rank, world_size)
+    def __init__(self, feed: Feed, epoch: int, place: Place) -> None:
+        super().__init__(feed, feed.last_epoch(epoch), place)
 
     def _specs(self) -> Iterator[BatchSpec]:
         specs = self._feed.epoch_specs(self._epoch)
@@ -90,6 +116,29 @@ class EvaluationBatches(Batches):
         cuts = (s.cuts(0, s.steps) for s in self._feed.timeline.segments_of(self._epoch))
         sizes = (high - low for each in cuts for low, high in pairwise(each))
         return sum(1 for _ in _groups(sizes, int, self._world_size))
+
+
+class PredictionBatches(EvaluationBatches):
+    """Batches to predict on. A shuffle is undone, or no prediction could be told from another."""
+
+    def __iter__(self) -> Iterator[Any]:
+        # Only through this class does Lightning give `batch_indices` to a BasePredictionWriter.
+        self.batch_sampler = object.__new__(_IndexBatchSamplerWrapper)
+        seen = self.batch_sampler.seen_batch_indices = []
+        for own, (batch,) in self._read():
+            if (indices := own.own.indices) is not None:
+                seen.append(indices.tolist())
+            yield batch
+
+    def _specs(self) -> Iterator[BatchSpec]:
+        sampler = self._feed.timeline.shape_of(self._epoch).sampler
+        if not isinstance(sampler, Shuffle | BlockShuffle):
+            return super()._specs()
+        specs = list(super()._specs())
+        all_of_them = specs[0].joined(*specs[1:])
+        items = all_of_them.items[all_of_them.indices.argsort(kind="stable")]
+        parts = np.split(items, np.cumsum([len(spec.items) for spec in specs[:-1]], dtype=int))
+        return (spec._replace(items=part) for spec, part in zip(specs, parts, strict=True))
 
 
 def _groups(items: Iterable[T], size: Callable[[T], int], least: int) -> Iterator[list[T]]:

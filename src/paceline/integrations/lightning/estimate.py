@@ -3,8 +3,10 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from paceline.data.plan import Plan, feed_of
+from paceline.timeline.timeline import Timeline
 
 
 def count_exactly(trainer: Trainer, plan: Plan) -> None:
@@ -24,27 +26,39 @@ class _Exact(Trainer):
         plan, datamodule = self._paceline
         if self.datamodule is not datamodule:  # type: ignore[attr-defined]
             return super().estimated_stepping_batches
-        return _updates(self, plan)
+        return _estimate(self, feed_of(plan).timeline)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it as the class that it was, which has a name that can be imported."""
         return object.__new__, (type(self).__bases__[1],), vars(self)
 
 
-def _updates(trainer: Trainer, plan: Plan) -> int:
-    limit, together = trainer.limit_train_batches, trainer.accumulate_grad_batches
-    timeline = feed_of(plan).timeline
+def _estimate(trainer: Trainer, timeline: Timeline) -> int:
+    counts = [updates(trainer, timeline, trainer.max_epochs), trainer.max_steps]
+    known = [count for count in counts if count is not None and count >= 0]
+    if not known:
+        timeline.counted("estimated_stepping_batches")
+    return min(known)
+
+
+def updates(trainer: Trainer, timeline: Timeline, epochs: int | None = None) -> int | None:
+    """How many updates the plan makes in so many epochs, or None if only reading can show it."""
+    limit = trainer.limit_train_batches
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    schedule = next((c for c in callbacks if isinstance(c, GradientAccumulationScheduler)), None)
     if not timeline.exact:
-        counts = [] if trainer.max_steps == -1 else [trainer.max_steps]
-        if timeline.known_steps and together == 1:
-            counts.append(timeline.known_steps)
-        if counts:
-            return min(counts)
+        is_plain = trainer.accumulate_grad_batches == 1 and schedule is None
+        return timeline.known_steps if is_plain else None
     total = 0
-    for number in range(timeline.counted("estimated_stepping_batches").epochs)[
-        : trainer.max_epochs
-    ]:
-        epoch = timeline.epoch(number)
-        steps = min(epoch.steps, limit) if isinstance(limit, int) else int(epoch.steps * limit)
+    for number in range(timeline.epochs)[: None if epochs == -1 else epochs]:
+        steps = limited(timeline.epoch(0 if trainer.overfit_batches else number).steps, limit)
+        together = trainer.accumulate_grad_batches
+        if schedule is not None:
+            together = schedule.get_accumulate_grad_batches(number)
         total += -(-steps // together)  # an epoch's last batch always makes an update
-    return total if trainer.max_steps == -1 else min(total, trainer.max_steps)
+    return total
+
+
+def limited(steps: int, limit: int | float) -> int:
+    """What `limit_train_batches` leaves of an epoch. A fraction leaves at least one step."""
+    return min(steps, limit) if isinstance(limit, int) else max(int(steps * limit), limit > 0)

@@ -7,37 +7,42 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from paceline.data.feed import Feed
+from paceline.integrations.lightning.batches import Place, TrainingBatches
 from paceline.integrations.lightning.position import (
     Position,
     align_loggers,
+    check_place,
     drop_batches,
     is_accumulating,
+    seek,
 )
+from paceline.timeline.not_exact import Warnings
 
 
 class Follower(Callback):
-    """Keeps the position, weighs this rank's loss, and ends training with the plan."""
+    """Keeps the position, and weighs this rank's loss."""
 
     def __init__(self, feed: Feed) -> None:
-        self.position = Position()
-        self.weights: dict[int, float] = {}  # by the step's index in its epoch, where it is not 1
-        self.feed = feed
+        self.feed, self.position = feed, Position()
+        self._weights: dict[int, float] = {}
         self._weight = 1.0
-        self._trainer: Trainer | None = None
+        self._sought: Position | None = None
+        self._warnings = Warnings()
 
-    def join(self, trainer: Trainer) -> None:
-        """Set a trainer up for one `fit`. A new trainer starts the plan afresh."""
-        if trainer is not self._trainer:
-            self._trainer, self.position = trainer, Position()
-        # It comes first, so that the position is current in whichever hook saves a checkpoint.
-        trainer.callbacks = [self, *_others(trainer)]  # type: ignore[attr-defined]
-        trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
-        _end_by(trainer, self.feed.timeline.known_epochs or self.feed.timeline.limits.epochs)
+    @property
+    def epoch(self) -> int:
+        """The plan's epoch. After its end, StochasticWeightAveraging reads the last once more."""
+        return self.position.epoch - self.position.ends_plan
 
-    def stop_at_the_end(self, trainer: Trainer) -> None:
-        """Let no further epoch begin if the plan is finished."""
-        if self.position.ends_plan:
-            _end_by(trainer, self.position.epoch)
+    def batches(self, trainer: Trainer, place: Place) -> TrainingBatches:
+        """The rest of the epoch, with the trainer put where that starts."""
+        position = self._sought = self.position
+        seek(trainer, position)
+        epoch = 0 if trainer.overfit_batches else self.epoch
+        start = None if position.ends_epoch else position.step
+        batches = TrainingBatches(self.feed, epoch, place, start)
+        self._weights = batches.weights
+        return batches
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         drop_batches(trainer)  # any that were asked for so far, before the checkpoint was loaded
@@ -45,10 +50,20 @@ class Follower(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         align_loggers(trainer, self.position)
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.position = replace(self.position, closing=False)
+        if "plan" not in self._warnings and (setting := self.feed.outdated(self.epoch)):
+            self._warnings.once(
+                "plan",
+                f"{setting} for epoch {self.epoch} is not what it was when the plan was made, and "
+                "a plan never asks again; give it every epoch's value beforehand, or stop, and "
+                "resume under plan.replan(step, ...)",
+            )
+
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._weight = self.weights.pop(batch_idx, 1.0)
+        self._weight = self._weights.pop(batch_idx, 1.0)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
@@ -60,7 +75,10 @@ class Follower(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not is_accumulating(trainer):
+        if self._sought is not None:
+            check_place(trainer, batch_idx, self._sought)
+            self._sought = None
+        if not (is_accumulating(trainer) or self.position.ends_plan):
             self.position = Position(
                 epoch=self.position.epoch,
                 step=batch_idx + 1,
@@ -74,35 +92,21 @@ class Follower(Callback):
             self.position = replace(self.position, validated=True)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        if stopped and not trainer.is_last_batch:
-            return  # Lightning calls this hook wherever it stops, but the epoch is not over
         position, timeline = self.position, self.feed.timeline
+        stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if position.ends_plan or (stopped and not trainer.is_last_batch):
+            return  # Lightning calls this hook wherever it stops, but the epoch is not over
         following = position.epoch + 1
+        steps = timeline.epoch(position.epoch).first_step + position.step
         # Only reading shows in which epoch a stream of unknown length reaches the plan's end.
-        ends_plan = (
-            timeline.epoch(position.epoch).first_step + position.step == timeline.total_steps
-            or self.feed.last_epoch(following) < following
-        )
+        ends_stream = not timeline.exact and steps == timeline.total_steps
         self.position = Position(
-            following, ends_plan=ends_plan, batches=position.batches, updates=position.updates
+            following,
+            ends_plan=ends_stream or self.feed.last_epoch(following) < following,
+            closing=True,
+            batches=trainer.fit_loop.total_batch_idx + 1,
+            updates=position.updates,
         )
-        self.stop_at_the_end(trainer)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.callbacks = _others(trainer)  # type: ignore[attr-defined]
-
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        self.on_fit_end(trainer, pl_module)
-
-
-def _others(trainer: Trainer) -> list[Callback]:
-    return [c for c in trainer.callbacks if not isinstance(c, Follower)]  # type: ignore[attr-defined]
-
-
-def _end_by(trainer: Trainer, epochs: int | None) -> None:
-    """Lower max_epochs to `epochs`. To Lightning, -1 is no limit."""
-    limits = [limit for limit in (epochs, trainer.max_epochs) if limit is not None and limit >= 0]
-    trainer.fit_loop.max_epochs = min(limits, default=-1)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.position = replace(self.position, closing=False)

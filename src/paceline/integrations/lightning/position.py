@@ -8,6 +8,7 @@ set from a position of our own. All that touches the loops' private names is in 
 from dataclasses import dataclass
 from typing import Any
 
+import lightning
 from lightning.pytorch import Trainer
 
 
@@ -20,6 +21,7 @@ class Position:
     ends_epoch: bool = False  # whether only the epoch's validation and hooks remain
     validated: bool = False  # whether validation has run since
     ends_plan: bool = False  # whether nothing remains
+    closing: bool = False  # whether the last epoch's end is still being dealt with
     batches: int = 0  # of all epochs
     updates: int = 0  # of all epochs
 
@@ -47,6 +49,18 @@ def seek(trainer: Trainer, position: Position) -> None:
         loop._restarting = within
 
 
+def check_place(trainer: Trainer, batch_idx: int, position: Position) -> None:
+    """Refuse a Lightning on which `seek` has not worked, at the first batch after it."""
+    place = trainer.current_epoch, batch_idx, trainer.fit_loop.total_batch_idx
+    if place != (position.epoch, position.step, position.batches):
+        raise RuntimeError(
+            f"the plan goes on with batch {position.step} of epoch {position.epoch}, but Lightning "
+            f"{lightning.__version__} has counted it as batch {batch_idx} of epoch "
+            f"{trainer.current_epoch}, and number {place[2]} of all; PlanDataModule sets the "
+            "counters of trainer.fit_loop, so let nothing else change them, and use Lightning 2.6"
+        )
+
+
 def align_loggers(trainer: Trainer, position: Position) -> None:
     """Set the step that loggers are given, once the trainer has its data."""
     steps, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
@@ -63,6 +77,11 @@ def drop_batches(trainer: Trainer) -> None:
 def is_accumulating(trainer: Trainer) -> bool:
     """Whether the gradient of the batch in hand still waits for its update."""
     return trainer.fit_loop._should_accumulate()
+
+
+def newest_metrics(trainer: Trainer) -> dict[str, Any]:
+    """`trainer.callback_metrics` itself. That property may wait for the other ranks."""
+    return trainer._logger_connector._callback_metrics
 
 
 def _set(counter: Any, *, finished: int, begun: bool = False) -> None:
