@@ -84,7 +84,7 @@ def test_a_checkpoint_from_any_hook_resumes_exactly(name, tmp_path):
     [
         {"limit_val_batches": 0},
         {"limit_val_batches": 0, "limit_train_batches": 2},
-        {"max_steps": 9},
+        {"max_steps": 100, "max_epochs": 3},
         {"val_check_interval": 0.5},
         {"val_check_interval": 2, "check_val_every_n_epoch": None},
         {"check_val_every_n_epoch": 2},

@@ -41,7 +41,7 @@ def shards(tmp_path):
 
 
 def number(sample):
-    return int(sample["__key__"])
+    return int(sample["n"])
 
 
 PLANS = {
@@ -129,13 +129,24 @@ def test_several_plans_are_validated_tested_and_predicted_on(several, tmp_path):
         ({"test": Plan(NINE, batch_size=4), "validation": Plan(-NINE, batch_size=4)}, range(9)),
         ({"validation": Plan(NINE, batch_size=9)}, range(9)),
         ({"predict": Plan(NINE, batch_size=2, sampler=InOrder([5, 1, 3]))}, [5, 1, 3]),
+        ({"predict": Plan(Mix(TWO), batch_size=4)}, [*range(9), *range(100, 104)]),
     ],
 )
 def test_predictions_come_unshuffled_and_with_their_indices(given, expected):
     data = PlanDataModule(Plan(NINE, batch_size=2), **given)
     predicted = trainer_with(writer := Writer()).predict(Model(), datamodule=data)
     assert torch.cat(predicted).tolist() == list(expected)
-    assert writer.written == [(batch.tolist(),) * 2 for batch in predicted]
+    samples = torch.cat(list(TWO.values()))
+    assert [samples[at].tolist() for _, at in writer.written] == [b.tolist() for b in predicted]
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [Plan(NINE, batch_size=4, drop_last=True), Plan(Mix(TWO, {"a": 1, "b": 9}), batch_size=4)],
+)
+def test_predictions_that_miss_samples_give_a_warning(plan):
+    with pytest.warns(NotExact, match="do not line up with the dataset"):
+        trainer_with().predict(Model(), PlanDataModule(plan, predict=plan))
 
 
 def test_shards_and_streams_are_predicted_on_in_their_order(shards):

@@ -1,5 +1,8 @@
 """What a resume needs beyond the same batches: random draws, schedulers, and another plan."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from integrations.lightning_kit import (
@@ -47,21 +50,47 @@ def test_seeded_steps_draw_what_a_run_draws():
         assert model.draws == [model.draw() for _ in run]
 
 
-def test_a_resume_that_draws_without_seeded_steps_gives_a_warning(tmp_path):
-    class Careful(Noisy):
+def drawing(draw):
+    class Drawing(Model):
         def on_after_batch_transfer(self, batch, dataloader_idx):
-            return batch
+            return batch + draw(self)
 
-        def on_save_checkpoint(self, checkpoint):
-            checkpoint["rng"] = torch.get_rng_state()
+    return Drawing
 
-        def on_load_checkpoint(self, checkpoint):
-            torch.set_rng_state(checkpoint["rng"])
 
-    path = saved_at_the_end(fit(data(), kind=Careful, max_epochs=1), tmp_path)
-    fit(data(), resume=path, kind=Careful)  # it restores the generator by itself
-    with pytest.warns(NotExact, match="seed_steps=True"):
-        fit(data(), resume=path, kind=Noisy)
+@pytest.mark.parametrize(
+    ("name", "draw"),
+    [
+        ("torch", lambda _: torch.rand(())),
+        ("np.random", lambda _: np.random.beta(1, 1)),
+        ("random", lambda _: random.random()),
+    ],
+)
+def test_a_resume_that_draws_without_seeded_steps_gives_a_warning(name, draw, tmp_path):
+    path = saved_at_the_end(fit(data(), kind=drawing(draw), max_epochs=1), tmp_path)
+    draw(None)
+    with pytest.warns(NotExact, match=f"draws from {name}, .*seed_steps=True"):
+        fit(data(), resume=path, kind=drawing(draw))
+
+
+class Restoring(drawing(lambda _: torch.rand(()))):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["rng"] = torch.get_rng_state()
+
+    def on_load_checkpoint(self, checkpoint):
+        torch.set_rng_state(checkpoint["rng"])
+
+
+def seeded_draw(model):
+    torch.manual_seed(model.global_step)
+    return torch.rand(())
+
+
+@pytest.mark.parametrize("kind", [Restoring, drawing(seeded_draw)])
+def test_a_model_that_restores_or_seeds_its_generator_resumes_with_no_warning(kind, tmp_path):
+    whole = fit(data(), saver := SaveEverywhere(tmp_path, "on_train_batch_end"), kind=kind)
+    path, done = saver.saved[3]
+    assert_goes_on(whole, done, fit(data(), resume=path, kind=kind))
 
 
 class Plateau(Model):

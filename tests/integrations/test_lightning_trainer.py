@@ -29,6 +29,7 @@ def growing():
 class Normalized(lightning.LightningModule):
     def __init__(self):
         super().__init__()
+        self.events = []
         torch.manual_seed(0)
         self.layers = torch.nn.Sequential(torch.nn.Linear(1, 2), torch.nn.BatchNorm1d(2))
 
@@ -41,7 +42,7 @@ class Normalized(lightning.LightningModule):
 
 
 @pytest.mark.parametrize("flags", [{}, {"max_epochs": 2}], ids=str)
-def test_weight_averaging_has_its_batch_norm_epoch_as_under_a_dataloader(flags, tmp_path):
+def test_weight_averaging_has_its_batch_norm_epoch_as_under_a_dataloader(flags):
     def averaged(data, *callbacks, **flags):
         swa = StochasticWeightAveraging(0.05, swa_epoch_start=1)
         return fit(data, swa, *callbacks, kind=Normalized, **flags).state_dict()
@@ -50,6 +51,22 @@ def test_weight_averaging_has_its_batch_norm_epoch_as_under_a_dataloader(flags, 
     expected = averaged(DataLoader(NINE, batch_size=3), **{"max_epochs": 3} | flags)
     assert expected["layers.1.num_batches_tracked"] == 3
     torch.testing.assert_close(averaged(data, **flags), expected, rtol=0, atol=0)
+
+
+def test_weight_averaging_resumes_in_mid_epoch_and_reads_a_full_epoch_at_the_end(tmp_path):
+    def averaged(*callbacks, **flags):
+        swa = StochasticWeightAveraging(0.05, swa_epoch_start=1, annealing_epochs=3)
+        data = PlanDataModule(Plan(NINE, batch_size=3, steps=13))
+        # Or Lightning ends the batch norm epoch with a step on the last gradient, if it has one.
+        clearing = LambdaCallback(on_train_epoch_end=lambda _, model: model.zero_grad())
+        trainer_with(swa, clearing, *callbacks).fit(model := Normalized(), data, **flags)
+        return model.state_dict()
+
+    expected = averaged(saver := SaveEverywhere(tmp_path, "on_train_batch_end"))
+    assert expected["layers.1.num_batches_tracked"] == 3  # the last epoch has one step
+    for step in (3, 12, 14):
+        resumed = averaged(ckpt_path=saver.saved[step][0], weights_only=False)
+        torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("source", [NINE, Stream(lambda _: range(9))], ids=["indexed", "stream"])
@@ -136,9 +153,22 @@ def test_overfitting_repeats_the_same_batches():
     assert model.trainer.estimated_stepping_batches == 12
 
 
-def test_the_estimate_follows_a_schedule_of_gradient_accumulation():
-    trainer = fit(growing(), GradientAccumulationScheduler({0: 4, 1: 1})).trainer
-    assert trainer.global_step == trainer.estimated_stepping_batches == 2 + 3 + 1
+def test_a_schedule_of_gradient_accumulation_is_counted_and_resumes_in_mid_epoch(tmp_path):
+    schedule = GradientAccumulationScheduler({0: 2, 1: 1})
+    whole = fit(growing(), schedule, saver := SaveEverywhere(tmp_path, "on_train_batch_end"))
+    assert whole.global_step == whole.trainer.estimated_stepping_batches == 3 + 3 + 1
+    path, done = saver.saved[1]
+    assert_goes_on(whole, done, fit(growing(), schedule, resume=path))
+
+
+def test_a_hook_can_read_the_training_batches_without_moving_the_trainer():
+    def read(trainer, *_):
+        lengths.append(len(list(trainer.datamodule.train_dataloader())))
+
+    lengths, hooks = [], ("on_train_batch_start", "on_train_epoch_end", "on_train_end")
+    model = fit(growing(), LambdaCallback(**dict.fromkeys(hooks, read)))
+    assert lengths == [5] * 6 + [3] * 4 + [1] * 3
+    assert_goes_on(fit(growing()), 0, model)
 
 
 def test_a_model_can_skip_the_rest_of_an_epoch():
@@ -163,5 +193,5 @@ def test_a_lightning_whose_counters_cannot_be_set_is_noticed(tmp_path, monkeypat
     with pytest.raises(KeyError):
         fit(growing(), LambdaCallback(on_train_batch_end=stop), accumulate_grad_batches=2)
     monkeypatch.setattr(follower, "seek", lambda *_: None)
-    with pytest.raises(RuntimeError, match="batch 0 of epoch 0, but Lightning .* as batch 1"):
+    with pytest.raises(RuntimeError, match=r"batch 0 of epoch 0, but Lightning .* as batch 1"):
         fit(growing(), resume=tmp_path / "a.ckpt", accumulate_grad_batches=2)

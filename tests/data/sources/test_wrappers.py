@@ -54,6 +54,23 @@ class Holder(Wrapper):
         return self.base.mix
 
 
+class Global(Wrapper):
+    def __getitem__(self, index):
+        return WEIGHTED[index]
+
+
+class Namesake(Wrapper):
+    def __getitem__(self, index):
+        return self.base.WEIGHTED[index]
+
+
+class Shared(Wrapper):
+    mix = WEIGHTED
+
+    def __getitem__(self, index):
+        return self.mix[index]
+
+
 def reading(mix):
     return lambda index: mix[index]
 
@@ -67,6 +84,8 @@ def reading(mix):
         (Wrapper(Mix(SOURCES, per_batch=True)), "dataset.base"),
         (Subset(Wrapper(Wrapper(WEIGHTED)), [1]), "dataset.base.base"),
         (Wrapper(Subset(WEIGHTED, [1])), "dataset.base.dataset"),
+        (Global(range(12)), "WEIGHTED"),
+        (Shared(range(12)), "dataset.__class__.mix"),
         (Indirect(WEIGHTED), "dataset.base"),
         (Computed(reading(WEIGHTED), 12), "dataset.base.mix"),
         (Split({"val": WEIGHTED}, 12), "dataset.base['val']"),
@@ -95,6 +114,7 @@ def test_a_wrapped_zip_and_a_packed_mix_give_a_warning():
     "data",
     [
         Wrapper(Mix(SOURCES)),
+        Namesake(SimpleNamespace(WEIGHTED=range(12)), 12),
         Mix({"x": WEIGHTED, "y": Wrapper(range(3))}),
         Holder(SimpleNamespace(rows=range(12), mix=WEIGHTED), 12),
         Split({"train": WEIGHTED, "val": range(3)}, 3),
@@ -104,16 +124,26 @@ def test_a_mix_that_loses_nothing_or_is_not_read_gives_none(data):
     assert len(Plan(data, batch_size=2).batch(0)) == 2
 
 
-def test_wrapped_shards_give_a_warning_only_where_the_order_matters(tmp_path):
-    def shards(ending, window=2):
-        return Shards(write(tmp_path / f"{ending}{window}", ending), cache=tmp_path, window=window)
+def test_a_subclass_of_mix_whose_getitem_would_be_ignored_gives_a_warning():
+    class Doubled(Mix):
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index)
 
-    parquet = shards("parquet")
-    for data in (Wrapper(parquet), Wrapper(Mix({"a": parquet})), Mix({"a": Wrapper(parquet)})):
-        with pytest.warns(NotExact, match="a whole block is read for every few samples"):
+    with pytest.warns(NotExact, match="Doubled.__getitem__ is never called"):
+        Doubled(SOURCES)
+
+
+def test_wrapped_shards_give_a_warning_only_where_the_order_matters(tmp_path):
+    def shards(ending, cache_size):
+        paths = write(tmp_path / f"{ending}{cache_size}", ending, files=4, size=1000)
+        return Shards(paths, cache=tmp_path, window=1, cache_size=cache_size)
+
+    large = shards("parquet", 80_000)
+    for data in (Wrapper(large), Wrapper(Mix({"a": large})), Mix({"a": Wrapper(large)})):
+        with pytest.warns(NotExact, match="a whole block is fetched for every few samples"):
             Plan(data, batch_size=2)
-    Plan(Wrapper(parquet), batch_size=2, sampler=InOrder())
-    for data in (parquet, Wrapper(shards("tar")), Wrapper(shards("parquet", window=99))):
+    Plan(Wrapper(large), batch_size=2, sampler=InOrder())
+    for data in (large, Wrapper(shards("tar", 80_000)), Wrapper(shards("parquet", None))):
         Plan(data, batch_size=2)
 
 

@@ -1,5 +1,6 @@
 """Data from several sources: `Mix` draws from them in turn, and `Zip` from all at once."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -14,6 +15,7 @@ from paceline.data.sources.parts import Part, Parts
 from paceline.data.sources.stream import Stream
 from paceline.timeline import weights as weighing
 from paceline.timeline.checks import flag, function, integer, real
+from paceline.timeline.not_exact import NotExact
 from paceline.timeline.samplers import Draw
 from paceline.timeline.segments import ByStep
 from paceline.timeline.weights import listed
@@ -48,6 +50,13 @@ class Mix:
         length: int | None = None,
         per_batch: bool = False,
     ) -> None:
+        if type(self).__getitem__ is not Mix.__getitem__:
+            warnings.warn(
+                f"a plan reads the sources of a Mix directly, so {type(self).__name__}.__getitem__ "
+                "is never called; change the samples with Plan(transform=...), or wrap each source",
+                NotExact,
+                stacklevel=2,
+            )
         self._sources, self._sizes = _counted("Mix", sources)
         self._per_batch = flag("per_batch", per_batch)
         self._length = len(self) if length is None else integer("length", length)

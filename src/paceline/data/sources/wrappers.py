@@ -1,5 +1,6 @@
 """A dataset around a `Mix`, a `Zip` or `Shards` hides their order from the plan: finding one."""
 
+import dis
 import inspect
 import warnings
 from collections.abc import Iterator
@@ -14,8 +15,10 @@ from paceline.data.sources.packed import Packed
 from paceline.data.sources.shards import Shards
 from paceline.timeline.not_exact import NotExact
 
-# Where reading a sample starts, and how a method or a function's default leads on.
-_READING = ("__getitem__", "__getitems__", "__call__", "__self__", "__func__", "__defaults__")
+# Where reading a sample starts, and how an object, a method or a function leads on to more.
+_READING = ("__getitem__", "__getitems__", "__call__")
+_LEADING = ("__class__", "__self__", "__func__", "__defaults__")
+_Source = Mix | Zip | Shards | Packed
 
 
 def warn_if_wrapped(data: Any, *, is_sampled: bool) -> None:
@@ -32,12 +35,11 @@ def warn_if_wrapped(data: Any, *, is_sampled: bool) -> None:
         for place in _read_by(wrapper, name):
             if loss := _loss(place.value, has_sampler):
                 kind = type(place.value).__name__
+                other = ", or wrap each of its sources" * isinstance(place.value, Mix | Zip)
                 warnings.warn(
                     f"{place.path} is a {kind} inside a {type(wrapper).__name__}, which the plan "
                     f"reads as any other dataset, so {loss}; give the plan the {kind} itself, and "
-                    "change its samples with Plan(transform=...)"
-                    + ", or wrap each of its sources"
-                    * isinstance(place.value, Mix | Zip),
+                    f"change its samples with Plan(transform=...){other}",
                     NotExact,
                     stacklevel=3,
                 )
@@ -53,9 +55,9 @@ def _loss(data: Any, has_sampler: bool) -> str | None:
             return "its weights, length and per_batch are ignored"
         return next(filter(None, (_loss(s, has_sampler) for s in data._sources.values())), None)
     blocks = data._blocks if isinstance(data, Shards | Packed) and not has_sampler else None
-    # Local tar and JSON Lines are as quick in any order, and so is what fits in one window.
-    if blocks and blocks.cached_bytes and len(blocks.catalog.sizes) > blocks.window:
-        return "its files are not prefetched, and a whole block is read for every few samples"
+    # Local tar and JSON Lines are as quick in any order, and so is what the cache can hold.
+    if blocks and blocks.cached_bytes > blocks._cache.size:
+        return "it is not shuffled by blocks, and a whole block is fetched for every few samples"
     return None
 
 
@@ -66,25 +68,37 @@ def _read_by(wrapper: Any, root: str) -> list[Place]:
     Mix that the dataset merely holds, in a config or in its owner, is not found.
     """
     found: list[Place] = []
-    names = set(_READING)
+    names = {*_READING, *_LEADING}
 
     def visit(place: Place) -> bool | None:
         path, value = place.path, place.value
         is_named = path == root or path.endswith("]") or path.rpartition(".")[2] in names
         if not is_named or issubclass(type(value), SCALARS):
             return False
-        if path != root and issubclass(type(value), Mix | Zip | Shards | Packed):
+        if path != root and issubclass(type(value), _Source):
             # Of a dict of splits, it may read another one.
             if "['" not in path.removeprefix(root) or len(value) == len(wrapper):
                 found.append(place)
             if not isinstance(value, Packed):
                 return False
+        if type(value) is FunctionType:
+            found.extend(place._replace(path=name, value=own) for name, own in _globals_of(value))
         _add_names(value, names)
         return None
 
     if type(wrapper) not in CONTAINERS:
         walk({root: wrapper}, visit)
     return found
+
+
+def _globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The sources that it uses as global variables."""
+    for code in _codes_in(function.__code__):
+        for name in code.co_names:
+            if issubclass(type(value := function.__globals__.get(name)), _Source):
+                loads = (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
+                if name in loads:  # and is not just an attribute of the same name
+                    yield name, value
 
 
 def _add_names(value: Any, names: set[str]) -> None:
@@ -110,7 +124,12 @@ def _code_of(member: Any) -> Any:
 
 
 def _names_in(code: Any) -> Iterator[str]:
+    return (name for each in _codes_in(code) for name in (*each.co_names, *each.co_freevars))
+
+
+def _codes_in(code: Any) -> Iterator[CodeType]:
+    """It, and its comprehensions and inner functions."""
     if type(code) is CodeType:
-        yield from (*code.co_names, *code.co_freevars)
-        for constant in code.co_consts:  # comprehensions and inner functions
-            yield from _names_in(constant)
+        yield code
+        for constant in code.co_consts:
+            yield from _codes_in(constant)

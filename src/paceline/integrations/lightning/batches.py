@@ -5,15 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
-
 from paceline.data.feed import Feed
 from paceline.data.read_ahead import reading_ahead
 from paceline.data.spec import BatchSpec, Slice
 from paceline.data.workers.pool import Pool
-from paceline.timeline.blocks import BlockShuffle
-from paceline.timeline.samplers import Shuffle
 from paceline.timeline.timeline import UNKNOWN_LENGTH
 
 T = TypeVar("T")
@@ -116,29 +111,6 @@ class EvaluationBatches(Batches):
         cuts = (s.cuts(0, s.steps) for s in self._feed.timeline.segments_of(self._epoch))
         sizes = (high - low for each in cuts for low, high in pairwise(each))
         return sum(1 for _ in _groups(sizes, int, self._world_size))
-
-
-class PredictionBatches(EvaluationBatches):
-    """Batches to predict on. A shuffle is undone, or no prediction could be told from another."""
-
-    def __iter__(self) -> Iterator[Any]:
-        # Only through this class does Lightning give `batch_indices` to a BasePredictionWriter.
-        self.batch_sampler = object.__new__(_IndexBatchSamplerWrapper)
-        seen = self.batch_sampler.seen_batch_indices = []
-        for own, (batch,) in self._read():
-            if (indices := own.own.indices) is not None:
-                seen.append(indices.tolist())
-            yield batch
-
-    def _specs(self) -> Iterator[BatchSpec]:
-        sampler = self._feed.timeline.shape_of(self._epoch).sampler
-        if not isinstance(sampler, Shuffle | BlockShuffle):
-            return super()._specs()
-        specs = list(super()._specs())
-        all_of_them = specs[0].joined(*specs[1:])
-        items = all_of_them.items[all_of_them.indices.argsort(kind="stable")]
-        parts = np.split(items, np.cumsum([len(spec.items) for spec in specs[:-1]], dtype=int))
-        return (spec._replace(items=part) for spec, part in zip(specs, parts, strict=True))
 
 
 def _groups(items: Iterable[T], size: Callable[[T], int], least: int) -> Iterator[list[T]]:

@@ -24,6 +24,7 @@ class Follower(Callback):
 
     def __init__(self, feed: Feed) -> None:
         self.feed, self.position = feed, Position()
+        self.is_fitting = False
         self._weights: dict[int, float] = {}
         self._weight = 1.0
         self._sought: Position | None = None
@@ -31,14 +32,19 @@ class Follower(Callback):
 
     @property
     def epoch(self) -> int:
-        """The plan's epoch. After its end, StochasticWeightAveraging reads the last once more."""
-        return self.position.epoch - self.position.ends_plan
+        """The plan's epoch that is under way or, if none is, the last that was."""
+        return self.position.epoch - (self.position.ends_plan or self.position.closing)
 
     def batches(self, trainer: Trainer, place: Place) -> TrainingBatches:
         """The rest of the epoch, with the trainer put where that starts."""
         position = self._sought = self.position
         seek(trainer, position)
-        epoch = 0 if trainer.overfit_batches else self.epoch
+        epoch, timeline = position.epoch, self.feed.timeline
+        if trainer.overfit_batches:
+            epoch = 0
+        elif position.ends_plan:
+            # StochasticWeightAveraging reads one more. The plan's end may have cut the last short.
+            epoch = max(epoch - 1, max(epoch - 2, 0), key=lambda n: timeline.epoch(n).samples)
         start = None if position.ends_epoch else position.step
         batches = TrainingBatches(self.feed, epoch, place, start)
         self._weights = batches.weights
@@ -110,3 +116,4 @@ class Follower(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.position = replace(self.position, closing=False)
+        self.is_fitting = False

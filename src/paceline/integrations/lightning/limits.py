@@ -55,7 +55,8 @@ class Limits(Callback):
         )
         timeline = self._follower.feed.timeline
         # Under manual optimization, a batch may make any number of steps.
-        steps = updates(trainer, timeline) if pl_module.automatic_optimization else None
+        counts = pl_module.automatic_optimization and (trainer.max_steps >= 0 or trainer.min_steps)
+        steps = updates(trainer, timeline) if counts else None
         self._warn_if_short(trainer, timeline.known_epochs, steps)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

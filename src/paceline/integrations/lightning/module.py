@@ -15,14 +15,14 @@ from paceline.integrations.lightning.batches import (
     Batches,
     EvaluationBatches,
     Place,
-    PredictionBatches,
     TrainingBatches,
 )
 from paceline.integrations.lightning.estimate import count_exactly
 from paceline.integrations.lightning.follower import Follower
 from paceline.integrations.lightning.limits import Limits
 from paceline.integrations.lightning.means import ExactMeans
-from paceline.integrations.lightning.position import Position
+from paceline.integrations.lightning.position import Position, needs_batches
+from paceline.integrations.lightning.prediction import PredictionBatches
 from paceline.integrations.lightning.schedulers import Schedulers
 from paceline.integrations.lightning.seeds import Seeds
 from paceline.timeline.checks import flag, integer
@@ -104,10 +104,10 @@ class PlanDataModule(LightningDataModule):
             self._join(trainer)
 
     def train_dataloader(self) -> Batches:
-        """This rank's batches for the rest of the epoch."""
+        """This rank's batches of the current epoch. The trainer gets those that remain."""
         trainer, follower, place = self.trainer, self._follower, self._place()
-        if trainer is None or trainer.state.fn != "fit" or trainer.state.stopped:
-            return TrainingBatches(follower.feed, follower.epoch, place)
+        if trainer is None or not follower.is_fitting or not needs_batches(trainer):
+            return TrainingBatches(follower.feed, follower.epoch, place)  # the user's own call
         # The learning rate finder takes all callbacks away, and undoes its steps afterwards.
         if is_trial := follower not in trainer.callbacks:  # type: ignore[attr-defined]
             epochs = follower.feed.last_epoch(trainer.current_epoch) + 1
@@ -131,7 +131,7 @@ class PlanDataModule(LightningDataModule):
         state = saving.saved(self._follower.feed, self._follower.position)
         if self.trainer is not None:
             state["metrics"] = self._schedulers.metrics(self.trainer)
-            state["generators"] = self._seeds.digest(self.trainer)
+            state["generators"] = self._seeds.digests()
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -143,7 +143,7 @@ class PlanDataModule(LightningDataModule):
         follower.feed, follower.position = saving.restored(follower.feed, state_dict)
         is_changed = state_dict["plan"] != follower.feed.fingerprint()
         self._schedulers.resume(state_dict.get("metrics", {}), plan_changed=is_changed)
-        self._seeds.resume(state_dict.get("generators"))
+        self._seeds.resume(state_dict.get("generators", {}))
 
     def teardown(self, stage: str) -> None:
         """End the workers, and leave the trainer."""
@@ -162,6 +162,7 @@ class PlanDataModule(LightningDataModule):
             )
         if trainer is not self._fitted:
             self._fitted, self._follower.position = trainer, Position()
+        self._follower.is_fitting = True
         # They come first, so that all is current in whichever hook saves a checkpoint.
         ours = self._schedulers, self._follower, self._limits, self._seeds
         trainer.callbacks = [*ours, *_others(trainer)]
@@ -172,7 +173,7 @@ class PlanDataModule(LightningDataModule):
     def _leave(self) -> None:
         if self._pool is not None:
             self._pool.close()
-        self._pool = None
+        self._pool, self._follower.is_fitting = None, False
         self._limits.put_back()
         if (trainer := self.trainer) is not None:
             trainer.callbacks = _others(trainer)  # type: ignore[attr-defined]

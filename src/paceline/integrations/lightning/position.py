@@ -74,6 +74,11 @@ def drop_batches(trainer: Trainer) -> None:
     trainer.fit_loop._combined_loader = None
 
 
+def needs_batches(trainer: Trainer) -> bool:
+    """Whether it is time for the trainer to ask for its training data."""
+    return trainer.fit_loop._combined_loader is None or trainer.fit_loop._should_reload_train_dl
+
+
 def is_accumulating(trainer: Trainer) -> bool:
     """Whether the gradient of the batch in hand still waits for its update."""
     return trainer.fit_loop._should_accumulate()

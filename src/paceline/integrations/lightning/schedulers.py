@@ -1,25 +1,32 @@
-"""What a resume would otherwise lose: monitored metrics, and a step of `ReduceLROnPlateau`."""
+"""What a resume would otherwise lose: monitored metrics, and steps of schedules by epoch."""
 
 import warnings
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
 
 from paceline.integrations.lightning.follower import Follower
 from paceline.integrations.lightning.position import newest_metrics
 from paceline.timeline.not_exact import NotExact
 
 _LENGTHS = ("total_steps", "T_max", "total_iters")  # as torch's schedulers name theirs
+# These set themselves up at each epoch's start, and do no harm by doing so twice.
+_BY_EPOCH = (GradientAccumulationScheduler, StochasticWeightAveraging)
 
 
 class Schedulers(Callback):
-    """Lightning steps a plateau scheduler after the checkpoint, and never in a resumed epoch."""
+    """Makes up for what Lightning leaves out.
+
+    It steps a plateau scheduler after the checkpoint, and never in a resumed epoch. And a resumed
+    epoch gets no `on_train_epoch_start`.
+    """
 
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
         self._metrics: dict[str, float] = {}
-        self._owes_step = self._plan_changed = False
+        self._owes_step = self._owes_start = self._plan_changed = False
         self._lengths: dict[str, Any] = {}  # as configure_optimizers gave them
 
     def metrics(self, trainer: Trainer) -> dict[str, float]:
@@ -36,6 +43,7 @@ class Schedulers(Callback):
         self._lengths = _lengths(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._owes_start = True
         metrics, self._metrics = self._metrics, {}
         device = trainer.strategy.root_device
         newest_metrics(trainer).update(
@@ -52,6 +60,24 @@ class Schedulers(Callback):
                 )
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._owes_start = False
+        self._step_on_plateau(trainer, pl_module)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        owes_start, self._owes_start = self._owes_start, False
+        for callback in trainer.callbacks if owes_start else ():  # type: ignore[attr-defined]
+            if type(callback) in _BY_EPOCH:
+                callback.on_train_epoch_start(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._owes_step = trainer.fit_loop.restarting
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step_on_plateau(trainer, pl_module)
+
+    def _step_on_plateau(self, trainer: Trainer, pl_module: LightningModule) -> None:
         owes_step, self._owes_step = self._owes_step, False
         position = self._follower.position
         if not (owes_step and position.closing and pl_module.automatic_optimization):
@@ -61,11 +87,6 @@ class Schedulers(Callback):
             value = newest_metrics(trainer).get(config.monitor or "")
             if config.reduce_on_plateau and is_due and value is not None:
                 pl_module.lr_scheduler_step(config.scheduler, value)
-
-    on_train_end = on_train_epoch_start
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._owes_step = trainer.fit_loop.restarting
 
 
 def _lengths(trainer: Trainer) -> dict[str, Any]:
