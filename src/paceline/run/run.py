@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import torch
 
+from paceline.data import generators
 from paceline.data.feed import Feed
 from paceline.data.plan import Plan, feed_of, plan_of
 from paceline.data.workers.main_guard import check_main_guard
@@ -27,7 +28,7 @@ from paceline.run.reporting.log import Log
 from paceline.run.reporting.showing import encoded
 from paceline.run.reporting.sinks import Sink, Sinks
 from paceline.run.reporting.writer import FolderWriter
-from paceline.run.rules import RewindOnSpike, Rule, RuleInput, TimeLimit, memory_key
+from paceline.run.rules import KeepBest, RewindOnSpike, Rule, RuleInput, TimeLimit, memory_key
 from paceline.run.run_state import RunState
 from paceline.run.session import Session
 from paceline.run.steering.plan_history import PlanHistory
@@ -193,6 +194,8 @@ class Run:
         check_main_guard()
         check_stream_is_not_in(self.state, current.feed)
         with ExitStack() as stack:
+            # Or a random search would draw the same hyperparameters after every run.
+            stack.enter_context(generators.kept())
             self._ranks = Ranks(self._data_group)
             stack.callback(self._ranks.close)
             session.open(stack, self._ranks, **self._opening)
@@ -343,6 +346,7 @@ class Run:
         if not callable(fn):
             raise TypeError(f"fn is {fn!r}; it must be a function of a batch")
         feed = feed_of(plan)
+        self._session.note_collective()
         in_place = feed.reader.only_gathers or self._stack is None  # quicker than any worker
         batcher = self._batcher(feed, Pool(0, TIMEOUT) if in_place else self._pool, None, weigh)
         return passes(fn, feed, chosen_epoch(feed, epoch), batcher, self._device)
@@ -368,6 +372,8 @@ class Run:
             name = memory_key(rule)
             if isinstance(rule, RewindOnSpike) and name not in current.rules:
                 self._check_can_skip_and_rewind()
+            if isinstance(rule, KeepBest):
+                rule._check_memory(current.rules.get(name, {}))
             if not isinstance(rule, TimeLimit):
                 self._unseen[rule.metric] = value is None and name not in current.rules
             if value is not None:
