@@ -1,31 +1,35 @@
-"""The recipes of docs/integrations.md, taken from the page and pressed harder than it does."""
+"""The recipes for other libraries, taken from the docs and pressed harder than they are there."""
 
-import re
 from contextlib import chdir, suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from support import TESTS
+from support.docs import blocks
 
-from paceline import Run
+from paceline import Plan, Run
 
-PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"
+DOCS = TESTS.parent / "docs"
 
 
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     names = {}
     with chdir(tmp_path_factory.mktemp("page")):
-        for block in re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL):
+        for block in blocks(DOCS / "integrations.md"):
             exec(block, names)
     return SimpleNamespace(**names)
 
 
-def test_the_sqlite_sink_holds_each_step_once_after_a_failure(page, tmp_path):
-    sink = page.SQLiteSink(tmp_path / "metrics.db")
+def test_the_sqlite_sink_holds_each_step_once_after_a_failure(tmp_path):
+    (block,) = (block for block in blocks(DOCS / "trackers.md") if "class SQLiteSink" in block)
+    plan = Plan(torch.arange(100), batch_size=[10, 20, 50], epochs=3)
+    with chdir(tmp_path):
+        exec(block, names := {"Run": Run, "plan": plan})
+    sink = names["SQLiteSink"](tmp_path / "attempts.db")
     for attempt, rows in ((1, 13), (2, 17)):
-        run = Run(tmp_path / "run", page.plan, {}, checkpoint="10 steps", sinks=[sink])
+        run = Run(tmp_path / "run", plan, {}, checkpoint="10 steps", sinks=[sink])
         with suppress(KeyError), run:
             for step in run:
                 if (attempt, step.index) == (1, 13):

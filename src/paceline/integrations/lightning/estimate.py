@@ -49,9 +49,9 @@ def updates(trainer: Trainer, timeline: Timeline, epochs: int | None = None) -> 
     if not timeline.exact:
         is_plain = trainer.accumulate_grad_batches == 1 and schedule is None
         return timeline.known_steps if is_plain else None
-    total = 0
+    total, overfits = 0, trainer.overfit_batches  # type: ignore[attr-defined]
     for number in range(timeline.epochs)[: None if epochs == -1 else epochs]:
-        steps = limited(timeline.epoch(0 if trainer.overfit_batches else number).steps, limit)
+        steps = limited(timeline.epoch(0 if overfits else number).steps, limit)
         together = trainer.accumulate_grad_batches
         if schedule is not None:
             together = schedule.get_accumulate_grad_batches(number)

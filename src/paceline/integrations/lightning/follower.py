@@ -40,7 +40,7 @@ class Follower(Callback):
         position = self._sought = self.position
         seek(trainer, position)
         epoch, timeline = position.epoch, self.feed.timeline
-        if trainer.overfit_batches:
+        if trainer.overfit_batches:  # type: ignore[attr-defined]
             epoch = 0
         elif position.ends_plan:
             # StochasticWeightAveraging reads one more. The plan's end may have cut the last short.
