@@ -183,10 +183,13 @@ def test_a_schedule_that_keeps_the_old_plans_length_gives_a_warning(tmp_path):
         fit(data(epochs=2), resume=path, kind=Cosine)
 
 
-def test_a_checkpoint_with_only_the_position_and_the_plan_still_resumes(tmp_path):
-    path = saved_at_the_end(fit(data(), max_epochs=1), tmp_path)
+@pytest.mark.parametrize(("source", "epochs"), [(NINE, 1), (STREAM, 2)])
+def test_a_checkpoint_with_only_the_position_and_the_plan_still_resumes(source, epochs, tmp_path):
+    path = saved_at_the_end(fit(data(source), max_epochs=epochs), tmp_path)
     checkpoint = torch.load(path)
     state = checkpoint["PlanDataModule"]
     del state["finished"], state["metrics"], state["generators"], state["position"]["closing"]
+    state["lengths"] = []
     torch.save(checkpoint, path)
-    assert_goes_on(fit(data()), 5, fit(data(), resume=path))
+    assert_goes_on(fit(data(source)), 5 * epochs, resumed := fit(data(source), resume=path))
+    assert torch.load(saved_at_the_end(resumed, tmp_path))["global_step"] == 6

@@ -39,12 +39,12 @@ class Follower(Callback):
         """The rest of the epoch, with the trainer put where that starts."""
         position = self._sought = self.position
         seek(trainer, position)
-        epoch, timeline = position.epoch, self.feed.timeline
+        epoch, timeline = position.epoch - position.ends_plan, self.feed.timeline
         if trainer.overfit_batches:  # type: ignore[attr-defined]
             epoch = 0
-        elif position.ends_plan:
+        elif position.ends_plan and epoch and timeline.exact:
             # StochasticWeightAveraging reads one more. The plan's end may have cut the last short.
-            epoch = max(epoch - 1, max(epoch - 2, 0), key=lambda n: timeline.epoch(n).samples)
+            epoch = max(epoch, epoch - 1, key=lambda n: timeline.epoch(n).samples)
         start = None if position.ends_epoch else position.step
         batches = TrainingBatches(self.feed, epoch, place, start)
         self._weights = batches.weights

@@ -13,8 +13,9 @@ from paceline.timeline.reopening import first_altered
 
 def saved(feed: Feed, position: Position) -> dict[str, Any]:
     """Plain values, which load with `weights_only=True`."""
+    number = feed.last_epoch(position.epoch - position.ends_plan)
     timeline = feed.timeline
-    epoch = timeline.epoch(position.epoch - position.ends_plan)
+    epoch = timeline.epoch(number)
     within = epoch.steps if position.ends_plan else min(position.step, epoch.steps)
     steps = epoch.first_step + within
     return {
