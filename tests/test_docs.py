@@ -61,5 +61,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_api_reference_is_current():
-    reference = runpy.run_path(ROOT / "scripts/reference.py")
+    reference = runpy.run_path(str(ROOT / "scripts/reference.py"))
     assert reference["PAGE"].read_text("utf-8") == reference["page"](), "run scripts/reference.py"
