@@ -7,6 +7,7 @@ from paceline.run.reporting.progress import Forecast, Progress
 from paceline.run.reporting.times import Times
 from paceline.run.reporting.writer import FolderWriter
 from paceline.run.run_state import RunState, Start
+from paceline.store import configs
 from paceline.timeline.describe import outline
 
 _OUTLINE = 2.0  # seconds between writes of the outline of a plan that keeps changing
@@ -33,7 +34,7 @@ class Reporter:
             self._progress.close()
             longer = " with a longer plan" * current.at_end
             restart, reopen = 'if_exists="restart"', "reopen=True"
-            if (folder := self._writer.folder) is not None and folder.config.exists():
+            if (folder := self._writer.folder) is not None and configs.saved_by_train(folder):
                 restart, reopen = "--restart", "run.reopen=true"  # it is `paceline train`'s
             self.say(
                 f"this run has already {current}, so there is nothing to train; "
