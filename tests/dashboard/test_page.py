@@ -215,7 +215,7 @@ def test_a_fork_opens_beside_its_parent_and_others_can_join(page, link, folder, 
     expect(names).to_have_text(["forks/child", "parent"])
     expect(page.locator("#ending")).to_have_text(
         "This fork has not been started. Its metrics so far are those of parent. Run your script "
-        "on this folder, and it starts from step 10, and repeats that run up to step 12."
+        "on this folder, and it starts from step 10. Up to step 12 it repeats that run."
     )
     page.locator("#runs").get_by_label("Draw other").click()
     expect(names).to_have_text(["forks/child", "parent", "other"])

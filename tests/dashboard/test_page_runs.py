@@ -61,6 +61,8 @@ def test_the_link_keeps_the_runs_and_their_colours_and_back_undoes_a_click(page,
     sweep(folder, [1, 2, 10])
     page.goto(f"{link}#run=trial-7")
     expect(page.locator("#missing")).to_contain_text("no run named “trial-7”")
+    press(page, "Dismiss")
+    expect(page.locator("#missing")).to_be_hidden()
     page.get_by_role("link", name="trial-1", exact=True).click()
     runs, legend = page.locator("#runs"), chart(page, "val_loss").locator(".legend li")
     expect(runs.locator("strong")).to_have_text(["trial-1", "trial-2", "trial-10"])
@@ -141,7 +143,7 @@ def test_text_and_images_follow_the_run_until_their_slider_is_moved(page, link, 
 
 def test_on_a_phone_names_are_whole_and_apart_and_controls_easy_to_hit(page, link, folder):
     name = "a-very-long-name-that-only-differs-from-its-neighbours-at-the-very-end-seed-2"
-    with Run(folder / name, Plan(range(99), batch_size=1), {}) as run:
+    with Run(folder / name, Plan(range(9), batch_size=1, epochs=11), {}) as run:
         for step in run.take(3):
             run.log(loss=run.knob("noise", 0.5))
             run.snapshot(f"close-together-{step.index}")
@@ -154,3 +156,4 @@ def test_on_a_phone_names_are_whole_and_apart_and_controls_easy_to_hit(page, lin
         controls = page.locator(":is(button, select, .button, .tick, .field input):visible").all()
         assert min(control.bounding_box()["height"] for control in controls) >= 44
         assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert page.locator("#epochs").evaluate("row => row.scrollWidth <= row.clientWidth + 1")

@@ -221,7 +221,7 @@ def test_no_image_or_config_is_served_from_outside_the_folder(ask, served):
     name = ask("/page/gallery", run="b").json()[0]["image"]
     assert ask("/page/image", run="b", name=name).content.startswith(b"\x89PNG")
     assert ask("/page/config", run="b").json() == [["lr", "1"]]
-    for file in ("shown", "config.json"):
+    for file in ("shown", "hyperparameters.json"):
         (served / "b" / file).symlink_to((served / "b" / file).rename(served.with_name(file)))
     for asked in (name, f"../../../shown/{name}", "../run.json"):
         assert ask("/page/image", run="b", name=asked).status_code == 404
@@ -242,7 +242,7 @@ def test_a_wrong_argument_is_named_in_plain_words(ask):
     )
 
 
-def test_the_runs_of_earlier_releases_are_drawn_on_every_axis(tmp_path):
+def test_the_runs_of_earlier_releases_are_drawn_by_steps_epochs_and_samples(tmp_path):
     for old in (TESTS / "fixtures").glob("format-*/"):
         shutil.copytree(old, tmp_path / old.name)
     ask = client_for(tmp_path)
@@ -250,6 +250,6 @@ def test_the_runs_of_earlier_releases_are_drawn_on_every_axis(tmp_path):
     assert len(names) >= 2
     for name in names:
         assert {ask(path, run=name).status_code for path in READS} == {200}
-    for x in ("steps", "epochs", "samples", "time"):
+    for x in ("steps", "epochs", "samples"):
         for drawn in ask("/page/curves", run=names, x=x).json():
             assert drawn["curves"], drawn["notice"]

@@ -2,18 +2,14 @@
 
 import os
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from paceline.dashboard.watched import Watched
+from paceline.store.finding import runs_in
 from paceline.store.folder import Folder
-from paceline.store.text import natural
 
-_DEEPEST = 5  # folders below the root; a data set that lies beside the runs is not searched through
 _MOST_VALUES = 2**25  # logged values that stay in memory, at 16 bytes each
-# The folders of a run's own, which hold no runs.
-_OWN = ("checkpoints", "snapshots", "superseded", "abandoned", "columns", "commands", "shown")
 # These must lie within the root. Anything else that does not, such as checkpoints, is left out.
 _USED = {"run.json", "status.json", "journal.jsonl", "metrics.jsonl", "columns", "lock", "commands"}
 _USED |= {"shown.jsonl", "times.jsonl"}
@@ -28,7 +24,7 @@ class Catalog:
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
-        return [path.relative_to(self.root).as_posix() for path in _runs_in(self.root, _DEEPEST)]
+        return [path.relative_to(self.root).as_posix() for path in runs_in(self.root)]
 
     def open(self, name: str) -> Watched:
         """The run of this name. Symlinks are checked every time, as they can change."""
@@ -86,17 +82,3 @@ class Catalog:
     def _holds(self, path: Path) -> bool:
         # Unlike Path.resolve, this takes a loop of links without raising.
         return Path(os.path.realpath(path)).is_relative_to(self.root)
-
-
-def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
-    """Skips symlinks and hidden folders, which include forks that are still being written."""
-    try:
-        with os.scandir(folder) as entries:
-            is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
-    except OSError:
-        return  # deleted meanwhile, or not readable
-    if is_run := "run.json" in is_folder:
-        yield folder
-    for name in sorted(filter(is_folder.get, is_folder), key=natural):
-        if depth and not name.startswith(".") and not (is_run and name in _OWN):
-            yield from _runs_in(folder / name, depth - 1)

@@ -18,7 +18,7 @@ export function showHeader(latest) {
   run = latest;
   const { status } = run.status;
   write(title, run.label);
-  write(byId("status"), status === "new" ? "not started" : status);
+  write(byId("status"), status);
   write(byId("facts"), facts(run));
   announce(byId("ending"), ending(run));
   byId("status").dataset.status = byId("ending").dataset.status = status;
@@ -71,13 +71,13 @@ function ending(run) {
 }
 
 function unstarted(run) {
-  const [start, { event, step } = {}] = [run.status.next_step, run.origin ?? undefined];
+  const [start, { event, step }] = [run.status.next_step, run.origin ?? {}];
   const how = `Run your script on this folder, and it starts from step ${count(start)}`;
-  if (!event) return `This run has not been started. ${how}.`;
+  if (!event || run.last_turn >= 0) return `No process has reported on this run. ${how}.`;
   const what = `This ${event} has not been started.`;
   if (event === "replay") return `${what} ${how}, with all changes of ${parentOf(run)}.`;
   const copied = start ? ` Its metrics so far are those of ${parentOf(run)}.` : "";
-  const repeats = step > start ? `, and repeats that run up to step ${count(step)}` : "";
+  const repeats = step > start ? `. Up to step ${count(step)} it repeats that run` : "";
   return `${what}${copied} ${how}${repeats}.`;
 }
 

@@ -6,7 +6,7 @@ import { get, remembered } from "./api.js";
 import { dark } from "./chart.js";
 import { drawRuns } from "./charts.js";
 import { onCommand, readCommands } from "./commands.js";
-import { announce, byId, el, fill } from "./dom.js";
+import { byId, el, fill, write } from "./dom.js";
 import { showGallery } from "./gallery.js";
 import { showHeader } from "./header.js";
 import { readStory, showJournal } from "./journal.js";
@@ -106,14 +106,26 @@ function showPage() {
   byId("metrics").hidden = page === "run" ? !opened() : !isDrawing;
   byId("tick-hint").hidden = isDrawing;
   for (const part of document.querySelectorAll(".of-run")) part.hidden = !opened();
-  const missing = [...drawn.keys()].filter((name) => !listed(name)).map((name) => `“${name}”`);
-  const notice = `There is no run named ${missing.join(" or ")} in ${overview.folder}.`;
-  announce(byId("missing"), missing.length ? notice : "");
+  showMissing([...drawn.keys()].filter((name) => !listed(name)));
   document.title = `${overview.folder} · paceline`;
   showSearch();
   if (page === "table") showTable(overview, scores);
   if (page === "run") showRuns({ ...overview, runs: overview.runs.map(upToDate) });
   if (opened()) showRun(drawn.get(run.name));
+}
+
+/** They stay in the link, for a run may be only about to start. */
+function showMissing(names) {
+  const quoted = names.map((name) => `“${name}”`).join(" or ");
+  write(
+    byId("missing").firstElementChild,
+    `There is no run named ${quoted} in ${overview.folder}.`,
+  );
+  byId("missing").hidden = !names.length;
+  byId("forget").onclick = () => {
+    tick(names, false, { quietly: true });
+    if (names.includes(view.run)) change({ run: null }, { quietly: true });
+  };
 }
 
 const isRoot = ({ name }) => name === ".";

@@ -48,7 +48,7 @@ export class Parts {
     const share = total_steps ? `${Math.floor((100 * next_step) / total_steps)}%` : null;
     const isPartWay = !["finished", "unreadable", "new"].includes(status);
     const words = [
-      status === "new" ? "not started" : status,
+      status,
       isPartWay && (share ?? `step ${count(next_step)}`),
       hasWaiting(name) && "a command waits",
     ];

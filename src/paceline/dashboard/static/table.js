@@ -50,11 +50,12 @@ export function showTable(overview, scores) {
   all.indeterminate = ticked > 0 && !all.checked;
   byId("table").ariaBusy = String(Boolean(name) && (scores?.metric !== name || scores.more));
   const found = runs.length < overview.runs.length ? `${count(runs.length)} of ` : "";
-  const more = drawn.size ? `, ${count(drawn.size)} drawn` : "";
+  const shown = overview.runs.filter((run) => drawn.has(run.name)).length;
+  const more = shown ? `, ${count(shown)} drawn` : "";
   write(byId("table-count"), `${found}${plural(overview.runs.length, "run")}${more}`);
   write(byId("folder"), overview.folder);
   announce(byId("no-rows"), runs.length ? "" : "No run has all of those words.");
-  byId("untick").hidden = !drawn.size;
+  byId("untick").hidden = !shown;
 }
 
 /** A column sorts by its `key`, and shows its `text`. */
