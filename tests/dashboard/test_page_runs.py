@@ -52,9 +52,8 @@ def test_the_table_ranks_searches_and_draws_runs_and_then_asks_for_little(page, 
 
     asked = []
     page.on("request", lambda request: asked.append(request))
-    with page.expect_response("**/page/runs*") as response:
-        pass
-    assert (response.value.status, len(asked)) == (204, 1)
+    idle = page.wait_for_event("request")
+    assert (asked, idle.response().status) == ([idle], 204)
 
 
 def test_the_link_keeps_the_runs_and_their_colours_and_back_undoes_a_click(page, link, folder):
