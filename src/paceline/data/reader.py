@@ -11,11 +11,13 @@ from torch.utils.data import Subset, TensorDataset
 
 from paceline.data import changes
 from paceline.data.collate import Allocate, collate, copied, lengths_differ
+from paceline.data.gather_ahead import gather_ahead
 from paceline.data.held_generators import HeldGenerators
 from paceline.data.sources.arrays import Columns, Gather
 from paceline.data.sources.combined import open_data
 from paceline.data.sources.datasets import Samples, tell_epoch
 from paceline.data.sources.indexed import open_source, warn_if_columns
+from paceline.data.sources.joined import as_table
 from paceline.data.sources.parts import Parts, blame
 from paceline.data.spec import BatchSpec
 from paceline.data.threads import one_thread
@@ -70,9 +72,10 @@ class Reader:
         self._held: HeldGenerators | None = None
         self._is_first = True
         self._untouched = self._transform is None and self._collate is None
-        self._gather: Gather | None = None
-        if isinstance(source, Columns) or (isinstance(source, Parts) and source.are_arrays):
-            self._gather = source.gather if self._untouched else None
+        self._table = as_table(source) if self._untouched else None
+        self._gather: Gather | None = None if self._table is None else self._table.gather
+        if self._untouched and isinstance(source, Parts) and source.are_arrays:
+            self._gather = self._gather or source.gather
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._data, self._transform, self._collate, self.seed, self._sizes, self._family
@@ -184,6 +187,14 @@ class Reader:
             if hasattr(error, "paceline_index"):
                 vars(instead)["paceline_index"] = error.paceline_index
             raise instead from error
+
+    def read_each(
+        self, specs: Iterator[BatchSpec], allocate: Allocate | None = None
+    ) -> Iterator[tuple[BatchSpec, Any]]:
+        """Each spec with the batch that `read` would give at that moment, but sooner."""
+        if self._table is not None:
+            return gather_ahead(self._table, specs, allocate)
+        return ((spec, self.read(spec, allocate)) for spec in specs)
 
     def _generators(self, epoch: int | None) -> HeldGenerators:
         """Those that the current source, the transform and the collate hold just now."""

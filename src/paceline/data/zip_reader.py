@@ -1,5 +1,8 @@
 """The batches of a Zip: each source has a reader, and randomness, of its own."""
 
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import accumulate, repeat, tee
 from typing import Any
 
 import numpy as np
@@ -57,17 +60,46 @@ class ZipReader(Reader):
         return len(self._data)
 
     def read(self, spec: BatchSpec, allocate: Allocate | None = None) -> Any:
-        batch, column = {}, 0
+        batch = {}
         for name, reader in self._readers.items():
-            ratio, first = self._data._ratios[name], self._firsts[name]
-            items = np.ravel(spec.items[:, column : column + ratio] - first)
-            own = BatchSpec(spec.step, spec.epoch, spec.position * ratio, spec.edge * ratio, items)
             if not reader.has_fixed_size:
                 check_size(name, reader.size(spec.epoch), self._data._sizes[name])
             try:
-                batch[name] = reader.read(own, allocate)
+                batch[name] = reader.read(self._spec_of(name, spec), allocate)
             except Exception as error:
-                blame(error, name, first)
+                blame(error, name, self._firsts[name])
                 raise
-            column += ratio
         return batch
+
+    def read_each(
+        self, specs: Iterator[BatchSpec], allocate: Allocate | None = None
+    ) -> Iterator[tuple[BatchSpec, Any]]:
+        if not self.only_gathers:
+            return ((spec, self.read(spec, allocate)) for spec in specs)
+        specs, *copies = tee(specs, 1 + len(self._readers))
+        sources = map(self._batches_of, self._readers, copies, repeat(allocate))
+        # An error of the specs reaches only one source. `strict` asks them all before it ends.
+        steps = zip(*sources, specs, strict=True)
+        return ((spec, dict(zip(self._readers, own, strict=True))) for *own, spec in steps)
+
+    def _batches_of(
+        self, name: str, specs: Iterator[BatchSpec], allocate: Allocate | None
+    ) -> Iterator[Any]:
+        own = (self._spec_of(name, spec) for spec in specs)
+        try:
+            yield from (batch for _, batch in self._readers[name].read_each(own, allocate))
+        except IndexError as error:
+            blame(error, name, self._firsts[name])
+            raise
+
+    def _spec_of(self, name: str, spec: BatchSpec) -> BatchSpec:
+        """One source's part of a spec."""
+        ratio, column = self._data._ratios[name], self._columns[name]
+        items = np.ravel(spec.items[:, column : column + ratio] - self._firsts[name])
+        return BatchSpec(spec.step, spec.epoch, spec.position * ratio, spec.edge * ratio, items)
+
+    @cached_property
+    def _columns(self) -> dict[str, int]:
+        """Where each source's indices start in a row of a spec."""
+        starts = accumulate((self._data._ratios[name] for name in self._readers), initial=0)
+        return dict(zip(self._readers, starts, strict=False))

@@ -1,4 +1,5 @@
 import os
+import threading
 from functools import partial
 
 import pytest
@@ -34,6 +35,19 @@ def test_pinned_memory_is_not_used_again_before_its_copy_is_done(options, transf
     for name in data:
         expected = torch.cat([batch[name] for batch in plan.loader()])
         assert same(torch.cat([part[name] for part in kept]).cpu(), expected)
+
+
+def test_the_helper_thread_gathers_straight_into_pinned_memory_that_outlasts_its_copy(monkeypatch):
+    x, busy = torch.randn(512, 2**14), torch.ones(4096, 4096, device="cuda")
+    plan, pin, pinned = Plan(x, batch_size=8, epochs=2), torch.Tensor.pin_memory, []
+    monkeypatch.setattr(
+        torch.Tensor, "pin_memory", lambda batch: (pinned.append(batch.is_pinned()), pin(batch))[1]
+    )
+    with Run(None, plan, {}, device="cuda") as run:
+        kept = [(busy @ busy, step.batch)[1] for step in run.take(100)]
+        assert any(thread.name.startswith("paceline-gather") for thread in threading.enumerate())
+    assert pinned == [True] * 100
+    assert same([batch.cpu() for batch in kept], [x[plan.indices(step)] for step in range(100)])
 
 
 def test_arrays_on_the_device_are_gathered_there():

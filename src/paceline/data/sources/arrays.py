@@ -1,12 +1,17 @@
 """Columns of tensors or arrays, which give a whole batch in one indexing operation each."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from math import prod
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 
 from paceline.data.collate import Allocate, fields, native, rebuild
+from paceline.data.sources.edits import is_untouched, watched_view
 from paceline.timeline.checks import Indices
 
 Array = torch.Tensor | np.ndarray
@@ -18,47 +23,110 @@ class Columns:
 
     def __init__(self, data: Any, subset: Indices | None) -> None:
         self._like = data
-        self._subset = subset
+        self.subset = subset
         self.is_bare = isinstance(data, Array)
-        self._columns = {0: data} if self.is_bare else fields(data) or {}
-        lengths = {name: c.shape[0] if c.ndim else None for name, c in self._columns.items()}
+        self._given = {0: data} if self.is_bare else fields(data) or {}
+        lengths = {name: c.shape[0] if c.ndim else None for name, c in self._given.items()}
         if len(set(lengths.values())) > 1 or None in lengths.values():
             raise ValueError(f"the columns of the data must be equally long, but are {lengths}")
-        for name, column in self._columns.items():
+        for name, column in self._given.items():
             _check_column("the data" if self.is_bare else f"column {name!r} of the data", column)
-        self.on_device = any(torch.is_tensor(c) and not c.is_cpu for c in self._columns.values())
-        self.gather = self._gatherer()
+        self.on_device = any(torch.is_tensor(c) and not c.is_cpu for c in self._given.values())
+        self.columns = [Column(column) for column in self._given.values()]
+        # From a part of each column to the batch.
+        self.assemble: Callable[[list[Any]], Any] = (
+            itemgetter(0) if self.is_bare else list if type(data) is tuple else self._named
+        )
 
     def __len__(self) -> int:
-        return len(next(iter(self._columns.values())) if self._subset is None else self._subset)
+        return len(next(iter(self._given.values())) if self.subset is None else self.subset)
 
-    def _gatherer(self) -> Gather:
-        """A function with no decision left in it, for it is all that a batch of arrays costs."""
-        gathers = [_column_gatherer(column) for column in self._columns.values()]
-        names, like, subset = list(self._columns), self._like, self._subset
+    @property
+    def layout(self) -> object:
+        """It is equal for tables whose rows can share a batch as they are, and None for text."""
+        layouts = [column.layout for column in self.columns]
+        kind = None if self.is_bare else type(self._like)
+        return None if None in layouts else (kind, list(self._given), layouts)
 
-        def listed(indices: Indices, allocate: Allocate | None) -> list[Any]:
-            return [each(indices, allocate) for each in gathers]
+    def rows_of(self, indices: Indices) -> Indices:
+        """Where in the columns these samples lie."""
+        return indices if self.subset is None else self.subset[indices]
 
-        def named(indices: Indices, allocate: Allocate | None) -> Any:
-            return rebuild(like, dict(zip(names, listed(indices, allocate), strict=True)))
-
-        gather = gathers[0] if self.is_bare else listed if type(like) is tuple else named
-        return gather if subset is None else lambda at, allocate: gather(subset[at], allocate)
+    def gather(self, indices: Indices, allocate: Allocate | None) -> Any:
+        """The batch of these samples."""
+        rows = indices if self.subset is None else self.subset[indices]
+        return self.assemble([column.gather(rows, allocate) for column in self.columns])
 
     def rows(self, indices: Indices) -> list[Any]:
         """Samples, as copies that a transform may change in place."""
-        indices = indices if self._subset is None else self._subset[indices]
+        indices = self.rows_of(indices)
         columns = [
             _select(column, indices) if torch.is_tensor(column) else native(column[indices])
-            for column in self._columns.values()
+            for column in self._given.values()
         ]
         if self.is_bare:
             return list(columns[0])
         rows = zip(*columns, strict=True)
-        if type(self._like) is tuple:
-            return list(rows)
-        return [rebuild(self._like, dict(zip(self._columns, row, strict=True))) for row in rows]
+        return list(rows if type(self._like) is tuple else map(self._named, rows))
+
+    def _named(self, parts: Any) -> Any:
+        return rebuild(self._like, dict(zip(self._given, parts, strict=True)))
+
+
+class Column:
+    """One tensor or array. It is read through NumPy, whose `take` beats any gather in torch."""
+
+    def __init__(self, given: Array) -> None:
+        self._given = given
+        self.array: Any = None
+        # Whether it is certain not to have been edited. Of an array, that cannot be known.
+        self.is_untouched: Callable[[], bool] = lambda: False
+        if isinstance(given, np.ndarray):
+            self.array = np.asarray(given)
+        else:
+            with suppress(TypeError, RuntimeError):  # on a device, sparse, bfloat16 or with a grad
+                self.array = watched_view(given)
+                self.is_untouched = partial(is_untouched, self.array.base)
+        array = self.array
+        self.layout: Any = None  # the shape and dtype of a row, if NumPy can read it as numbers
+        self.row_bytes, self._can_take = 0, False
+        if array is not None and array.dtype.kind in "biufc":
+            self.layout = array.shape[1:], array.dtype.newbyteorder("=")
+            self.row_bytes = prod(array.shape[1:]) * array.itemsize
+            # np.take would first copy the whole of any other array.
+            flags = array.flags
+            self._can_take = flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+    def gather(self, rows: Indices, allocate: Allocate | None) -> Any:
+        """These rows as a tensor or, if they are not numbers, as a list."""
+        if self._can_take:
+            if allocate is None or not self.has(rows):
+                return torch.from_numpy(self.array.take(rows, 0))
+            memory = self.empty(len(rows), allocate)
+            self.fill(np.asarray(memory), rows)
+            return torch.as_tensor(memory, device="cpu")
+        if self.array is None:
+            return _select(self._given, rows)
+        part = self.array[rows]
+        return torch.from_numpy(native(part)) if self.layout else part.tolist()
+
+    def has(self, rows: Indices) -> bool:
+        """Whether all of these rows exist."""
+        return bool(rows.min() >= 0 and rows.max() < len(self.array))
+
+    def empty(self, count: int, allocate: Allocate | None) -> Array:
+        """Memory for so many rows: a tensor if `allocate` offers one, or else an array."""
+        shape, dtype = (count, *self.layout[0]), self.layout[1]
+        offered = allocate(shape, torch.from_numpy(np.empty(0, dtype)).dtype) if allocate else None
+        return np.empty(shape, dtype) if offered is None else offered
+
+    def fill(self, memory: np.ndarray, rows: Indices) -> None:
+        """Copy rows that it `has`. Any thread may call it."""
+        if self._can_take:
+            # np.take copies twice into given memory, unless it is spared checking the bounds.
+            self.array.take(rows, 0, memory, mode="clip")
+        else:
+            memory[:] = self.array[rows]
 
 
 def _check_column(name: str, column: Array) -> None:
@@ -70,31 +138,6 @@ def _check_column(name: str, column: Array) -> None:
         raise TypeError(f"{name} has dtype {column.dtype}, which torch lacks; use .astype() on it")
     elif np.ma.is_masked(column):
         raise TypeError(f"{name} is a masked array, and a tensor has no mask; use .filled() on it")
-
-
-def _column_gatherer(column: Array) -> Gather:
-    if isinstance(column, torch.Tensor):
-        try:
-            column = column.numpy()  # np.take is faster than any gather in torch
-        except (TypeError, RuntimeError):  # on a device, sparse, bfloat16 or with a gradient
-            return lambda indices, _: _select(column, indices)
-    array, from_numpy = np.asarray(column), torch.from_numpy
-    if array.dtype.kind not in "biufc":
-        return lambda indices, _: array[indices].tolist()
-    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
-        # np.take would first copy the whole of such an array.
-        return lambda indices, _: from_numpy(native(array[indices]))
-
-    def take(indices: Indices, allocate: Allocate | None) -> torch.Tensor:
-        # np.take copies twice into given memory, unless it is spared checking the bounds.
-        if allocate and indices.min() >= 0 and indices.max() < len(array):
-            dtype = from_numpy(np.empty(0, array.dtype)).dtype
-            if (memory := allocate((len(indices), *array.shape[1:]), dtype)) is not None:
-                array.take(indices, 0, memory.numpy(), mode="clip")
-                return memory
-        return from_numpy(array.take(indices, 0))
-
-    return take
 
 
 def _select(column: Any, indices: Indices) -> Any:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import count
+from itertools import count, islice, tee
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
@@ -79,7 +79,7 @@ class Pool:
         second while a worker keeps the loop waiting, and may raise to end the iterator.
         """
         if not self.size or reader.on_device:
-            return ((s, [reader.read(spec, allocate) for spec in s.microbatches]) for s in slices)
+            return _in_place(reader, slices, allocate)
         return self._prefetch(reader, slices, while_waiting)
 
     def stale(self, reader: Reader) -> str | None:
@@ -243,6 +243,16 @@ class Pool:
         elif not task.is_dropped:
             warnings.warn(f"a worker died ({how}); a new one makes {task} again", stacklevel=1)
         self._restart([worker])
+
+
+def _in_place(
+    reader: Reader, slices: Iterator[Slice], allocate: Allocate | None
+) -> Iterator[tuple[Slice, list[Any]]]:
+    slices, ahead = tee(slices)
+    reading = reader.read_each((spec for own in ahead for spec in own.microbatches), allocate)
+    for _, first in reading:
+        own = next(slices)
+        yield own, [first, *(batch for _, batch in islice(reading, len(own.microbatches) - 1))]
 
 
 def _taken(own: Slice, task: Task) -> tuple[Slice, list[Any]]:
