@@ -67,11 +67,10 @@ class RankBatcher:
     def batches(self, specs: Iterator[BatchSpec]) -> Iterator[RankBatch]:
         """Each step's batch, with weights that make the ranks' mean gradient the true one."""
         if self.ranks.size == 1 and not (self.microbatch_size or self.weigh or self.pool.size):
-            read, allocate, new = self.reader.read, self.allocate, tuple.__new__
-            specs = reading_ahead(specs, self.reader.parts["dataset"])
-            try:
-                for spec in specs:  # what follows comes to this, and takes longer than a small step
-                    yield new(RankBatch, (spec, (batch := read(spec, allocate)), [(batch, 1.0)]))
+            specs, new = reading_ahead(specs, self.reader.parts["dataset"]), tuple.__new__
+            try:  # what follows comes to this, and takes longer than a small step
+                for spec, batch in self.reader.read_each(specs, self.allocate):
+                    yield new(RankBatch, (spec, batch, [(batch, 1.0)]))
             except Exception as error:
                 raise self._failed(error) from None
             return
