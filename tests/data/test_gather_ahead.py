@@ -1,16 +1,19 @@
+import gc
 import os
 import pickle
 import threading
-from itertools import islice
+import weakref
+from itertools import count, islice
 
 import numpy as np
 import pytest
 import torch
-from support import same
-from support.processes import started
+from support import same, until
+from support.processes import on_ranks, started
 from torch.utils.data import Subset, TensorDataset
 
 from paceline import InOrder, Mix, Plan, Run, Zip
+from paceline.data import gather_ahead
 from paceline.data.plan import feed_of
 from paceline.data.sources.arrays import Column
 
@@ -23,6 +26,23 @@ def rows(count=64, width=WIDE):
 
 def helpers():
     return [thread for thread in threading.enumerate() if thread.name.startswith("paceline-gather")]
+
+
+def helpers_end():
+    return until(lambda: not helpers(), 20)
+
+
+def steps_take(seconds):
+    """A clock for the module, which reads it before and after each step."""
+    return count(step=seconds).__next__
+
+
+@pytest.fixture(autouse=True)
+def slow_steps(monkeypatch):
+    monkeypatch.setattr(gather_ahead, "perf_counter", steps_take(1))
+    yield
+    gc.collect()  # a traceback may hold a loader
+    helpers_end()
 
 
 def one_by_one(plan):
@@ -50,7 +70,12 @@ def test_a_helper_thread_gives_the_same_batches_and_ends_with_them(make):
     plan = Plan(make(), batch_size=[5, 7], epochs=2).replan(3, batch_size=6)
     batches, expected = iter(plan.loader()), one_by_one(plan)
     assert same(list(islice(batches, 4)), expected[:4]) and helpers()
-    assert same(list(batches), expected[4:]) and not helpers()
+    assert same(list(batches), expected[4:]) and helpers_end()
+
+
+def test_a_loop_with_no_work_to_overlap_gets_no_thread(monkeypatch):
+    monkeypatch.setattr(gather_ahead, "perf_counter", steps_take(1e-5))
+    assert not any(helpers() for _ in Plan(rows(), batch_size=4).loader())
 
 
 def test_a_mix_read_as_one_table_has_the_rows_of_its_sources():
@@ -129,7 +154,7 @@ def test_a_tensor_is_gathered_ahead_once_its_array_is_gone_and_by_several_plans(
         list(islice(batches, 4))
     assert len(helpers()) == 2
     del loaders, batches
-    assert not helpers()
+    assert helpers_end()
 
 
 def test_an_edit_of_a_subset_or_of_one_source_is_seen_at_the_next_step():
@@ -163,13 +188,13 @@ def test_it_gathers_into_the_memory_that_is_offered_and_holds_two_chunks_at_most
         offered.append(torch.empty(shape, dtype=dtype))
         return offered[-1]
 
-    plan = Plan(rows(), batch_size=16, epochs=16)
+    plan = Plan(rows(), batch_size=16, epochs=32)
     feed, used = feed_of(plan), 0
     for spec, batch in feed.reader.read_each(feed.specs(), allocate):
         assert same(batch, plan.batch(spec.step))
         assert any(batch is memory or batch._base is memory for memory in offered[-2:])
         used += batch.nbytes
-        assert sum(memory.nbytes for memory in offered) - used <= 2 * 2**22
+        assert sum(memory.nbytes for memory in offered) - used <= 2 * 2**23
     assert len(offered) < 16
 
 
@@ -196,23 +221,23 @@ def test_an_error_comes_at_its_own_step(zipped):
 
 def test_a_forked_child_goes_on_without_the_thread():
     def forking():
-        fill, has_begun, has_forked = Column.fill, threading.Event(), threading.Event()
+        take, has_begun, has_forked = Column.take, threading.Event(), threading.Event()
 
         def held(*arguments):
-            if threading.current_thread() in helpers() and len(arguments[1]) == 16:
+            if threading.current_thread() in helpers() and len(arguments[1]) == 24:
                 has_begun.set()
                 has_forked.wait()
-            fill(*arguments)
+            return take(*arguments)
 
-        Column.fill = held
+        Column.take, gather_ahead.perf_counter = held, steps_take(1)
         plan = Plan(rows(), batch_size=4)
         batches = iter(plan.loader())
-        list(islice(batches, 3))
+        list(islice(batches, 4))
         has_begun.wait()
         if not (child := os.fork()):
-            os._exit(0 if same(list(batches), one_by_one(plan)[3:]) else 1)
+            os._exit(0 if same(list(batches), one_by_one(plan)[4:]) else 1)
         has_forked.set()
-        return os.waitpid(child, 0)[1], same(list(batches), one_by_one(plan)[3:])
+        return os.waitpid(child, 0)[1], same(list(batches), one_by_one(plan)[4:])
 
     with started(forking) as child:
         assert child.result() == (0, True)
@@ -240,6 +265,58 @@ def test_a_run_drops_what_is_gathered_when_the_plan_the_step_or_the_data_changes
             elif len(seen) == 30:
                 scores = run.evaluate(score, Plan(x := rows(), batch_size=4))
                 assert scores["mean"] == pytest.approx(x.double().mean().item())
-                assert scores["threads"] > 1 and len(helpers()) == 1
+                assert scores["threads"] > 1 and until(lambda: len(helpers()) == 1)
                 break
-    assert seen[17:19] == [17, 10] and not helpers()
+    assert seen[17:19] == [17, 10] and helpers_end()
+
+
+def test_a_loop_that_keeps_a_few_batches_does_not_keep_all_the_data(monkeypatch):
+    monkeypatch.setattr(gather_ahead, "_CHUNK", 2**19)
+    monkeypatch.setattr(gather_ahead, "_MOST_KEPT", 2**21)
+    empty, chunks = Column.empty, []
+
+    def noted(*arguments):
+        chunks.append(weakref.ref(memory := empty(*arguments)))
+        return memory
+
+    monkeypatch.setattr(Column, "empty", noted)
+    plan = Plan(rows(), batch_size=1, epochs=8)
+    kept = list(islice(plan.loader(), 0, None, 10))
+    assert same(kept, [plan.batch(step) for step in range(0, 512, 10)])
+    assert 2**21 < sum(chunk().nbytes for chunk in chunks if chunk() is not None) <= 2**21 + 2**20
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_tensor_that_moves_to_shared_memory_is_followed(mixed):
+    x = rows(width=4)
+    plan = Plan(Mix({"a": x[:32], "b": x[32:]}) if mixed else x, batch_size=4)
+    for step, batch in enumerate(plan.loader()):
+        assert same(batch, x[plan.indices(step)])
+        if step == 8:
+            x.share_memory_().add_(1)
+
+
+def test_a_loader_goes_on_after_a_sample_that_raises():
+    plan = Plan([1, 0, 2], batch_size=1, sampler=InOrder(), transform=lambda n: 2 // n)
+    batches = iter(plan.loader())
+    next(batches)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert same(list(batches), [torch.tensor([1])])
+
+
+def test_each_rank_gathers_its_own_slice_ahead_and_sees_edits():
+    def train(rank):
+        gather_ahead.perf_counter, x = steps_take(1), rows(65)
+        with Run(None, Plan(x, batch_size=16, epochs=4), {}, microbatch_size=5) as run:
+            for step in run:
+                assert same(torch.cat([part for part, _ in step.microbatches]), x[step.indices])
+                assert same(step.indices, run.plan.indices(step.index)[8 * rank :][:8]) or (
+                    step.ends_epoch and step.weight == 2 * (1 - rank)
+                )
+                if step.index == 7:
+                    had_helper = bool(helpers())
+                    x.data.add_(1)
+        return had_helper
+
+    assert on_ranks(2, train) == [True, True]

@@ -1,15 +1,17 @@
-"""Prefetching arrays: a helper thread copies the rows of several steps at a time.
+"""Prefetching arrays: the rows of several steps are copied at a time, on a helper thread.
 
-The thread makes one NumPy call for each column, which releases the GIL. All else, and all that
-torch does, stays on the loop's thread. A column that may have been edited is gathered at its step.
+The thread makes one NumPy call for each large column, which releases the GIL. All else, and all
+that torch does, stays on the loop's thread. A column that may have been edited is gathered at its
+step. So whether and when a batch was gathered ahead never shows in its values.
 """
 
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
+from time import perf_counter
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -18,35 +20,45 @@ from paceline.data.collate import Allocate
 from paceline.data.sources.arrays import Column, Columns
 from paceline.data.spec import BatchSpec
 
-_CHUNK = 2**22  # bytes; a chunk ends with the step that reaches this
+_SLOW = 2e-4  # seconds; a loop that comes back sooner has no work to hide the copying behind
+_FIRST_STEPS = 3  # so many slow steps are gathered in place, as a loop may replan on every step
+_CHUNK = 2**23  # bytes; a chunk ends with the step that reaches this
 _MOST_STEPS = 128  # in a chunk
 _WORTH_A_THREAD = 2**18  # bytes; fewer are copied sooner than a thread wakes
-_FIRST_STEPS = 2  # are gathered in place, as a loop may change its plan on every step
+_MOST_KEPT = 2**26  # bytes of chunks that live on because the loop keeps some of their batches
 _ALIGNMENT = 16  # bytes, as of any new array; the rounding of BLAS can depend on it
 
+Batches = Iterator[tuple[BatchSpec, Any]]
 
-def gather_ahead(
-    source: Columns, specs: Iterator[BatchSpec], allocate: Allocate | None
-) -> Iterator[tuple[BatchSpec, Any]]:
+
+def gather_ahead(source: Columns, specs: Iterator[BatchSpec], allocate: Allocate | None) -> Batches:
     """Each spec with its batch, just as if that were gathered when it is asked for."""
-    for spec in islice(specs, _FIRST_STEPS):
-        yield spec, source.gather(spec.items, allocate)
-    row_bytes = sum(column.row_bytes for column in source.columns if column.is_untouched())
-    if not row_bytes:
-        for spec in specs:
-            yield spec, source.gather(spec.items, allocate)
-        return
+    gather, slow = source.gather, 0
+    for spec in specs:
+        batch, left = gather(spec.items, allocate), perf_counter()
+        yield spec, batch
+        del batch  # or the next one could not have its memory
+        if perf_counter() - left > _SLOW and (slow := slow + 1) == _FIRST_STEPS:
+            break
+    if row_bytes := sum(column.row_bytes for column in source.columns if column.is_untouched()):
+        yield from _in_chunks(source, specs, allocate, row_bytes)
+    for spec in specs:
+        yield spec, gather(spec.items, allocate)
+
+
+def _in_chunks(
+    source: Columns, specs: Iterator[BatchSpec], allocate: Allocate | None, row_bytes: int
+) -> Batches:
+    """While the loop works through one chunk, the helper fills the next."""
     failures: list[Exception] = []
+    batches: Batches = iter(())
     helper = _Helper()
     try:
-        previous = None
         for group in _groups(specs, row_bytes, failures):
-            chunk = _Chunk(source, group, allocate, helper)
-            if previous is not None:
-                yield from previous.batches()
-            previous = chunk
-        if previous is not None:
-            yield from previous.batches()
+            following = _Chunk(source, group, allocate, helper).batches()
+            yield from batches
+            batches = following
+        yield from batches
     finally:
         helper.close()
     if failures:
@@ -78,6 +90,7 @@ class _Helper(ThreadPoolExecutor):
     def __init__(self) -> None:
         super().__init__(1, "paceline-gather")
         self._process = os.getpid()
+        self.shared: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # by batches
 
     @property
     def is_here(self) -> bool:
@@ -85,9 +98,9 @@ class _Helper(ThreadPoolExecutor):
         return os.getpid() == self._process
 
     def close(self) -> None:
+        """It does not wait, as the garbage collector may call it anywhere, even on that thread."""
         if self.is_here:
-            with suppress(RuntimeError):  # the garbage collector may call this on the thread itself
-                self.shutdown(cancel_futures=True)
+            self.shutdown(wait=False, cancel_futures=True)
 
 
 class _Chunk:
@@ -97,27 +110,36 @@ class _Chunk:
         self, source: Columns, specs: list[BatchSpec], allocate: Allocate | None, helper: _Helper
     ) -> None:
         self._source, self._specs, self._allocate, self._helper = source, specs, allocate, helper
-        self._spans = list(pairwise(accumulate((len(spec.items) for spec in specs), initial=0)))
+        self._spans = list(pairwise(accumulate([len(spec.items) for spec in specs], initial=0)))
         self._memory: dict[Column, Any] = {}
-        self._targets: dict[Column, np.ndarray] = {}  # the same memory, for NumPy
+        self._large: dict[Column, np.ndarray] = {}  # some of that memory, for the helper to fill
         self._job: Future[None] | None = None
         try:
             self._start()
         except Exception:  # gathering in place will meet it again, at the step that is to blame
-            self._memory, self._targets = {}, {}
+            self._memory, self._large = {}, {}
 
     def _start(self) -> None:
-        self._rows = self._source.rows_of(np.concatenate([spec.items for spec in self._specs]))
-        for column in self._source.columns:
-            if column.is_untouched() and column.has(self._rows):
-                self._memory[column] = column.empty(len(self._rows), self._allocate)
-        self._targets = {column: np.asarray(memory) for column, memory in self._memory.items()}
-        if sum(each.nbytes for each in self._targets.values()) >= _WORTH_A_THREAD:
-            self._job = self._helper.submit(self._fill) if self._helper.is_here else None
+        source, helper = self._source, self._helper
+        rows = self._rows = source.rows_of(np.concatenate([spec.items for spec in self._specs]))
+        is_kept = sum(each.nbytes for each in helper.shared.values()) > _MOST_KEPT
+        if is_kept or not source.columns[0].has(rows):
+            return
+        for column in source.columns:
+            if column.is_untouched():
+                memory = self._memory[column] = column.empty(len(rows), self._allocate)
+                if (target := np.asarray(memory)).nbytes < _WORTH_A_THREAD:
+                    column.take(rows, target)
+                else:
+                    self._large[column] = target
+        if len(self._specs) > 1:
+            helper.shared.update((id(target), target) for target in self._large.values())
+        if self._large and helper.is_here:
+            self._job = helper.submit(self._fill)
 
     def _fill(self) -> None:
-        for column, target in self._targets.items():
-            column.fill(target, self._rows)
+        for column, target in self._large.items():
+            column.take(self._rows, target)
 
     def _parts(self) -> dict[Column, list[torch.Tensor]]:
         """Wait for the rows, and cut them into a tensor for each step."""
@@ -131,19 +153,20 @@ class _Chunk:
         with torch.inference_mode(False):  # a later step may need gradients
             return {column: _cut(memory, self._spans) for column, memory in self._memory.items()}
 
-    def batches(self) -> Iterator[tuple[BatchSpec, Any]]:
+    def batches(self) -> Batches:
         source, allocate, parts = self._source, self._allocate, self._parts()
         for place, spec in enumerate(self._specs):
-            rows = source.rows_of(spec.items)
-            if parts and rows is not spec.items:  # a Subset's indices can be edited too
-                start, stop = self._spans[place]
-                parts = parts if rows.tobytes() == self._rows[start:stop].tobytes() else {}
-            batch = [
-                parts[column][place]
-                if column in parts and column.is_untouched()
-                else column.gather(rows, allocate)
-                for column in source.columns
-            ]
+            rows = spec.items
+            if source.subset is not None:  # its indices can be edited too
+                rows, (start, stop) = source.subset[rows], self._spans[place]
+                if parts and rows.tobytes() != self._rows[start:stop].tobytes():
+                    parts = {}
+            batch = []
+            for column in source.columns:
+                if column in parts and column.is_untouched():
+                    batch.append(parts[column][place])
+                else:
+                    batch.append(column.gather(rows, allocate))
             yield spec, source.assemble(batch)
 
 

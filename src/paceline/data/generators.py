@@ -57,13 +57,16 @@ def _numpy_words(bits: Any) -> memoryview | None:
     return _checked_memory(bits.ctypes.state_address, [*state["key"].tolist(), state["pos"]])
 
 
+_seed_torch, _seed_numpy, _seed_python = _TORCH.manual_seed, np.random.seed, _PythonTwister.seed
+
+
 def seed_all(key: int) -> None:
     """Seed the three generators from one 64-bit key."""
-    _TORCH.manual_seed(key)
+    _seed_torch(key)
     # torch and NumPy start alike from 32 bits. torch takes the low half of a key, so NumPy must
     # take the high half, or both would draw the same numbers.
-    np.random.seed(key >> 32)
-    _PythonTwister.seed(_PYTHON, key)
+    _seed_numpy(key >> 32)
+    _seed_python(_PYTHON, key)
     _PYTHON.gauss_next = None
 
 

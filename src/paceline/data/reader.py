@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from paceline.data.sources.indexed import open_source, warn_if_columns
 from paceline.data.sources.joined import as_table
 from paceline.data.sources.parts import Parts, blame
 from paceline.data.spec import BatchSpec
+from paceline.data.stacking import Stacker
 from paceline.data.threads import one_thread
 from paceline.timeline.keys import key, mix
 from paceline.timeline.not_exact import NotExact
@@ -194,7 +196,8 @@ class Reader:
         """Each spec with the batch that `read` would give at that moment, but sooner."""
         if self._table is not None:
             return gather_ahead(self._table, specs, allocate)
-        return ((spec, self.read(spec, allocate)) for spec in specs)
+        # Unlike a generator, it goes on after an error.
+        return map(lambda spec: (spec, self.read(spec, allocate)), specs)  # noqa: C417
 
     def _generators(self, epoch: int | None) -> HeldGenerators:
         """Those that the current source, the transform and the collate hold just now."""
@@ -209,7 +212,9 @@ class Reader:
         return self._held
 
     def _seeded_batch(self, spec: BatchSpec, pieces: list[Piece], allocate: Allocate | None) -> Any:
-        samples = self._seeded(spec, pieces[0], self._samples)
+        stacks = len(pieces) == 1 and self._collate is None
+        stacker = partial(Stacker, count=len(spec.items), allocate=allocate) if stacks else None
+        samples = self._seeded(spec, pieces[0], partial(self._samples, stacker=stacker))
         if len(pieces) > 1:
             samples = [*samples, *self._seeded(spec, pieces[1], self._samples)]
         if self._collate is None:
@@ -276,18 +281,25 @@ class Reader:
             raise
 
     def _samples(
-        self, spec: BatchSpec, piece: Piece, given: Any, seed: Callable[[int], None]
+        self,
+        spec: BatchSpec,
+        piece: Piece,
+        given: Any,
+        seed: Callable[[int], None],
+        stacker: Callable[[list[Any]], Stacker] | None = None,
     ) -> Any:
         """The transformed samples of a piece. They are `given`, or else read from the source."""
         if not isinstance(source := self._source, Parts):
-            return self._samples_of(source, self._transform, spec, piece, given, seed)
+            return self._samples_of(source, self._transform, spec, piece, given, seed, stacker)
         epoch, position, items = piece
         samples = [None] * len(items)
         for part, places in source.split(items):
             own = epoch, position + int(places[0]), items[places] - part.first
             transform, offsets = part.own(self._transform), places - places[0]
             try:
-                made = self._samples_of(part.source, transform, spec, own, None, seed, offsets)
+                made = self._samples_of(
+                    part.source, transform, spec, own, None, seed, None, offsets
+                )
                 for place, sample in zip(places.tolist(), made, strict=True):
                     samples[place] = sample
             except Exception as error:
@@ -303,6 +315,7 @@ class Reader:
         piece: Piece,
         given: Any,
         seed: Callable[[int], None],
+        stacker: Callable[[list[Any]], Stacker] | None,
         offsets: Any = None,  # of the items from the piece's position, unless they are consecutive
     ) -> Any:
         epoch, position, items = piece
@@ -319,10 +332,13 @@ class Reader:
         positions = position + (np.arange(len(items)) if offsets is None else offsets)
         keys = mix(key(self.seed, "sample", epoch), positions.astype(np.uint64)).tolist()
         samples: list[Any] = []
+        is_whole = type(given) is list and len(given) == len(items)  # `__getitems__` may drop some
+        add = stacker(samples).add if stacker and is_whole else samples.append
         try:
-            for sample in _each_seeded(given, keys, seed):
+            for sample, own in zip(given, keys, strict=False):
+                seed(own)
                 sample = sample if dataset is None else dataset[sample]
-                samples.append(sample if transform is None else transform(sample))
+                add(sample if transform is None else transform(sample))
         except Exception as error:
             at = len(samples)
             place = f"stream position {position + at}" if source is None else f"index {items[at]}"
@@ -360,9 +376,3 @@ def _parts_of(data: Any, name: str = "dataset") -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}.tensors", tensor) for tensor in data.tensors)
     elif type(data) is dict and 0 not in data:
         yield from ((f"{name}[{key!r}]", column) for key, column in data.items())
-
-
-def _each_seeded(items: Any, keys: list[int], seed: Callable[[int], None]) -> Iterator[Any]:
-    for item, own in zip(items, keys, strict=False):
-        seed(own)
-        yield item

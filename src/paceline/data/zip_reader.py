@@ -75,7 +75,7 @@ class ZipReader(Reader):
         self, specs: Iterator[BatchSpec], allocate: Allocate | None = None
     ) -> Iterator[tuple[BatchSpec, Any]]:
         if not self.only_gathers:
-            return ((spec, self.read(spec, allocate)) for spec in specs)
+            return super().read_each(specs, allocate)
         specs, *copies = tee(specs, 1 + len(self._readers))
         sources = map(self._batches_of, self._readers, copies, repeat(allocate))
         # An error of the specs reaches only one source. `strict` asks them all before it ends.

@@ -3,9 +3,11 @@
 import csv
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from functools import reduce
+from itertools import chain, islice, repeat
+from operator import ior
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -13,6 +15,7 @@ from paceline.store import metrics
 from paceline.store.files import replacing, write_at
 
 _TAIL = 2**16  # bytes in which the last two rows are looked for
+_AT_ONCE = 1024  # rows
 
 
 class _End(NamedTuple):
@@ -85,13 +88,17 @@ def _survey(source: Path, since: int) -> tuple[list[str], int]:
     """The names in the order of their first logging, and the number of rows."""
     merged: metrics.Row = {"step": 0, "epoch": 0}
     count = 0
-    for count, row in enumerate(_rows(source, since), 1):  # noqa: B007
-        merged |= row
+    for rows in metrics.read(source, since):
+        merged, count = reduce(ior, rows, merged), count + len(rows)
     return list(merged), count
 
 
-def _write_rows(file: IO[str], names: Iterable[str | None], rows: Iterable[metrics.Row]) -> None:
-    csv.writer(file).writerows(map(row.get, names) for row in rows)  # type: ignore[arg-type]
+def _write_rows(file: IO[str], names: Sequence[str | None], rows: Iterator[metrics.Row]) -> None:
+    """With no Python loop over the rows, and one write for many of them."""
+    while some := list(islice(rows, _AT_ONCE)):
+        columns = [map(dict.get, some, repeat(name)) for name in names]
+        csv.writer(text := io.StringIO()).writerows(zip(*columns, strict=True))
+        file.write(text.getvalue())
 
 
 def _as_text(name: str) -> str:

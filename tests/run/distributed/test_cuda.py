@@ -11,6 +11,7 @@ from support.training import X, Y, make_plan, make_state, train
 from torch.nn.functional import cross_entropy
 
 from paceline import Plan, Run, fit
+from paceline.data import gather_ahead
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -43,11 +44,30 @@ def test_the_helper_thread_gathers_straight_into_pinned_memory_that_outlasts_its
     monkeypatch.setattr(
         torch.Tensor, "pin_memory", lambda batch: (pinned.append(batch.is_pinned()), pin(batch))[1]
     )
+    monkeypatch.setattr(gather_ahead, "_SLOW", 0)
     with Run(None, plan, {}, device="cuda") as run:
         kept = [(busy @ busy, step.batch)[1] for step in run.take(100)]
         assert any(thread.name.startswith("paceline-gather") for thread in threading.enumerate())
     assert pinned == [True] * 100
     assert same([batch.cpu() for batch in kept], [x[plan.indices(step)] for step in range(100)])
+
+
+def test_an_edit_reaches_the_device_at_the_next_step(monkeypatch):
+    monkeypatch.setattr(gather_ahead, "_SLOW", 0)
+    x, y = torch.randn(64, 2**14), torch.zeros(64)
+    with Run(None, Plan((x, y), batch_size=4, epochs=2), {}, device="cuda") as run:
+        for step in run:
+            assert same([part.cpu() for part in step.batch], [x[step.indices], y[step.indices]])
+            if step.index in (10, 20):
+                (y if step.index == 10 else x).add_(1)
+
+
+def test_large_samples_are_stacked_in_pinned_memory_that_outlasts_its_copy():
+    data = Made(32, lambda i: (torch.full([2**16], i), torch.full([2**16], i).numpy()))
+    plan, busy = Plan(data, batch_size=4, epochs=3), torch.ones(4096, 4096, device="cuda")
+    with Run(None, plan, {}, device="cuda") as run:
+        kept = [(busy @ busy, step.batch)[1] for step in run]
+    assert same([[part.cpu() for part in batch] for batch in kept], list(plan.loader()))
 
 
 def test_arrays_on_the_device_are_gathered_there():

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from paceline.data.collate import Allocate, fields, native, rebuild
-from paceline.data.sources.edits import is_untouched, watched_view
+from paceline.data.sources.edits import address_of, is_untouched, watched_view
 from paceline.timeline.checks import Indices
 
 Array = torch.Tensor | np.ndarray
@@ -55,7 +55,10 @@ class Columns:
     def gather(self, indices: Indices, allocate: Allocate | None) -> Any:
         """The batch of these samples."""
         rows = indices if self.subset is None else self.subset[indices]
-        return self.assemble([column.gather(rows, allocate) for column in self.columns])
+        batch = []  # a comprehension would be one more call, which a small batch feels
+        for column in self.columns:
+            batch.append(column.gather(rows, allocate))
+        return self.assemble(batch)
 
     def rows(self, indices: Indices) -> list[Any]:
         """Samples, as copies that a transform may change in place."""
@@ -77,17 +80,18 @@ class Column:
     """One tensor or array. It is read through NumPy, whose `take` beats any gather in torch."""
 
     def __init__(self, given: Array) -> None:
-        self._given = given
-        self.array: Any = None
+        self._given, self._length = given, len(given)
+        self._array: Any = None
+        self._address: int | None = None  # of the tensor's memory, when `array` was made
         # Whether it is certain not to have been edited. Of an array, that cannot be known.
         self.is_untouched: Callable[[], bool] = lambda: False
         if isinstance(given, np.ndarray):
-            self.array = np.asarray(given)
+            self._array = np.asarray(given)
         else:
             with suppress(TypeError, RuntimeError):  # on a device, sparse, bfloat16 or with a grad
-                self.array = watched_view(given)
-                self.is_untouched = partial(is_untouched, self.array.base)
-        array = self.array
+                self._array, self._address = watched_view(given), address_of(given)
+                self.is_untouched = partial(is_untouched, self._array.base)
+        array = self._array
         self.layout: Any = None  # the shape and dtype of a row, if NumPy can read it as numbers
         self.row_bytes, self._can_take = 0, False
         if array is not None and array.dtype.kind in "biufc":
@@ -99,34 +103,39 @@ class Column:
 
     def gather(self, rows: Indices, allocate: Allocate | None) -> Any:
         """These rows as a tensor or, if they are not numbers, as a list."""
-        if self._can_take:
-            if allocate is None or not self.has(rows):
-                return torch.from_numpy(self.array.take(rows, 0))
-            memory = self.empty(len(rows), allocate)
-            self.fill(np.asarray(memory), rows)
-            return torch.as_tensor(memory, device="cpu")
-        if self.array is None:
-            return _select(self._given, rows)
-        part = self.array[rows]
-        return torch.from_numpy(native(part)) if self.layout else part.tolist()
+        if self.layout is None:
+            return _select(self._given, rows) if self._array is None else self._array[rows].tolist()
+        if allocate is None or not self.has(rows):
+            return torch.from_numpy(self.take(rows))
+        memory = self.empty(len(rows), allocate)
+        self.take(rows, np.asarray(memory))
+        return torch.as_tensor(memory, device="cpu")
+
+    def take(self, rows: Indices, memory: np.ndarray | None = None) -> np.ndarray:
+        """Copy rows of numbers. Given `memory`, it must have them all. Any thread may call it."""
+        array = self._array
+        if self._address is not None and self._address != address_of(array.base):
+            # `share_memory_()` has moved the tensor, and freed what the array points to.
+            array = self._array = array.base.numpy()
+            self._address = address_of(array.base)
+        if not self._can_take:
+            if memory is None:
+                return native(array[rows])
+            memory[:] = array[rows]
+            return memory
+        # np.take copies twice into given memory, unless it is spared checking the bounds.
+        taken: np.ndarray = array.take(rows, 0, memory, "raise" if memory is None else "clip")
+        return taken
 
     def has(self, rows: Indices) -> bool:
         """Whether all of these rows exist."""
-        return bool(rows.min() >= 0 and rows.max() < len(self.array))
+        return bool(rows.min() >= 0 and rows.max() < self._length)
 
     def empty(self, count: int, allocate: Allocate | None) -> Array:
         """Memory for so many rows: a tensor if `allocate` offers one, or else an array."""
         shape, dtype = (count, *self.layout[0]), self.layout[1]
         offered = allocate(shape, torch.from_numpy(np.empty(0, dtype)).dtype) if allocate else None
         return np.empty(shape, dtype) if offered is None else offered
-
-    def fill(self, memory: np.ndarray, rows: Indices) -> None:
-        """Copy rows that it `has`. Any thread may call it."""
-        if self._can_take:
-            # np.take copies twice into given memory, unless it is spared checking the bounds.
-            self.array.take(rows, 0, memory, mode="clip")
-        else:
-            memory[:] = self.array[rows]
 
 
 def _check_column(name: str, column: Array) -> None:

@@ -12,6 +12,8 @@ import torch
 
 # Whether nothing can have written to this tensor's memory since `watched_view`.
 is_untouched = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# Where its storage lies. `data_ptr()` would take the mark off.
+address_of = torch._C._data_address  # type: ignore[attr-defined]
 
 
 def watched_view(tensor: torch.Tensor) -> np.ndarray:

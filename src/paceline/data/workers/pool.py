@@ -78,9 +78,11 @@ class Pool:
         `allocate` serves those that are read in place. `while_waiting` is called ten times a
         second while a worker keeps the loop waiting, and may raise to end the iterator.
         """
-        if not self.size or reader.on_device:
-            return _in_place(reader, slices, allocate)
-        return self._prefetch(reader, slices, while_waiting)
+        if self.size and not reader.on_device:
+            return self._prefetch(reader, slices, while_waiting)
+        if reader.only_gathers:
+            return _gathered(reader, slices, allocate)
+        return ((s, [reader.read(spec, allocate) for spec in s.microbatches]) for s in slices)
 
     def stale(self, reader: Reader) -> str | None:
         """An attribute, such as "dataset.level", that has changed since workers got their copy."""
@@ -245,7 +247,7 @@ class Pool:
         self._restart([worker])
 
 
-def _in_place(
+def _gathered(
     reader: Reader, slices: Iterator[Slice], allocate: Allocate | None
 ) -> Iterator[tuple[Slice, list[Any]]]:
     slices, ahead = tee(slices)
