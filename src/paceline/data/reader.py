@@ -44,6 +44,7 @@ class Reader:
     """
 
     _opened: Sequence[tuple[str, Any]] = ()  # what `rebound` compares with
+    _table: Columns | None = None  # if a batch is only a copy of its rows
 
     def __init__(
         self,
