@@ -34,14 +34,14 @@ Batches = Iterator[tuple[BatchSpec, Any]]
 def gather_ahead(source: Columns, specs: Iterator[BatchSpec], allocate: Allocate | None) -> Batches:
     """Each spec with its batch, just as if that were gathered when it is asked for."""
     gather, slow = source.gather, 0
-    for spec in specs:
-        batch, left = gather(spec.items, allocate), perf_counter()
-        yield spec, batch
-        del batch  # or the next one could not have its memory
-        if perf_counter() - left > _SLOW and (slow := slow + 1) == _FIRST_STEPS:
-            break
     if row_bytes := sum(column.row_bytes for column in source.columns if column.is_untouched()):
-        yield from _in_chunks(source, specs, allocate, row_bytes)
+        for spec in specs:
+            batch, left = gather(spec.items, allocate), perf_counter()
+            yield spec, batch
+            if perf_counter() - left > _SLOW and (slow := slow + 1) == _FIRST_STEPS:
+                del batch  # it may be large, and would be kept to the end
+                yield from _in_chunks(source, specs, allocate, row_bytes)
+                return
     for spec in specs:
         yield spec, gather(spec.items, allocate)
 

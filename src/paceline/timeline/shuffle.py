@@ -45,7 +45,8 @@ class Permutation:
         # of their top bits leaves little for the second, and both take a third as long as one.
         keys = words(self._key, 0, self._size)
         rough = np.argsort((keys >> 48).astype(np.uint16), kind="stable")
-        return rough[np.argsort(keys[rough], kind="stable")].astype(np.int64, copy=False)
+        keys = keys.take(rough)
+        return rough.take(np.argsort(keys, kind="stable")).astype(np.int64, copy=False)
 
     def _encrypt(self, positions: Words) -> Words:
         side = isqrt(self._size - 1) + 1

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import from_numpy
 
 from paceline.data.collate import Allocate, fields, native, rebuild
 from paceline.data.sources.edits import address_of, is_untouched, watched_view
@@ -82,7 +83,7 @@ class Column:
     def __init__(self, given: Array) -> None:
         self._given, self._length = given, len(given)
         self._array: Any = None
-        self._address: int | None = None  # of the tensor's memory, when `array` was made
+        self._address = 0  # of the tensor's memory, when its array was made
         # Whether it is certain not to have been edited. Of an array, that cannot be known.
         self.is_untouched: Callable[[], bool] = lambda: False
         if isinstance(given, np.ndarray):
@@ -103,10 +104,13 @@ class Column:
 
     def gather(self, rows: Indices, allocate: Allocate | None) -> Any:
         """These rows as a tensor or, if they are not numbers, as a list."""
+        array, address = self._array, self._address
+        if self._can_take and not allocate and (not address or address == address_of(array.base)):
+            return from_numpy(array.take(rows, 0))  # what follows comes to this, a call later
         if self.layout is None:
-            return _select(self._given, rows) if self._array is None else self._array[rows].tolist()
+            return _select(self._given, rows) if array is None else array[rows].tolist()
         if allocate is None or not self.has(rows):
-            return torch.from_numpy(self.take(rows))
+            return from_numpy(self.take(rows))
         memory = self.empty(len(rows), allocate)
         self.take(rows, np.asarray(memory))
         return torch.as_tensor(memory, device="cpu")
@@ -114,7 +118,7 @@ class Column:
     def take(self, rows: Indices, memory: np.ndarray | None = None) -> np.ndarray:
         """Copy rows of numbers. Given `memory`, it must have them all. Any thread may call it."""
         array = self._array
-        if self._address is not None and self._address != address_of(array.base):
+        if self._address and self._address != address_of(array.base):
             # `share_memory_()` has moved the tensor, and freed what the array points to.
             array = self._array = array.base.numpy()
             self._address = address_of(array.base)
@@ -134,7 +138,7 @@ class Column:
     def empty(self, count: int, allocate: Allocate | None) -> Array:
         """Memory for so many rows: a tensor if `allocate` offers one, or else an array."""
         shape, dtype = (count, *self.layout[0]), self.layout[1]
-        offered = allocate(shape, torch.from_numpy(np.empty(0, dtype)).dtype) if allocate else None
+        offered = allocate(shape, from_numpy(np.empty(0, dtype)).dtype) if allocate else None
         return np.empty(shape, dtype) if offered is None else offered
 
 
@@ -150,4 +154,4 @@ def _check_column(name: str, column: Array) -> None:
 
 
 def _select(column: Any, indices: Indices) -> Any:
-    return column.index_select(0, torch.from_numpy(indices).to(column.device, non_blocking=True))
+    return column.index_select(0, from_numpy(indices).to(column.device, non_blocking=True))

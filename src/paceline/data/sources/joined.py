@@ -4,7 +4,9 @@ from copy import copy
 from typing import Any
 
 import numpy as np
+import torch
 
+from paceline.data.collate import Allocate
 from paceline.data.sources.arrays import Column, Columns
 from paceline.data.sources.parts import Parts
 from paceline.timeline.checks import Indices
@@ -35,11 +37,16 @@ class _Joined(Column):
         has_subset = any(table.subset is not None for table in tables)  # which could be edited
         self.is_untouched = lambda: not has_subset and all(check() for check in checks)
 
+    def gather(self, rows: Indices, allocate: Allocate | None) -> Any:
+        memory = self.empty(len(rows), allocate)
+        self.take(rows, np.asarray(memory))
+        return torch.as_tensor(memory, device="cpu")
+
     def has(self, rows: Indices) -> bool:
         return True
 
     def take(self, rows: Indices, memory: np.ndarray | None = None) -> np.ndarray:
-        memory = np.asarray(self.empty(len(rows), None)) if memory is None else memory
+        assert memory is not None
         for part, places in self._mix.split(rows):
             table: Any = part.source
             column, own = table.columns[self._place], table.rows_of(rows[places] - part.first)
