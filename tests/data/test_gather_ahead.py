@@ -124,6 +124,14 @@ def with_array(_):
     return (x := rows())[:60], x.numpy()
 
 
+def exported(_):
+    return (x := rows()), torch.from_dlpack(x)
+
+
+def with_its_base_exported(_):
+    return (x := rows())[:60], torch.from_dlpack(x)
+
+
 def mapped(folder):
     x = torch.from_file(str(folder / "x"), shared=True, size=64 * WIDE).view(64, WIDE)
     return x, np.memmap(folder / "x", np.float32)
@@ -134,7 +142,9 @@ def shared(_):
     return x, np.memmap(f"/proc/self/fd/{x.untyped_storage()._get_shared_fd()}", np.float32)
 
 
-@pytest.mark.parametrize("make", [from_numpy, with_array, mapped, shared])
+@pytest.mark.parametrize(
+    "make", [from_numpy, with_array, exported, with_its_base_exported, mapped, shared]
+)
 def test_memory_that_others_can_write_to_is_gathered_at_its_step(make, tmp_path):
     if make is shared and not os.path.isdir("/proc/self/fd"):
         pytest.skip("needs /proc")

@@ -8,7 +8,8 @@ step. So whether and when a batch was gathered ahead never shows in its values.
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import accumulate, pairwise
+from contextlib import closing
+from itertools import accumulate, chain, pairwise
 from time import perf_counter
 from typing import Any
 from weakref import WeakValueDictionary
@@ -33,36 +34,35 @@ Batches = Iterator[tuple[BatchSpec, Any]]
 
 def gather_ahead(source: Columns, specs: Iterator[BatchSpec], allocate: Allocate | None) -> Batches:
     """Each spec with its batch, just as if that were gathered when it is asked for."""
-    gather, slow = source.gather, 0
     if row_bytes := sum(column.row_bytes for column in source.columns if column.is_untouched()):
-        for spec in specs:
-            batch, left = gather(spec.items, allocate), perf_counter()
-            yield spec, batch
-            if perf_counter() - left > _SLOW and (slow := slow + 1) == _FIRST_STEPS:
-                del batch  # it may be large, and would be kept to the end
-                yield from _in_chunks(source, specs, allocate, row_bytes)
-                return
-    for spec in specs:
-        yield spec, gather(spec.items, allocate)
+        return chain.from_iterable(_stretches(source, specs, allocate, row_bytes))
+    return ((spec, source.gather(spec.items, allocate)) for spec in specs)
 
 
-def _in_chunks(
+def _stretches(
     source: Columns, specs: Iterator[BatchSpec], allocate: Allocate | None, row_bytes: int
-) -> Batches:
+) -> Iterator[Batches]:
     """While the loop works through one chunk, the helper fills the next."""
+    yield _until_slow(source, specs, allocate)
     failures: list[Exception] = []
     batches: Batches = iter(())
-    helper = _Helper()
-    try:
+    with closing(_Helper()) as helper:
         for group in _groups(specs, row_bytes, failures):
             following = _Chunk(source, group, allocate, helper).batches()
-            yield from batches
+            yield batches
             batches = following
-        yield from batches
-    finally:
-        helper.close()
+        yield batches
     if failures:
-        raise failures[0]
+        raise failures.pop()
+
+
+def _until_slow(source: Columns, specs: Iterator[BatchSpec], allocate: Allocate | None) -> Batches:
+    slow = 0
+    for spec in specs:
+        batch, left = source.gather(spec.items, allocate), perf_counter()
+        yield spec, batch
+        if perf_counter() - left > _SLOW and (slow := slow + 1) == _FIRST_STEPS:
+            return
 
 
 def _groups(

@@ -17,11 +17,11 @@ address_of = torch._C._data_address  # type: ignore[attr-defined]
 
 
 def watched_view(tensor: torch.Tensor) -> np.ndarray:
-    """`tensor.numpy()`, only for reading. Its memory gets the mark, unless NumPy can write to it.
+    """`tensor.numpy()`, only for reading. Its memory gets the mark, unless others can write to it.
 
     A mark that was taken off is not put back while this view lives, so no edit can be hidden.
     """
-    can_watch = is_untouched(tensor) or not _may_have_array(tensor)
+    can_watch = is_untouched(tensor) or not _may_be_exported(tensor)
     view = tensor.numpy()
     if can_watch:
         with suppress(RuntimeError):  # from_numpy, shared memory or a file: others can write to it
@@ -29,8 +29,14 @@ def watched_view(tensor: torch.Tensor) -> np.ndarray:
     return view
 
 
-def _may_have_array(tensor: torch.Tensor) -> bool:
-    """`.numpy()` leaves a storage not resizable for good, and its array is one of its owners."""
-    storage = tensor.untyped_storage()
-    known = 2 + (tensor._base is not None)  # `storage`, the tensor, and what that is a view of
-    return not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > known
+def _may_be_exported(tensor: torch.Tensor) -> bool:
+    """Whether NumPy or DLPack may hold a pointer to its memory already."""
+    storage, base = tensor.untyped_storage(), tensor._base
+    others = torch._C._storage_Use_Count(storage._cdata) - 2  # than `storage` and this tensor
+    # `.numpy()` leaves a storage not resizable for good, and its array is one of its owners.
+    if not storage.resizable() and others > (base is not None):
+        return True
+    # DLPack holds a tensor, and no storage. Each view holds both its base and the storage.
+    if base is not None and tensor._use_count() > 1:
+        return True
+    return bool((tensor if base is None else base)._use_count() - 1 > others)
