@@ -9,7 +9,7 @@ from functools import reduce
 from itertools import chain, islice, repeat
 from operator import ior
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from paceline.store import metrics
 from paceline.store.files import replacing, write_at
@@ -93,7 +93,7 @@ def _survey(source: Path, since: int) -> tuple[list[str], int]:
     return list(merged), count
 
 
-def _write_rows(file: IO[str], names: Sequence[str | None], rows: Iterator[metrics.Row]) -> None:
+def _write_rows(file: IO[str], names: Sequence[Any], rows: Iterator[metrics.Row]) -> None:
     """With no Python loop over the rows, and one write for many of them."""
     while some := list(islice(rows, _AT_ONCE)):
         columns = [map(dict.get, some, repeat(name)) for name in names]

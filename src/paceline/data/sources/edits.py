@@ -6,6 +6,7 @@ anything asks for a pointer to write through. With no second owner, nothing is e
 """
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ def watched_view(tensor: torch.Tensor) -> np.ndarray:
     return view
 
 
-def _may_be_exported(tensor: torch.Tensor) -> bool:
+def _may_be_exported(tensor: Any) -> bool:
     """Whether NumPy or DLPack may hold a pointer to its memory already."""
     storage, base = tensor.untyped_storage(), tensor._base
     others = torch._C._storage_Use_Count(storage._cdata) - 2  # than `storage` and this tensor
