@@ -17,13 +17,6 @@ from torch.utils.data import default_collate
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor | None]
 
 
-class Stacked:
-    """Stands in every sample for a field that has been stacked already."""
-
-    def __init__(self, batch: torch.Tensor) -> None:
-        self.batch = batch
-
-
 def fields(value: Any) -> dict[Any, Any] | None:
     """The parts of a list, tuple, mapping or dataclass by their names; None for anything else."""
     if isinstance(value, list | tuple):
@@ -52,8 +45,6 @@ def collate(samples: Sequence[Any], allocate: Allocate | None = None) -> Any:
     """What torch's default_collate gives, sooner, and for dataclasses too."""
     first = samples[0]
     kind = type(first)
-    if kind is Stacked:
-        return first.batch
     if (
         kind is torch.Tensor
         and first.layout in (torch.strided, torch.sparse_coo)

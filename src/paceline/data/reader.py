@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,6 @@ from paceline.data.sources.indexed import open_source, warn_if_columns
 from paceline.data.sources.joined import as_table
 from paceline.data.sources.parts import Parts, blame
 from paceline.data.spec import BatchSpec
-from paceline.data.stacking import Stacker
 from paceline.data.threads import one_thread
 from paceline.timeline.keys import key, mix
 from paceline.timeline.not_exact import NotExact
@@ -213,9 +211,7 @@ class Reader:
         return self._held
 
     def _seeded_batch(self, spec: BatchSpec, pieces: list[Piece], allocate: Allocate | None) -> Any:
-        stacks = len(pieces) == 1 and self._collate is None
-        stacker = partial(Stacker, count=len(spec.items), allocate=allocate) if stacks else None
-        samples = self._seeded(spec, pieces[0], partial(self._samples, stacker=stacker))
+        samples = self._seeded(spec, pieces[0], self._samples)
         if len(pieces) > 1:
             samples = [*samples, *self._seeded(spec, pieces[1], self._samples)]
         if self._collate is None:
@@ -282,25 +278,18 @@ class Reader:
             raise
 
     def _samples(
-        self,
-        spec: BatchSpec,
-        piece: Piece,
-        given: Any,
-        seed: Callable[[int], None],
-        stacker: Callable[[list[Any]], Stacker] | None = None,
+        self, spec: BatchSpec, piece: Piece, given: Any, seed: Callable[[int], None]
     ) -> Any:
         """The transformed samples of a piece. They are `given`, or else read from the source."""
         if not isinstance(source := self._source, Parts):
-            return self._samples_of(source, self._transform, spec, piece, given, seed, stacker)
+            return self._samples_of(source, self._transform, spec, piece, given, seed)
         epoch, position, items = piece
         samples = [None] * len(items)
         for part, places in source.split(items):
             own = epoch, position + int(places[0]), items[places] - part.first
             transform, offsets = part.own(self._transform), places - places[0]
             try:
-                made = self._samples_of(
-                    part.source, transform, spec, own, None, seed, None, offsets
-                )
+                made = self._samples_of(part.source, transform, spec, own, None, seed, offsets)
                 for place, sample in zip(places.tolist(), made, strict=True):
                     samples[place] = sample
             except Exception as error:
@@ -316,7 +305,6 @@ class Reader:
         piece: Piece,
         given: Any,
         seed: Callable[[int], None],
-        stacker: Callable[[list[Any]], Stacker] | None,
         offsets: Any = None,  # of the items from the piece's position, unless they are consecutive
     ) -> Any:
         epoch, position, items = piece
@@ -333,13 +321,11 @@ class Reader:
         positions = position + (np.arange(len(items)) if offsets is None else offsets)
         keys = mix(key(self.seed, "sample", epoch), positions.astype(np.uint64)).tolist()
         samples: list[Any] = []
-        is_whole = type(given) is list and len(given) == len(items)  # `__getitems__` may drop some
-        add = stacker(samples).add if stacker and is_whole else samples.append
         try:
             for sample, own in zip(given, keys, strict=False):
                 seed(own)
                 sample = sample if dataset is None else dataset[sample]
-                add(sample if transform is None else transform(sample))
+                samples.append(sample if transform is None else transform(sample))
         except Exception as error:
             at = len(samples)
             place = f"stream position {position + at}" if source is None else f"index {items[at]}"

@@ -62,14 +62,6 @@ def test_an_edit_reaches_the_device_at_the_next_step(monkeypatch):
                 (y if step.index == 10 else x).add_(1)
 
 
-def test_large_samples_are_stacked_in_pinned_memory_that_outlasts_its_copy():
-    data = Made(32, lambda i: (torch.full([2**16], i), torch.full([2**16], i).numpy()))
-    plan, busy = Plan(data, batch_size=4, epochs=3), torch.ones(4096, 4096, device="cuda")
-    with Run(None, plan, {}, device="cuda") as run:
-        kept = [(busy @ busy, step.batch)[1] for step in run]
-    assert same([[part.cpu() for part in batch] for batch in kept], list(plan.loader()))
-
-
 def test_arrays_on_the_device_are_gathered_there():
     batches = list(Plan((X.cuda(), Y.cuda()), batch_size=7).loader(workers=2))
     assert batches[0][0].is_cuda
