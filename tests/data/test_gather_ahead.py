@@ -306,6 +306,17 @@ def test_a_tensor_that_moves_to_shared_memory_is_followed(mixed):
             x.share_memory_().add_(1)
 
 
+def test_the_data_of_an_epoch_is_freed_before_that_of_the_next_is_made():
+    made = []
+
+    def data(epoch):
+        assert all(earlier() is None for earlier in made)
+        made.append(weakref.ref(x := rows(8, 2)))
+        return {"x": x}
+
+    assert len(list(Plan(data, batch_size=4, epochs=3).loader())) == 6
+
+
 def test_a_loader_goes_on_after_a_sample_that_raises():
     plan = Plan([1, 0, 2], batch_size=1, sampler=InOrder(), transform=lambda n: 2 // n)
     batches = iter(plan.loader())

@@ -34,9 +34,10 @@ class Columns:
             _check_column("the data" if self.is_bare else f"column {name!r} of the data", column)
         self.on_device = any(torch.is_tensor(c) and not c.is_cpu for c in self._given.values())
         self.columns = [Column(column) for column in self._given.values()]
-        # From a part of each column to the batch.
-        self.assemble: Callable[[list[Any]], Any] = (
-            itemgetter(0) if self.is_bare else list if type(data) is tuple else self._named
+        # From a part of each column to the batch. A method would keep the data alive, in a cycle.
+        named = partial(_named, data, list(self._given))
+        self.assemble: Callable[[Any], Any] = (
+            itemgetter(0) if self.is_bare else list if type(data) is tuple else named
         )
 
     def __len__(self) -> int:
@@ -71,10 +72,7 @@ class Columns:
         if self.is_bare:
             return list(columns[0])
         rows = zip(*columns, strict=True)
-        return list(rows if type(self._like) is tuple else map(self._named, rows))
-
-    def _named(self, parts: Any) -> Any:
-        return rebuild(self._like, dict(zip(self._given, parts, strict=True)))
+        return list(rows if type(self._like) is tuple else map(self.assemble, rows))
 
 
 class Column:
@@ -140,6 +138,10 @@ class Column:
         shape, dtype = (count, *self.layout[0]), self.layout[1]
         offered = allocate(shape, from_numpy(np.empty(0, dtype)).dtype) if allocate else None
         return np.empty(shape, dtype) if offered is None else offered
+
+
+def _named(like: Any, names: list[Any], parts: Any) -> Any:
+    return rebuild(like, dict(zip(names, parts, strict=True)))
 
 
 def _check_column(name: str, column: Array) -> None:
