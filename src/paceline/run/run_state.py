@@ -62,7 +62,7 @@ class RunState:
         return f"{self.lifecycle.status} at step {self.next_step}{because}"
 
     def index(self, ranks: Ranks) -> dict[str, Any]:
-        """The contents of checkpoint.json."""
+        """The contents of checkpoint.json. A collective."""
         step, timeline = self.next_step, self.feed.timeline
         return {
             "step": step,
@@ -77,7 +77,7 @@ class RunState:
             "clock": self.clock.saved(),
             "stream": self.feed.learned(step),
             "schedules": dict(self.schedules.ramps),
-            **self.user.index(step),
+            **self.user.index(step, ranks),
         }
 
     def load(self, start: Start, ranks: Ranks, *, reopen: bool) -> None:

@@ -1,16 +1,19 @@
-"""State as a private copy that `torch.load(weights_only=True)` can read, and back again."""
+"""State as data that `torch.load(weights_only=True)` can read, and back again."""
 
 import io
+import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container
 from copy import copy
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
-from paceline.run.distributed.wrappers import imported
+from paceline.run.distributed.wrappers import is_dtensor
 
 _TAG = "__paceline__"
 _PLAIN = {type(None), bool, int, float, str, complex, torch.Size, torch.dtype, torch.device}
@@ -21,35 +24,45 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 Path = tuple[Any, ...]
 
 
-class Encoder:
-    """Copies state. The memory of one copy serves the next, which halves the time of copying."""
+class Shard(NamedTuple):
+    """Stands for a DTensor, which torch.distributed.checkpoint saves under this name."""
 
-    def __init__(self) -> None:
-        self._memory: dict[Path, torch.Tensor] = {}
-        self._spare: dict[Path, torch.Tensor] = {}
-        self._copied: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
-        self._shards: dict[str, Any] = {}
+    name: str
+    shape: list[int]
+    dtype: torch.dtype
+    layout: list[Any] | None = None  # the dimensions of its mesh, and its placements
+
+
+@dataclass(frozen=True)
+class Same:
+    """Stands for what another rank has saved at the same place."""
+
+    rank: int
+
+    def encoded(self) -> dict[str, Any]:
+        return _tagged("same as rank", self.rank)
+
+
+def encode(
+    value: Any, placed: Container[str] = (), home: torch.device | None = None
+) -> tuple[Any, dict[str, Any]]:
+    """Plain containers around the live tensors and arrays, and the DTensors that were taken out.
+
+    Entries named in `placed` move loaded tensors to their device themselves, as modules do. Other
+    tensors note their device, and its index unless that is `home`, which differs by rank.
+    """
+    encoder = _Encoder(placed, home)
+    return encoder.encode(value, ()), encoder.shards
+
+
+class _Encoder:
+    def __init__(self, placed: Container[str], home: torch.device | None) -> None:
+        self._placed, self._home = placed, home
+        self.shards: dict[str, Any] = {}
         self._within: set[int] = set()  # the containers around the value that is being encoded
+        self._ranks_of = cache(lambda mesh: zlib.crc32(repr(mesh.mesh.tolist()).encode()))
 
-    def encode(
-        self, value: Any, placed: Container[str] = (), *, shards_only: bool = False
-    ) -> tuple[Any, dict[str, Any]]:
-        """A copy, and the sharded tensors that were taken out of it. The last copy is now void.
-
-        Entries named in `placed` move loaded tensors to their device themselves, as modules do.
-        With `shards_only`, their other tensors are left out, for another rank will save them.
-        """
-        self._placed, self._shards_only = placed, shards_only
-        self._spare, self._memory, self._shards = self._memory, {}, {}
-        try:
-            encoded = self._encode(value, ())
-            for device in {tensor.device for tensor, _ in self._copied.values() if tensor.is_cuda}:
-                torch.cuda.synchronize(device)
-            return encoded, self._shards
-        finally:
-            self._spare, self._copied, self._within = {}, {}, set()
-
-    def _encode(self, value: Any, path: Path) -> Any:
+    def encode(self, value: Any, path: Path) -> Any:
         kind = type(value)
         if kind in _PLAIN:
             return value
@@ -57,17 +70,13 @@ class Encoder:
             return _tagged("lazy", "parameter" if kind is UninitializedParameter else "buffer")
         if isinstance(value, torch.Tensor) and value.is_meta:
             raise TypeError(f"{_place(path)} is on the meta device, so it has no values to save")
-        if isinstance(value, imported("torch.distributed.tensor", "DTensor")):
-            name = f"{len(self._shards)}:{'/'.join(map(str, path))}"
-            self._shards[name] = self._whole(value.detach())
-            return _tagged("shard", [name, list(value.shape), value.dtype])
+        if is_dtensor(value):
+            return self._shard(value, path)
         if kind in (torch.Tensor, torch.nn.Parameter):
-            if self._shards_only and path[0] in self._placed:
-                return None
-            tensor = self._tensor(value.detach(), path)
-            if value.is_cpu or path[0] in self._placed:
-                return tensor
-            return _tagged("device tensor", [tensor, value.device.type])
+            if value.is_cpu or self._is_placed(path):
+                return value.detach()
+            index = None if value.device == self._home else value.device.index
+            return _tagged("device tensor", [value.detach(), value.device.type, index])
         if kind in _SEQUENCES or kind in _MAPPINGS:
             if id(value) in self._within:
                 raise ValueError(
@@ -80,13 +89,13 @@ class Encoder:
             return encoded
         if kind is np.ma.MaskedArray:
             parts = [value.data, value.mask, value.fill_value, value.hardmask]
-            return _tagged("masked array", [self._encode(part, path) for part in parts])
+            return _tagged("masked array", [self.encode(part, path) for part in parts])
         is_array = kind in (
             np.ndarray,
             np.memmap,
         )  # another subclass would come back as a plain one
         if (is_array or isinstance(value, np.generic)) and not value.dtype.hasobject:
-            return _tagged("numpy array" if is_array else "numpy scalar", self._array(value))
+            return _tagged("numpy array" if is_array else "numpy scalar", np.asarray(value))
         if kind is bytes:
             return _tagged("bytes", value.hex())
         return _tried(value, path)
@@ -94,13 +103,13 @@ class Encoder:
     def _sequence(self, value: Any, path: Path) -> Any:
         kind, items = type(value), list(value)
         if not _PLAIN.issuperset(map(type, items)):
-            items = [self._encode(item, (*path, n)) for n, item in enumerate(items)]
+            items = [self.encode(item, (*path, n)) for n, item in enumerate(items)]
         if kind is deque:
             return _tagged("deque", [items, value.maxlen])
         return kind(items) if kind in (list, tuple) else _tagged(kind.__name__, items)
 
     def _mapping(self, value: Any, path: Path) -> Any:
-        items = [(key, self._encode(item, (*path, key))) for key, item in value.items()]
+        items = [(key, self.encode(item, (*path, key))) for key, item in value.items()]
         kind = type(value).__name__
         if isinstance(value, defaultdict):
             if value.default_factory not in _FACTORIES.values():
@@ -109,57 +118,50 @@ class Encoder:
         elif _TAG not in value and all(type(key) in _PLAIN for key in value):
             plain = type(value)(dict(items))
             if hasattr(value, "_metadata"):  # the versions of a module's layers
-                plain._metadata = self._encode(value._metadata, (*path, "_metadata"))
+                plain._metadata = self.encode(value._metadata, (*path, "_metadata"))
             return plain
-        return _tagged(kind, [(self._encode(k, (*path, "key", k)), item) for k, item in items])
+        return _tagged(kind, [(self.encode(k, (*path, "key", k)), item) for k, item in items])
 
-    def _tensor(self, tensor: torch.Tensor, path: Path) -> torch.Tensor:
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-            return self._whole(tensor)
-        form = (tensor.shape, tensor.stride(), tensor.dtype)
-        # Tied weights are saved once. `z.conj()` has the memory of `z`, but other values.
-        identity = (tensor.device, tensor.data_ptr(), tensor.is_conj(), tensor.is_neg(), *form)
-        if identity not in self._copied:
-            memory = self._spare.pop((*path, *form), None)
-            if memory is None:
-                memory = _memory_like(tensor)
-            self._memory[*path, *form] = memory.copy_(tensor, non_blocking=tensor.is_cuda)
-            self._copied[identity] = tensor, memory
-        return self._copied[identity][1]
+    def _is_placed(self, path: Path) -> bool:
+        """No optimizer moves a tensor `lr`, and no module its extra state."""
+        return path[0] in self._placed and not str(path[1]).endswith(("param_groups", "_extra_state"))
 
-    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to("cpu", copy=True)
-
-    def _array(self, array: Any) -> Any:
-        file = io.BytesIO()
-        np.save(file, np.asarray(array))
-        return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+    def _shard(self, tensor: Any, path: Path) -> Any:
+        # Pipeline stages have other tensors at the same place, so a name says whose it is.
+        name = f"{'/'.join(map(repr, path))}@{self._ranks_of(tensor.device_mesh):x}"
+        self.shards[name] = tensor.detach()
+        layout = [dimensions(tensor), list(map(repr, summed(tensor.placements)))]
+        return _tagged("shard", [name, list(tensor.shape), tensor.dtype]) | {"layout": layout}
 
 
-class _DryRun(Encoder):
-    """Goes through all of the state, but copies no tensor or array."""
-
-    def _tensor(self, tensor: torch.Tensor, path: Path) -> torch.Tensor:
-        return tensor
-
-    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
-
-    def _array(self, array: Any) -> Any:
-        return array
+def dimensions(tensor: Any) -> list[Any]:
+    """Those of a DTensor's mesh, by their names if it has any."""
+    return list(tensor.device_mesh.mesh_dim_names or range(tensor.device_mesh.ndim))
 
 
-def check(value: Any) -> None:
-    """Raise what encoding it would."""
-    _DryRun().encode(value)
+def summed(placements: Any) -> list[Any]:
+    """The placements in which a DTensor is saved: a partial sum is added up first."""
+    from torch.distributed.tensor import Replicate
+
+    return [Replicate() if each.is_partial() else each for each in placements]
 
 
-def _memory_like(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= 2**22:
-        # NumPy asks the system for huge pages, which are far quicker to touch for the first time.
-        memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
-        return memory.view(tensor.dtype).view(tensor.shape)
-    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+def mapped(encoded: Any, leaf: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """With `leaf(path, value)` in the place of each tensor, array and `Same`."""
+    kind = type(encoded)
+    if kind in (torch.Tensor, np.ndarray, Same):
+        return leaf(path, encoded)
+    if kind in (list, tuple) and not _PLAIN.issuperset(map(type, encoded)):
+        return kind(mapped(item, leaf, (*path, n)) for n, item in enumerate(encoded))
+    if kind not in (dict, OrderedDict, Counter):
+        return encoded
+    if encoded.get(_TAG) == "same as rank":
+        return leaf(path, Same(encoded["value"]))
+    result = copy(encoded)
+    for key, item in encoded.items():
+        if type(item) not in _PLAIN:
+            result[key] = mapped(item, leaf, (*path, key))
+    return result
 
 
 def _tagged(tag: str, value: Any) -> dict[str, Any]:
@@ -173,7 +175,8 @@ def _place(path: Path) -> str:
 def _tried(value: Any, path: Path) -> Any:
     """A copy of anything else that torch can load safely, as after `add_safe_globals`."""
     try:
-        return loads(dumps(value))
+        torch.save(value, file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
     except Exception:
         raise TypeError(
             f"{_place(path)} is a {type(value).__qualname__}, which could not be loaded again "
@@ -182,42 +185,31 @@ def _tried(value: Any, path: Path) -> Any:
         ) from None
 
 
-def dumps(value: Any) -> bytes:
-    file = io.BytesIO()
-    torch.save(value, file)
-    return file.getvalue()
-
-
-def loads(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-
-
-def decode(value: Any, tensor: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """The value that was encoded. `tensor` gets each tensor, or a shard's (name, shape, dtype)."""
+def decode(
+    value: Any, tensor: Callable[[Path, Any], Any], home: torch.device | None, path: Path = ()
+) -> Any:
+    """The value that was encoded. `tensor` gets each tensor, and each `Shard`."""
     if isinstance(value, torch.Tensor):
         return tensor(path, value)
     if type(value) in (list, tuple):
-        return type(value)(decode(item, tensor, (*path, n)) for n, item in enumerate(value))
+        return type(value)(decode(item, tensor, home, (*path, n)) for n, item in enumerate(value))
     if not isinstance(value, dict):
         return value
     if _TAG not in value:
         value = copy(value)
         for key, item in value.items():
-            value[key] = decode(item, tensor, (*path, key))
+            value[key] = decode(item, tensor, home, (*path, key))
         return value
 
     tag, content = value[_TAG], value["value"]
     if tag == "shard":
-        return tensor(path, content)
+        return tensor(path, Shard(*content, layout=value.get("layout")))  # type: ignore[misc]
     if tag == "device tensor":
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        return content[0].to(
-            content[1] if accelerator and accelerator.type == content[1] else "cpu"
-        )
+        return content[0].to(device_for(home, *content[1:]))
     if tag == "lazy":
         return UninitializedParameter() if content == "parameter" else UninitializedBuffer()
     if tag == "masked array":
-        data, mask, fill_value, hard = decode(content, tensor, path)
+        data, mask, fill_value, hard = decode(content, tensor, home, path)
         return np.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=hard)
     if tag == "bytes":
         return bytes.fromhex(content)
@@ -225,13 +217,23 @@ def decode(value: Any, tensor: Callable[[Path, Any], Any], path: Path = ()) -> A
         array = np.load(io.BytesIO(content.numpy().data))
         return array if tag == "numpy array" else array[()]
     if tag == "deque":
-        return deque(decode(content[0], tensor, path), content[1])
+        return deque(decode(content[0], tensor, home, path), content[1])
     if tag in ("set", "frozenset"):
-        return (set if tag == "set" else frozenset)(decode(content, tensor, path))
+        return (set if tag == "set" else frozenset)(decode(content, tensor, home, path))
     items = {}
     for key, item in content:
-        key = decode(key, tensor, path)
-        items[key] = decode(item, tensor, (*path, key))
+        key = decode(key, tensor, home, path)
+        items[key] = decode(item, tensor, home, (*path, key))
     if tag.startswith("defaultdict"):
         return defaultdict(_FACTORIES[tag.split()[1]], items)
     return {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}[tag](items)
+
+
+def device_for(home: torch.device | None, kind: str, index: int | None = None) -> torch.device:
+    """Where a tensor goes that was saved from this device, on a machine that may lack it."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != kind:
+        return torch.device("cpu")
+    if index is not None and index < torch.accelerator.device_count():
+        return torch.device(kind, index)
+    return home if home is not None and home.type == kind else torch.device(kind)

@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from paceline.run.checkpoint.optimizers import tensor_settings
+
 _MUTABLE = (dict, list, deque, set, torch.Tensor, np.ndarray)
 
 
 class Originals:
-    """The objects in a state's plain dicts when its run began, by their place."""
+    """The objects in a state's plain dicts, and its tensor hyperparameters, when its run began."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._objects = dict(_contents(state, ""))
@@ -31,7 +33,9 @@ def _contents(
     mapping: Mapping[Any, Any], within: str, parents: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
     for key, value in mapping.items():
-        if isinstance(value, _MUTABLE):
+        if isinstance(value, torch.optim.Optimizer):
+            yield from tensor_settings(value, place_of(key, within))
+        elif isinstance(value, _MUTABLE):
             yield (place := place_of(key, within)), value
             if isinstance(value, dict) and id(value) not in parents:  # encoding refuses a cycle
                 yield from _contents(value, place, (*parents, id(value)))

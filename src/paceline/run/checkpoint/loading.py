@@ -1,13 +1,23 @@
 """`paceline.load`: a run's checkpoint into live objects, outside any run."""
 
+import warnings
+from collections import OrderedDict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+from torch import nn
+
+from paceline.run.checkpoint import codec, rank_files, weights
+from paceline.run.checkpoint.checksums import Checksums, hashed
 from paceline.run.checkpoint.saver import wait_for_saves
-from paceline.run.checkpoint.state import check, read, restore
+from paceline.run.checkpoint.state import check, decode, read, restore
+from paceline.run.checkpoint.trainable import DIGESTS, Trainable
 from paceline.store import checkpoints
 from paceline.store.folder import Folder, PathLike
 from paceline.timeline.checks import integer
+from paceline.timeline.not_exact import NotExact
 
 
 def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) -> int:
@@ -38,7 +48,7 @@ def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) 
             found = checkpoints.newest_valid(
                 c for c in saved if at is None or at in (c.step, c.name)
             )
-            entries = found and read(found[0].path, state)
+            entries = found and _entries(found[0].path, found[1], state)
             break
         except (FileNotFoundError, ValueError):
             # A live run may have pruned or replaced it meanwhile.
@@ -48,5 +58,57 @@ def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) 
         held = ", ".join(repr(c.name or c.step) for c in saved) or "none"
         wanted = "checkpoint" if at is None else f"checkpoint or snapshot {at!r}"
         raise FileNotFoundError(f"{folder.path} has no {wanted} (it has: {held})")
-    restore(state, entries or {}, found[1]["kept"])
+    index = found[1] | rank_files.own_index(found[1], _own_rank(found[1]) or 0)
+    restore(state, entries or {}, index["kept"])
     return found[0].step
+
+
+def _own_rank(index: checkpoints.Index) -> int | None:
+    """This process's, if it is one of as many ranks as saved parameters of their own."""
+    is_one = dist.is_available() and dist.is_initialized() and "weights" in index
+    return dist.get_rank() if is_one and dist.get_world_size() == index["ranks"] else None
+
+
+def _entries(path: Path, index: checkpoints.Index, state: Mapping[str, Any]) -> dict[str, Any]:
+    """A module gets what it has from all the ranks, so a pipeline's stages load into one model."""
+    own = _own_rank(index)
+    saved = read(path, index, state, own or 0)
+    others = sorted(set(index.get("weights", ())) - {own or 0})
+    for name, value in state.items() if others else ():
+        theirs = (entry for r in others for entry in rank_files.read(path, r, [name]).values())
+        if isinstance(value, nn.Module):
+            keys = set(weights.plain(value.module if isinstance(value, Trainable) else value))
+            entry = saved.get(name, {})
+            if own is not None and keys <= {*entry, *entry.get(DIGESTS, ())}:
+                continue
+            saved[name], differs = _joined(keys, [entry, *theirs])
+        else:
+            differs = own is None and name in saved and _differ(saved[name], *theirs)
+        if differs:
+            warnings.warn(
+                f"the ranks that saved {path} had different values under the same names in "
+                f"{name!r}, and only the lowest rank's are loaded; to get each rank's own, call "
+                f"load on all of {index['ranks']} ranks",
+                NotExact,
+                stacklevel=3,
+            )
+    return decode(saved, path, index, state)
+
+
+def _joined(keys: set[str], parts: list[Any]) -> tuple[Any, bool]:
+    """One state dict with these keys, and whether the parts disagree on any."""
+    joined: Any = OrderedDict()
+    joined._metadata, differs = {}, False
+    for part in parts:
+        joined._metadata = getattr(part, "_metadata", {}) | joined._metadata
+        for key in keys & part.keys():
+            differs = differs or (key in joined and _differ(joined[key], part[key]))
+            joined.setdefault(key, part[key])
+        if frozen := {key: each for key, each in part.get(DIGESTS, {}).items() if key in keys}:
+            joined[DIGESTS] = frozen | joined.get(DIGESTS, {})
+    return joined, differs
+
+
+def _differ(*values: Any) -> bool:
+    checksums = Checksums()
+    return len({hashed(codec.mapped(v, lambda _, leaf: checksums.of(leaf))) for v in values}) > 1

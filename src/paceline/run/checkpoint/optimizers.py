@@ -1,5 +1,7 @@
 """Where the state dicts of optimizers and schedulers do not bring back what was saved."""
 
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,6 +29,33 @@ def _uncast(loaded: Any, saved: Any) -> Any:
     if type(loaded) is type(saved) and type(saved) in (list, tuple) and len(loaded) == len(saved):
         return type(saved)(map(_uncast, loaded, saved))
     return saved if isinstance(saved, str) else loaded  # torch takes text for a list, and ruins it
+
+
+def tensor_settings(optimizer: Any, within: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """The hyperparameters that are tensors, such as an `lr` or one of `betas`, by their place."""
+    for number, group in enumerate(optimizer.param_groups):
+        for key, value in group.items():
+            for n, item in enumerate(value if type(value) is tuple else [value]):
+                if torch.is_tensor(item):
+                    yield f"{within}[{number}][{key!r}][{n}]", item
+
+
+@contextmanager
+def tensor_settings_kept(optimizer: Any, within: str, kept: Container[str]) -> Iterator[None]:
+    """Loading replaces a tensor `lr`, which the script, or a CUDA graph, may go on writing to."""
+    before = dict(tensor_settings(optimizer, within))
+    yield
+    swaps = {}
+    for place, loaded in tensor_settings(optimizer, within):
+        if (live := before.get(place)) is not None and live.shape == loaded.shape:
+            if place in kept:
+                live.detach().copy_(loaded)
+            swaps[id(loaded)] = live if place in kept else loaded.to(live.device)
+    for group in optimizer.param_groups if swaps else ():
+        for key, value in group.items():
+            is_tuple = type(value) is tuple
+            items = tuple(swaps.get(id(item), item) for item in (value if is_tuple else [value]))
+            group[key] = items if is_tuple else items[0]
 
 
 def scheduler_state(value: Any) -> Any:

@@ -14,8 +14,9 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from paceline.run.checkpoint import codec
-from paceline.run.checkpoint.state import STATE_FILE, capture, rank_file, replicated
+from paceline.run.checkpoint import codec, rank_files
+from paceline.run.checkpoint.copies import Copier
+from paceline.run.checkpoint.state import encode
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.reporting.writer import FolderWriter
 from paceline.store import arrays, checkpoints
@@ -29,7 +30,8 @@ from paceline.timeline.changes import Change
 class _Save:
     folder: Folder
     files: dict[str, Any]
-    shards: dict[str, Any]
+    shards: dict[str, Any] | None  # None unless some rank has any
+    group: Any  # None if rank 0 writes it all
     index: dict[str, Any]
     names: list[Name]
     then: Callable[[], None]
@@ -39,11 +41,11 @@ class _Save:
 
 
 class Saver:
-    """Every rank copies its state. Rank 0 writes it, and the others only their shards."""
+    """Rank 0 copies and writes its state, and the others their shards and whatever differs."""
 
     def __init__(self, writer: FolderWriter, ranks: Ranks, keep: int | None) -> None:
         self.folder, self._writer, self._ranks, self._keep = writer.folder, writer, ranks, keep
-        self._encoder = codec.Encoder()
+        self._copier = Copier()
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._group: Any = None
@@ -62,15 +64,18 @@ class Saver:
         assert self.folder is not None
         self.join()
         self.check()
-        ranks, common, folder = self._ranks, replicated(state), self.folder
-        tree, shards = self._encoder.encode(capture(state), common, shards_only=ranks.rank > 0)
-        files = {STATE_FILE: tree}
-        if ranks.size > 1:
-            files |= self._differing({n: v for n, v in tree.items() if n not in common})
-        if ranks.size > 1 and shards:
+        ranks, folder = self._ranks, self.folder
+        entries, shards = encode(state)
+        entries, division = rank_files.divide(entries, state, ranks)
+        index, files = index | division, {}
+        if entries or ranks.rank == 0:
+            files[rank_files.file_of(ranks.rank)] = self._copier.copy(entries)
+        shards = {name: _on_cpu(tensor) for name, tensor in shards.items()}
+        is_sharded, group = any(ranks.gather(bool(shards))), None
+        if ranks.size > 1 and (is_sharded or "differing" in division):
             # The saving threads need a group of their own, or their collectives would mix with
             # those of the loop.
-            self._group = self._group or dist.new_group(backend="gloo")
+            group = self._group = self._group or ranks.new_group()
             path = ranks.first(lambda: folder.path)  # only rank 0 can follow a folder that moves
             folder = Folder(path) if ranks.rank else folder
         if ranks.rank == 0:
@@ -78,8 +83,8 @@ class Saver:
             files |= {checkpoints.CHANGES: {"changes": list(changes)}} if changes else {}
             with self._writer.tolerating("the folder of arrays"):
                 self._prune_arrays(folder, changes)
-        if shards or ranks.rank == 0:
-            work = _Save(folder, files, shards, index, names, then)
+        if group is not None or ranks.rank == 0:
+            work = _Save(folder, files, shards if is_sharded else None, group, index, names, then)
             self._thread = threading.Thread(target=self._write, args=[work], name="paceline-saver")
             self._thread.start()
 
@@ -97,19 +102,8 @@ class Saver:
     def close(self) -> None:
         """Free the copy, once no save is under way."""
         self.join()
-        self._encoder = codec.Encoder()
-        if self._group is not None and dist.is_initialized():
-            dist.destroy_process_group(self._group)
+        self._copier = Copier()
         self._group = None
-
-    def _differing(self, entries: dict[str, Any]) -> dict[str, Any]:
-        """Ranks share their modules and optimizers, but may each have a replay buffer, say."""
-        files = {}
-        own = self._ranks.gather({name: codec.dumps(value) for name, value in entries.items()})
-        for rank, pickles in enumerate(own):
-            if differing := {n: codec.loads(p) for n, p in pickles.items() if p != own[0].get(n)}:
-                files[rank_file(rank)] = differing
-        return files
 
     def _prune_arrays(self, folder: Folder, changes: list[Change]) -> None:
         """On the loop's thread, as that is where new ones are written."""
@@ -122,15 +116,9 @@ class Saver:
 
     def _write(self, save: _Save) -> None:
         try:
-            retried(lambda: make_staging(save.target()))
-            if save.shards:
-                from paceline.run.checkpoint.shards import save as save_shards
-
-                save_shards(save.shards, staging_for(save.target()), self._group)
+            _write_files(save)
             if (written := self._writer.checkpoints) is None:
                 return
-            for name, value in save.files.items():
-                retried(partial(_write_file, save, name, value))
             retried(lambda: sync(save.folder.metrics))
             retried(lambda: sync(save.folder.path))
             written.publish(save.index, save.names)
@@ -156,6 +144,36 @@ def wait_for_saves(folder: Folder) -> None:
     for saver in list(_savers):
         if saver.folder is not None and saver.folder.last_path.resolve() == folder.path.resolve():
             saver.join()
+
+
+def _on_cpu(tensor: Any) -> Any:
+    """A copy of this rank's shard of a DTensor."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        tensor = tensor.redistribute(placements=codec.summed(tensor.placements))
+    return tensor.to("cpu", copy=True)
+
+
+def _write_files(save: _Save) -> None:
+    """This rank's. It returns when those of all ranks are on disk, and raises any rank's error."""
+    failure: Exception | None = None
+    try:
+        retried(lambda: make_staging(save.target()))
+        for name, value in save.files.items():
+            retried(partial(_write_file, save, name, value))
+    except Exception as error:
+        failure = error
+        if isinstance(error, FileNotFoundError) and save.group is not None:
+            error.add_note("the run's folder must be on a file system that all ranks share")
+    failures = [failure]
+    if save.group is not None:
+        failures *= save.group.size()
+        dist.all_gather_object(failures, failure, group=save.group)
+    for each in filter(None, [failure, *failures]):
+        raise each
+    if save.shards is not None:
+        from paceline.run.checkpoint.shards import save as save_shards
+
+        save_shards(save.shards, staging_for(save.target()), save.group)
 
 
 def _write_file(save: _Save, name: str, value: Any) -> None:

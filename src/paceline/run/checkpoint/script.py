@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from paceline.run.checkpoint import zero
 from paceline.run.distributed.wrappers import unwrapped
 from paceline.timeline.not_exact import NotExact
 
@@ -34,7 +35,7 @@ def hyperparameters(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _of_group(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    found = {key: group[key] for key in _arguments(type(optimizer)) if key in group}
+    found = {key: group[key] for key in _arguments(_class_of(optimizer)) if key in group}
     # A scheduler moves `lr`, or the momentum too, and has the script's values under other keys.
     found["lr"] = group.get("max_lr", group.get("initial_lr", group.get("lr")))
     if "max_momentum" in group:
@@ -97,7 +98,12 @@ def warn_of_edits(
 def classes(state: Mapping[str, Any]) -> dict[str, str]:
     """The class of each optimizer and scheduler."""
     bare = {name: unwrapped(value) for name, value in state.items()}
-    return {n: type(v).__name__ for n, v in bare.items() if isinstance(v, Optimizer | LRScheduler)}
+    return {n: _class_of(v).__name__ for n, v in bare.items() if isinstance(v, Optimizer | LRScheduler)}
+
+
+def _class_of(value: Any) -> type:
+    """For a ZeroRedundancyOptimizer, that of the optimizer which it shards."""
+    return type(getattr(value, "optim", value) if zero.inside(value) else value)
 
 
 def check_classes(state: Mapping[str, Any], saved: dict[str, Any], before: dict[str, str]) -> None:

@@ -9,16 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from paceline.run.checkpoint import codec, dicts, metrics, optimizers, weights
+from paceline.run.checkpoint import codec, dicts, metrics, optimizers, rank_files, weights, zero
+from paceline.run.checkpoint.dtensors import Spreader
 from paceline.run.checkpoint.trainable import DIGESTS, Trainable
+from paceline.run.distributed.device import home_of
 from paceline.run.distributed.wrappers import imported, plain_name, unwrapped
-
-STATE_FILE = "state.pt"
-
-
-def rank_file(rank: int) -> str:
-    """Holds those entries of a rank's state that differ from rank 0's."""
-    return f"rank-{rank}.pt"
+from paceline.store.checkpoints import Index
 
 
 def check(state: Any) -> None:
@@ -41,9 +37,10 @@ def _is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def replicated(state: Mapping[str, Any]) -> list[str]:
-    """The entries that are the same on all ranks, and that move loaded tensors to their device."""
-    return [name for name, value in state.items() if isinstance(value, nn.Module | Optimizer)]
+def encode(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its entries and its DTensors, with nothing copied. What cannot be saved raises an error."""
+    placed = [name for name, value in state.items() if isinstance(value, nn.Module | Optimizer)]
+    return codec.encode(capture(state), placed, home_of(state))
 
 
 def capture(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,6 +56,8 @@ def _state_dict(value: Any) -> Any:
         return weights.plain(value)
     if isinstance(scheduler := unwrapped(value), LRScheduler):
         return optimizers.scheduler_state(scheduler)
+    if (sharded := zero.inside(value)) is not None:
+        return zero.state_dict(sharded)
     if _is_schedule_free_wrapper(value):
         return value.state_dict() | {"train_mode": value.train_mode}
     return value.state_dict()
@@ -69,38 +68,31 @@ def _is_schedule_free_wrapper(value: Any) -> bool:
     return isinstance(value, imported("schedulefree", "ScheduleFreeWrapper"))
 
 
-def read(path: Path, state: Mapping[str, Any], *, rank: int = 0) -> dict[str, Any]:
-    """The entries of a checkpoint that `state` has, laid out over ranks as its tensors are."""
-    saved = torch.load(path / STATE_FILE, map_location="cpu", weights_only=True)
-    if rank and (path / rank_file(rank)).exists():
-        saved |= torch.load(path / rank_file(rank), map_location="cpu", weights_only=True)
+def read(path: Path, index: Index, state: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """What one rank saved of the entries that `state` has, still encoded."""
+    saved = rank_files.read(path, rank, [*state, metrics.ENTRY])
+    for name in state.keys() & saved.keys():
+        others = (rank_files.read(path, r, [name])[name] for r in rank_files.peers(index, rank))
+        zero.join(saved[name], state[name], others)
+    return saved
+
+
+def decode(
+    saved: dict[str, Any], path: Path, index: Index, state: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What `read` gave, laid out over ranks and devices as the state's tensors are."""
     if missing := [name for name in state if name not in saved]:
-        raise KeyError(f"state has {missing[0]!r}, but {path} holds only {list(saved)}")
-    sharded = imported("torch.distributed.tensor", "DTensor")
-    live = {
-        name: _state_dict(v) for name, v in state.items() if isinstance(v, nn.Module) and sharded
-    }
+        raise KeyError(f"state has {missing[0]!r}, but {path} holds only {index['entries']}")
+    spreader, home = Spreader(state, _state_dict), home_of(state)
+    uses_dtensors = bool(imported("torch.distributed.tensor", "DTensor"))
     shards: dict[str, torch.Tensor] = {}
 
     def tensor(where: codec.Path, value: Any) -> Any:
-        like: Any = _counterpart(state, live, where) if sharded else None
-        shape = value.shape if torch.is_tensor(value) else torch.Size(value[1])
-        spread = isinstance(like, sharded) and like.shape == shape
-        if torch.is_tensor(value) and spread:
-            from torch.distributed.tensor import distribute_tensor
+        if isinstance(value, codec.Shard):
+            return shards.setdefault(value.name, spreader.empty(where, value))
+        return spreader.spread(where, value) if uses_dtensors else value
 
-            return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
-        if torch.is_tensor(value):
-            return value
-        name, _, dtype = value
-        shards[name] = (
-            torch.empty_like(like, dtype=dtype) if spread else torch.empty(shape, dtype=dtype)
-        )
-        return shards[name]
-
-    decoded = {name: codec.decode(saved[name], tensor, (name,)) for name in state}
-    if metrics.ENTRY in saved:
-        decoded[metrics.ENTRY] = codec.decode(saved[metrics.ENTRY], lambda _, value: value)
+    decoded = {name: codec.decode(entry, tensor, home, (name,)) for name, entry in saved.items()}
     if shards:
         from paceline.run.checkpoint.shards import load as load_shards
 
@@ -108,37 +100,33 @@ def read(path: Path, state: Mapping[str, Any], *, rank: int = 0) -> dict[str, An
     return decoded
 
 
-def _counterpart(state: Mapping[str, Any], live: dict[str, Any], where: codec.Path) -> Any:
-    """The live tensor that a saved one belongs with. A fresh optimizer has only its parameters."""
-    owner = state[where[0]]
-    try:
-        if isinstance(owner, Optimizer):
-            return optimizers.parameters_of(owner)[where[2]] if where[1] == "state" else None
-        found = live.get(where[0], owner)
-        for part in where[1:]:
-            found = found[part]
-    except (LookupError, TypeError):
-        return None
-    return found
-
-
 def restore(state: Mapping[str, Any], saved: dict[str, Any], kept: Iterable[str]) -> None:
-    """Load what `read` gave into the live objects. `kept` is that of `dicts.Originals`."""
+    """Load what `decode` gave into the live objects. `kept` is that of `dicts.Originals`."""
     places = set(kept)
     # If the script has given the model another dtype, the optimizer's state must follow it.
     recast = any(_is_recast(v, saved[n]) for n, v in state.items() if isinstance(v, nn.Module))
     for name, value in state.items():
         try:
-            if _is_stateful(value):
+            if isinstance(value, Optimizer):
+                with optimizers.tensor_settings_kept(value, dicts.place_of(name), places):
+                    _load_optimizer(value, saved[name], recast=recast)
+            elif _is_stateful(value):
                 _load(value, saved[name])
             else:
                 dicts.fill(value, saved[name], dicts.place_of(name), places)
-            if isinstance(value, Optimizer) and not recast:
-                optimizers.undo_casts(value, saved[name])
         except Exception as error:
             error.add_note(f"while loading state[{name!r}] from its checkpoint")
             raise
     metrics.restore(state, saved.get(metrics.ENTRY, {}))
+
+
+def _load_optimizer(optimizer: Optimizer, saved: Any, *, recast: bool) -> None:
+    if (sharded := zero.inside(optimizer)) is not None:
+        zero.load(sharded, saved, recast=recast)
+        return
+    _load(optimizer, saved)
+    if not recast:
+        optimizers.undo_casts(optimizer, saved)
 
 
 def _load(value: Any, saved: Any) -> None:

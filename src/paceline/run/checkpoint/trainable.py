@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from paceline.data.digest import digest
 from paceline.run.checkpoint import weights
-from paceline.run.distributed.wrappers import Wrapper, imported, plain_name
+from paceline.run.distributed.wrappers import Wrapper, is_dtensor, plain_name
 
 DIGESTS = "_frozen_digests"  # the key of the state dict that stands for all that is left out
 
@@ -109,7 +109,7 @@ def _measured(parameters: dict[str, nn.Parameter]) -> dict[str, _Frozen]:
     found = {}
     for parameter in dict.fromkeys(parameters.values()):
         values: Any = parameter.detach()
-        values = values.full_tensor() if _is_sharded(values) else values
+        values = values.full_tensor() if is_dtensor(values) else values
         found[parameter] = _Frozen(digest(values), _mark(parameter))
     return {name: found[parameter] for name, parameter in parameters.items()}
 
@@ -117,11 +117,7 @@ def _measured(parameters: dict[str, nn.Parameter]) -> dict[str, _Frozen]:
 def _mark(parameter: nn.Parameter) -> tuple[int, int]:
     """torch's count of writes, and a sample of the values, as it counts none through `.data`."""
     writes = 0 if parameter.is_inference() else parameter._version
-    if _is_sharded(parameter) or parameter.layout is not torch.strided:
+    if is_dtensor(parameter) or parameter.layout is not torch.strided:
         return writes, 0  # ranks must agree, and each would sample another shard
     stride = parameter.numel() // _SAMPLED | 1  # odd, so as not to stay in a few columns
     return writes, digest(parameter.detach().reshape(-1)[::stride])
-
-
-def _is_sharded(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, imported("torch.distributed.tensor", "DTensor"))

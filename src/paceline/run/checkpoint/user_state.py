@@ -1,12 +1,12 @@
 """The user's `state` over the life of a run: what a checkpoint notes of it, and loading it."""
 
-import warnings
+import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from paceline.run.checkpoint import codec, flags, script
+from paceline.run.checkpoint import flags, rank_files, script
 from paceline.run.checkpoint import state as states
 from paceline.run.checkpoint.dicts import Originals
 from paceline.run.checkpoint.layout import difference, layout
@@ -31,7 +31,7 @@ class UserState:
     def enter(self, *, saves: bool) -> None:
         """Called on every rank as the run is entered, before anything is written or loaded."""
         if saves:
-            codec.check(states.capture(self.state))
+            states.encode(self.state)
         self._entries = set(self.state)
         self._flags = flags.Flags(self.state)
         self._layout = layout(self.state) if saves else None
@@ -40,8 +40,18 @@ class UserState:
         """What the script switches from here on, as by `model.eval()` for a test, is not saved."""
         self._left = step, self._flags.changes()
 
-    def index(self, step: int) -> dict[str, Any]:
-        """Its part of checkpoint.json."""
+    def index(self, step: int, ranks: Ranks) -> dict[str, Any]:
+        """Its part of checkpoint.json: rank 0's, and what differs on other ranks. A collective."""
+        own = self._own_index(step)
+        first = ranks.first(lambda: own)
+        alike: dict[str, list[int]] = {}
+        differing = json.dumps({key: value for key, value in own.items() if value != first[key]})
+        for rank, text in enumerate(ranks.gather(differing)):
+            alike.setdefault(text, []).append(rank)
+        others = [{"ranks": each, "index": json.loads(text)} for text, each in alike.items() if each[0]]
+        return first | ({"by_rank": others} if others else {})
+
+    def _own_index(self, step: int) -> dict[str, Any]:
         change = None if self._layout is None else difference(self._layout, layout(self.state))
         if change and self._rebuild is None:
             self._warnings.once(
@@ -65,12 +75,15 @@ class UserState:
         self, path: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool, new_plan: bool
     ) -> None:
         """Load a checkpoint into the live objects, which may be ahead of it."""
+        source = rank_files.source(index, ranks)
+        own = rank_files.own_index(index, source)
+        index = index | own
         for name in self.state.keys() - self._entries - set(index["entries"]):
             del self.state[name]  # the loop has added it since
         if self._rebuild is not None:
             self._rebuild(index["step"])
         try:
-            resized = self._load_entries(path, index, ranks, reopen=reopen, new_plan=new_plan)
+            resized = self._load_entries(path, index, source, reopen=reopen, new_plan=new_plan)
         except (KeyError, RuntimeError, ValueError) as error:
             if change := index.get("changed"):
                 remedy = f"rebuild({index['step']}) must do the same"
@@ -81,7 +94,7 @@ class UserState:
         if "flags" in index:
             self._flags.restore(index["flags"])
             flags.reset_gradients(self.state, index["gradients"])
-        if ranks.rank == 0:
+        if ranks.rank == 0 or (ranks.replica == 0 and "script" in own):
             loaded = script.hyperparameters(self.state)
             script.warn_of_edits(self._script, index["script"], loaded, path.parent.parent)
         # A scheduler that was made anew has the script's arguments from now on.
@@ -90,21 +103,15 @@ class UserState:
         self._left = None
 
     def _load_entries(
-        self, path: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool, new_plan: bool
+        self, path: Path, index: dict[str, Any], source: int, *, reopen: bool, new_plan: bool
     ) -> list[str]:
         if absent := [name for name in index["entries"] if name not in self.state]:
             raise KeyError(
                 f"{path} holds {absent[0]!r}, which the state lacks; "
                 "put it in the state before entering the run, or add it in rebuild"
             )
-        same_ranks = index["ranks"] == ranks.size
-        if not same_ranks and any(name.startswith("rank-") for name in index["files"]):
-            warnings.warn(
-                f"the state differed among the {index['ranks']} ranks that saved it; "
-                "every rank now goes on with that of rank 0",
-                stacklevel=1,
-            )
-        saved = retried(lambda: states.read(path, self.state, rank=ranks.rank if same_ranks else 0))
+        state = self.state
+        saved = retried(lambda: states.decode(states.read(path, index, state, source), path, index, state))
         first = index["script"] if new_plan else None
         resized = script.resized(self.state, saved, first) if reopen else []
         others = {name: value for name, value in self.state.items() if name not in resized}

@@ -1,4 +1,4 @@
-"""Moving batches to a device, and keying its random generator."""
+"""Moving batches to a device, and keying the random generators of the devices in use."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from paceline.data import generators
 from paceline.data.collate import Allocate, fields, rebuild
 from paceline.run.distributed.wrappers import modules_in
+from paceline.timeline.keys import mix
 
 
 class Device:
@@ -23,29 +24,22 @@ class Device:
             self.target = None if device is None else torch.empty(0, device=device).device
         except (TypeError, RuntimeError) as error:
             raise ValueError(f"device is {device!r}, which torch cannot use: {error}") from None
-        groups = [g for o in state.values() if isinstance(o, Optimizer) for g in o.param_groups]
-        tensors = chain(
-            *(module.parameters(False) for module in modules_in(state)),
-            *(group["params"] for group in groups),
-        )
-        devices = [self.target] if self.target else []
-        devices += [tensor.device for tensor in tensors]
-        self.accelerator = next((d for d in devices if d.type not in ("cpu", "meta")), None)
+        self._accelerators = accelerators_of(state, self.target)
         self._stream: Any = None
         self.allocate: Allocate | None = None
         if self.target is not None and self.target.type == "cuda":
             self._stream = torch.cuda.Stream(self.target)  # type: ignore[no-untyped-call]
             self.allocate = _pinned
-        # Keys the global generators, and the device's.
+        # Keys the global generators, and the devices'.
         self.seed: Callable[[int], None] = generators.seed_all
-        if self.accelerator is not None:
-            self.seed = partial(_seed_with, self.accelerator)
+        if self._accelerators:
+            self.seed = partial(_seed_with, self._accelerators)
 
     @contextmanager
     def generators_kept(self) -> Iterator[None]:
-        """Leave the global generators, and the device's, as they were."""
-        devices = [self.accelerator] if self.accelerator else []
-        kind = self.accelerator.type if self.accelerator else "cuda"
+        """Leave the global generators, and the devices', as they were."""
+        devices = self._accelerators
+        kind = devices[0].type if devices else "cuda"
         with generators.keyed(0), torch.random.fork_rng(devices, bool(devices), device_type=kind):
             yield
 
@@ -58,7 +52,7 @@ class Device:
                 return batch.to(self.target)
             current = torch.cuda.current_stream(self.target)
             with torch.cuda.stream(self._stream):
-                moved = batch.pin_memory().to(self.target, non_blocking=True)
+                moved = without_overlap(batch).pin_memory().to(self.target, non_blocking=True)
             current.wait_stream(self._stream)
             moved.record_stream(current)  # or its memory could be reused while it is still read
             return moved
@@ -72,9 +66,38 @@ def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
-def _seed_with(device: torch.device, key: int) -> None:
+def without_overlap(tensor: torch.Tensor) -> torch.Tensor:
+    """`pin_memory` keeps the strides, and cannot write to those of an `expand()`ed tensor."""
+    return tensor.contiguous() if 0 in tensor.stride() else tensor
+
+
+def accelerators_of(state: Mapping[str, Any], first: torch.device | None = None) -> list[torch.device]:
+    """The devices other than the CPU on which the state has weights, each once."""
+    groups = [g for o in state.values() if isinstance(o, Optimizer) for g in o.param_groups]
+    tensors = chain(
+        *(module.parameters(False) for module in modules_in(state)),
+        *(group["params"] for group in groups),
+    )
+    devices = dict.fromkeys([first, *(tensor.device for tensor in tensors)])
+    return [device for device in devices if device and device.type not in ("cpu", "meta")]
+
+
+def home_of(state: Mapping[str, Any]) -> torch.device | None:
+    """This rank's own accelerator: that of its first weights or, if it has none, the current GPU."""
+    if devices := accelerators_of(state):
+        return devices[0]
+    is_used = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return torch.device("cuda", torch.cuda.current_device()) if is_used else None
+
+
+def _seed_with(devices: list[torch.device], key: int) -> None:
     generators.seed_all(key)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(key)
-    else:
-        torch.get_device_module(device).manual_seed(key)
+    for number, device in enumerate(devices):
+        own = mix(key, number) if number else key  # or layers on two GPUs would drop the same units
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(own)
+        elif len(devices) == 1:
+            torch.get_device_module(device).manual_seed(own)
+        else:
+            with torch.accelerator.device_index(device.index):
+                torch.get_device_module(device).manual_seed(own)

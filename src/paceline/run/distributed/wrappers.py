@@ -35,6 +35,10 @@ def imported(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, imported("torch.distributed.tensor", "DTensor"))
+
+
 def modules_in(state: Mapping[str, Any], kind: Any = nn.Module) -> list[Any]:
     """Every module of this kind in the state, at any depth, parents first."""
     roots = [value for value in state.values() if isinstance(value, nn.Module)]
@@ -108,14 +112,36 @@ def unwrapped(value: Any) -> Any:
 
 @contextmanager
 def no_gradient_sync(state: Mapping[str, Any]) -> Iterator[None]:
-    """Accumulate gradients on this rank, with no all-reduce."""
+    """Accumulate gradients on this rank, with no all-reduce, where that is sound.
+
+    Under `fully_shard` every rank would hold the whole unsharded gradient meanwhile, and DDP with
+    `static_graph` fails an assertion. So those reduce in every pass.
+    """
+    unsharded = imported("torch.distributed._composable.replicate_with_fsdp", "ReplicateModule")
     with ExitStack() as stack:
         for module in modules_in(state, DistributedDataParallel):
-            stack.enter_context(module.no_sync())
-        for module in sharded_in(state):
+            if not module.static_graph:
+                stack.enter_context(module.no_sync())
+        for module in modules_in(state, unsharded) if unsharded else ():
             module.set_requires_gradient_sync(False, recurse=False)
             stack.callback(module.set_requires_gradient_sync, True, recurse=False)
         yield
+
+
+def communicates_in_every_pass(state: Mapping[str, Any]) -> bool:
+    """Whether every rank must make as many passes, or one would wait for ever in a collective."""
+    collective = (
+        nn.SyncBatchNorm,
+        imported("torch.distributed.fsdp", "FSDPModule"),
+        imported("torch.distributed.fsdp", "FullyShardedDataParallel"),
+    )
+    return any(
+        isinstance(module, collective)
+        or any(map(is_dtensor, module.parameters(recurse=False)))
+        # Parameters that DDP ignores are local experts, to which the ranks send their tokens.
+        or (isinstance(module, DistributedDataParallel) and (module.static_graph or module.parameters_to_ignore))
+        for module in modules_in(state)
+    )
 
 
 def share_buffers(state: Mapping[str, Any]) -> None:

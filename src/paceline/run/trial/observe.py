@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from paceline.data.collate import fields
 from paceline.data.digest import digest
 from paceline.run.checkpoint.state import capture
-from paceline.run.distributed.wrappers import imported
+from paceline.run.distributed.wrappers import is_dtensor
 from paceline.run.step import Step
 
 _MOST_PARTS = 10_000  # a longer container gets one digest
@@ -63,8 +63,7 @@ def _leaves(place: str, value: Any) -> Iterator[tuple[str, str]]:
 
 def _local(value: Any) -> Any:
     """This rank's part of a sharded tensor."""
-    sharded = isinstance(value, imported("torch.distributed.tensor", "DTensor"))
-    return value.to_local() if sharded else value
+    return value.to_local() if is_dtensor(value) else value
 
 
 def trained(state: Mapping[str, Any]) -> list[str]:
