@@ -7,6 +7,8 @@ import sys
 import tempfile
 import traceback
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Client, Listener
 
 import cloudpickle
 import psutil
@@ -38,13 +40,17 @@ def _call(pickled, answer):
     answer.send_bytes(pickle.dumps((result, None)))
 
 
+def _pickled(function):
+    for name, module in list(sys.modules.items()):
+        if name.rpartition(".")[2].startswith("test_") and "site-packages" not in str(module):
+            cloudpickle.register_pickle_by_value(module)
+    return cloudpickle.dumps(function)
+
+
 class Child:
     def __init__(self, function):
         self._answer, theirs = _CONTEXT.Pipe(duplex=False)
-        for name, module in list(sys.modules.items()):
-            if name.rpartition(".")[2].startswith("test_") and "site-packages" not in str(module):
-                cloudpickle.register_pickle_by_value(module)
-        self.process = _CONTEXT.Process(target=_call, args=(cloudpickle.dumps(function), theirs))
+        self.process = _CONTEXT.Process(target=_call, args=(_pickled(function), theirs))
         self.process.start()
         self.pid = self.process.pid
         theirs.close()
@@ -104,3 +110,44 @@ def on_ranks(size, function, **options):
         outcomes = [rank.outcome() for rank in ranks]
         assert not any(rank.exit_code() for rank in ranks), "\n".join(str(o[1]) for o in outcomes)
     return [result for result, _ in outcomes]
+
+
+def _serve(address, rank):
+    with Client(address) as connection, suppress(EOFError):
+        connection.send(rank)
+        while True:
+            function = pickle.loads(connection.recv_bytes())
+            try:
+                outcome = function(rank), None
+            except BaseException:  # pytest's failures are no Exception
+                outcome = None, traceback.format_exc()
+            connection.send_bytes(pickle.dumps(outcome))
+            if outcome[1]:
+                os._exit(1)  # or the others would wait for it
+
+
+class SharedRanks:
+    """Like `on_ranks`, but one launch serves many calls. After a failure, it launches again."""
+
+    def __init__(self, size):
+        self.size, self._stack, self._connections = size, ExitStack(), {}
+
+    def __call__(self, function):
+        if not self._connections:
+            listener = self._stack.enter_context(Listener(family="AF_UNIX", backlog=self.size))
+            self._stack.enter_context(started_ranks(self.size, partial(_serve, listener.address)))
+            accepted = [self._stack.enter_context(listener.accept()) for _ in range(self.size)]
+            self._connections = {connection.recv(): connection for connection in accepted}
+        try:
+            for connection in self._connections.values():
+                connection.send_bytes(_pickled(function))
+            outcomes = [pickle.loads(self._connections[r].recv_bytes()) for r in range(self.size)]
+            assert not any(o[1] for o in outcomes), "\n".join(str(o[1]) for o in outcomes)
+        except BaseException:
+            self.close()
+            raise
+        return [result for result, _ in outcomes]
+
+    def close(self):
+        self._stack.close()
+        self._connections = {}

@@ -193,8 +193,9 @@ class Run:
         check_main_guard()
         check_stream_is_not_in(self.state, current.feed)
         with ExitStack() as stack:
-            self._ranks = Ranks(self._data_group)
+            self._ranks = Ranks()
             stack.callback(self._ranks.close)
+            self._ranks.arrange(self._data_group, self.state)
             session.open(stack, self._ranks, **self._opening)
             stack.enter_context(self._pool)
             self._stack = stack.pop_all()

@@ -108,7 +108,7 @@ class Step:
 
 
 class Microbatches:
-    """A step's (batch, weight) pairs. Gradients are synced only during the last one."""
+    """A step's (batch, weight) pairs. DDP syncs gradients only during the last one."""
 
     def __init__(self, step: Step) -> None:
         self._step = step

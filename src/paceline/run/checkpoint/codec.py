@@ -1,12 +1,10 @@
 """State as data that `torch.load(weights_only=True)` can read, and back again."""
 
 import io
-import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container
 from copy import copy
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +30,9 @@ class Shard(NamedTuple):
     dtype: torch.dtype
     layout: list[Any] | None = None  # the dimensions of its mesh, and its placements
 
+    def encoded(self) -> dict[str, Any]:
+        return _tagged("shard", list(self[:3])) | {"layout": self.layout}
+
 
 @dataclass(frozen=True)
 class Same:
@@ -43,24 +44,19 @@ class Same:
         return _tagged("same as rank", self.rank)
 
 
-def encode(
-    value: Any, placed: Container[str] = (), home: torch.device | None = None
-) -> tuple[Any, dict[str, Any]]:
-    """Plain containers around the live tensors and arrays, and the DTensors that were taken out.
+def encode(value: Any, placed: Container[str], home: torch.device | None) -> Any:
+    """Plain containers around the live tensors, DTensors and arrays, none of which is copied.
 
     Entries named in `placed` move loaded tensors to their device themselves, as modules do. Other
     tensors note their device, and its index unless that is `home`, which differs by rank.
     """
-    encoder = _Encoder(placed, home)
-    return encoder.encode(value, ()), encoder.shards
+    return _Encoder(placed, home).encode(value, ())
 
 
 class _Encoder:
     def __init__(self, placed: Container[str], home: torch.device | None) -> None:
         self._placed, self._home = placed, home
-        self.shards: dict[str, Any] = {}
         self._within: set[int] = set()  # the containers around the value that is being encoded
-        self._ranks_of = cache(lambda mesh: zlib.crc32(repr(mesh.mesh.tolist()).encode()))
 
     def encode(self, value: Any, path: Path) -> Any:
         kind = type(value)
@@ -71,7 +67,7 @@ class _Encoder:
         if isinstance(value, torch.Tensor) and value.is_meta:
             raise TypeError(f"{_place(path)} is on the meta device, so it has no values to save")
         if is_dtensor(value):
-            return self._shard(value, path)
+            return value.detach()
         if kind in (torch.Tensor, torch.nn.Parameter):
             if value.is_cpu or self._is_placed(path):
                 return value.detach()
@@ -124,32 +120,15 @@ class _Encoder:
 
     def _is_placed(self, path: Path) -> bool:
         """No optimizer moves a tensor `lr`, and no module its extra state."""
-        return path[0] in self._placed and not str(path[1]).endswith(("param_groups", "_extra_state"))
-
-    def _shard(self, tensor: Any, path: Path) -> Any:
-        # Pipeline stages have other tensors at the same place, so a name says whose it is.
-        name = f"{'/'.join(map(repr, path))}@{self._ranks_of(tensor.device_mesh):x}"
-        self.shards[name] = tensor.detach()
-        layout = [dimensions(tensor), list(map(repr, summed(tensor.placements)))]
-        return _tagged("shard", [name, list(tensor.shape), tensor.dtype]) | {"layout": layout}
-
-
-def dimensions(tensor: Any) -> list[Any]:
-    """Those of a DTensor's mesh, by their names if it has any."""
-    return list(tensor.device_mesh.mesh_dim_names or range(tensor.device_mesh.ndim))
-
-
-def summed(placements: Any) -> list[Any]:
-    """The placements in which a DTensor is saved: a partial sum is added up first."""
-    from torch.distributed.tensor import Replicate
-
-    return [Replicate() if each.is_partial() else each for each in placements]
+        return path[0] in self._placed and not str(path[1]).endswith(
+            ("param_groups", "_extra_state")
+        )
 
 
 def mapped(encoded: Any, leaf: Callable[[Path, Any], Any], path: Path = ()) -> Any:
     """With `leaf(path, value)` in the place of each tensor, array and `Same`."""
     kind = type(encoded)
-    if kind in (torch.Tensor, np.ndarray, Same):
+    if kind in (torch.Tensor, np.ndarray, Same) or is_dtensor(encoded):
         return leaf(path, encoded)
     if kind in (list, tuple) and not _PLAIN.issuperset(map(type, encoded)):
         return kind(mapped(item, leaf, (*path, n)) for n, item in enumerate(encoded))

@@ -1,4 +1,4 @@
-"""A private copy of encoded state in main memory, which a thread can write while training goes on."""
+"""A private copy of encoded state in main memory, for a thread to write while training goes on."""
 
 import io
 from typing import Any

@@ -1,5 +1,6 @@
-"""How a saved tensor is spread over the ranks again."""
+"""DTensors: the names under which they are saved, and how they are spread over ranks again."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any
@@ -9,8 +10,58 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from paceline.run.checkpoint import codec
+from paceline.run.checkpoint.checksums import Checksums, hashed
 from paceline.run.checkpoint.optimizers import parameters_of
+from paceline.run.distributed.ranks import Ranks
 from paceline.run.distributed.wrappers import is_dtensor, named_parameters_in
+
+
+def taken_out(entries: dict[str, Any], ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The entries with a `Shard` for each DTensor, and copies of those by name. A collective."""
+    found: dict[codec.Path, Any] = {}
+    codec.mapped(entries, lambda path, v: found.setdefault(path, v) if is_dtensor(v) else v)
+    # Pipeline stages have other tensors at the same place, and those need other names.
+    labels, shards = labels_of(found, ranks), {}
+
+    def shard(path: codec.Path, tensor: Any) -> Any:
+        if path not in found:
+            return tensor
+        name, placements = "/".join(map(repr, path)) + labels[path], _summed(tensor.placements)
+        if placements != list(tensor.placements):
+            tensor = tensor.redistribute(placements=placements)
+        shards[name] = tensor.to("cpu", copy=True)
+        layout = [_dimensions(tensor), list(map(repr, placements))]
+        return codec.Shard(name, list(tensor.shape), tensor.dtype, layout).encoded()
+
+    return codec.mapped(entries, shard) if found else entries, shards
+
+
+def labels_of(tensors: dict[Any, Any], ranks: Ranks) -> dict[Any, str]:
+    """For each DTensor a text that two meshes share only if they hold the same. A collective."""
+    members_of = cache(lambda mesh: tuple(mesh.mesh.flatten().tolist()))
+    checksums, held = Checksums(), defaultdict(list)
+    for place, tensor in tensors.items():
+        if len(members := members_of(tensor.device_mesh)) < ranks.size:
+            form = tensor.shape, tensor.device_mesh.shape, repr(tensor.placements)
+            held[members].append((place, form, checksums.of(tensor.to_local())))
+    everyone = ranks.gather({hashed(members): hashed(each) for members, each in held.items()})
+    labels = {}
+    for members in held:
+        mesh = hashed(members)
+        labels[members] = "@" + hashed([everyone[rank].get(mesh) for rank in members]).hex()
+    return {place: labels.get(members_of(t.device_mesh), "") for place, t in tensors.items()}
+
+
+def _dimensions(tensor: Any) -> list[Any]:
+    """Those of a DTensor's mesh, by their names if it has any."""
+    return list(tensor.device_mesh.mesh_dim_names or range(tensor.device_mesh.ndim))
+
+
+def _summed(placements: Any) -> list[Any]:
+    """The placements in which a DTensor is saved: a partial sum is added up first."""
+    from torch.distributed.tensor import Replicate
+
+    return [Replicate() if each.is_partial() else each for each in placements]
 
 
 class Spreader:
@@ -30,7 +81,7 @@ class Spreader:
             return tensor
         from torch.distributed.tensor import distribute_tensor
 
-        placements = codec.summed(like.placements)
+        placements = _summed(like.placements)
         return distribute_tensor(tensor, like.device_mesh, placements, src_data_rank=None)
 
     def empty(self, where: codec.Path, shard: codec.Shard) -> torch.Tensor:
@@ -38,7 +89,7 @@ class Spreader:
         like = self._counterpart(where, torch.Size(shard.shape))
         layout = None
         if is_dtensor(like):
-            layout = like.device_mesh, codec.summed(like.placements)
+            layout = like.device_mesh, _summed(like.placements)
         elif like is None and shard.layout is not None:
             layout = self._layout(*shard.layout)
         if layout is None:
@@ -62,7 +113,7 @@ class Spreader:
         return found if is_alike and found.shape == shape else None  # type: ignore[union-attr]
 
     def _layout(self, dimensions: list[Any], placements: list[str]) -> tuple[Any, Any] | None:
-        meshes = [t.device_mesh for t in self._dtensors if codec.dimensions(t) == dimensions]
+        meshes = [t.device_mesh for t in self._dtensors if _dimensions(t) == dimensions]
         if not meshes:
             return None
         from torch.distributed.tensor import Replicate, Shard

@@ -1,7 +1,7 @@
 """Which rank saves what, and which saved rank's state a rank resumes with.
 
 Rank 0 writes all of its state. Another rank writes only the entries that differ from rank 0's, as
-a pipeline stage or a replay buffer does. In those, a `Same` stands for whatever a lower rank writes.
+a pipeline stage or a replay buffer does. In those, a `Same` stands for what a lower rank writes.
 """
 
 import warnings
@@ -19,6 +19,7 @@ from torch.nn.parameter import is_lazy
 
 from paceline.run.checkpoint import codec
 from paceline.run.checkpoint.checksums import Checksums, hashed
+from paceline.run.checkpoint.dtensors import labels_of
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.distributed.wrappers import is_dtensor, modules_in, named_parameters_in
 from paceline.store.checkpoints import Index
@@ -83,24 +84,24 @@ def divide(
 
 
 def _weights(state: Mapping[str, Any], ranks: Ranks, checksums: Checksums) -> bytes:
-    """Equal on ranks that hold the same parameters, or shards of the same."""
-
-    def parts(members: Iterable[int]) -> list[int]:
-        return sorted({ranks.part_of[rank] for rank in members})
-
-    of_mesh = cache(lambda mesh: parts(mesh.mesh.flatten().tolist()))
-    averaged = {}  # DDP's count as the same in every replica, even if they have drifted apart
+    """Equal on ranks that hold the same parameters, or shards of the same. A collective."""
+    parameters = named_parameters_in(state)
+    known: dict[Any, Any] = {}
     for wrapper in modules_in(state, DistributedDataParallel):
-        covered = parts(dist.get_process_group_ranks(wrapper.process_group))
+        # These count as the same in every replica, even if they have drifted apart.
+        members = dist.get_process_group_ranks(wrapper.process_group)
+        parts = sorted({ranks.part_of[rank] for rank in members})
         named = wrapper.module.named_parameters()
-        averaged |= {p: covered for name, p in named if name not in wrapper.parameters_to_ignore}
-
-    def values(parameter: Any) -> Any:
-        if is_dtensor(parameter):
-            return of_mesh(parameter.device_mesh)
-        return is_lazy(parameter) or averaged.get(parameter) or checksums.of(parameter)
-
-    return hashed({name: values(p) for name, p in named_parameters_in(state).items()})
+        known |= {id(p): parts for name, p in named if name not in wrapper.parameters_to_ignore}
+    labels = labels_of({name: p.detach() for name, p in parameters.items() if is_dtensor(p)}, ranks)
+    return hashed(
+        {
+            name: labels[name]
+            if name in labels
+            else is_lazy(p) or known.get(id(p)) or checksums.of(p)
+            for name, p in parameters.items()
+        }
+    )
 
 
 def source(index: Index, ranks: Ranks) -> int:

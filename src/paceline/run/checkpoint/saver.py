@@ -14,7 +14,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from paceline.run.checkpoint import codec, rank_files
+from paceline.run.checkpoint import dtensors, rank_files
 from paceline.run.checkpoint.copies import Copier
 from paceline.run.checkpoint.state import encode
 from paceline.run.distributed.ranks import Ranks
@@ -65,12 +65,11 @@ class Saver:
         self.join()
         self.check()
         ranks, folder = self._ranks, self.folder
-        entries, shards = encode(state)
+        entries, shards = dtensors.taken_out(encode(state), ranks)
         entries, division = rank_files.divide(entries, state, ranks)
         index, files = index | division, {}
         if entries or ranks.rank == 0:
             files[rank_files.file_of(ranks.rank)] = self._copier.copy(entries)
-        shards = {name: _on_cpu(tensor) for name, tensor in shards.items()}
         is_sharded, group = any(ranks.gather(bool(shards))), None
         if ranks.size > 1 and (is_sharded or "differing" in division):
             # The saving threads need a group of their own, or their collectives would mix with
@@ -144,13 +143,6 @@ def wait_for_saves(folder: Folder) -> None:
     for saver in list(_savers):
         if saver.folder is not None and saver.folder.last_path.resolve() == folder.path.resolve():
             saver.join()
-
-
-def _on_cpu(tensor: Any) -> Any:
-    """A copy of this rank's shard of a DTensor."""
-    if any(placement.is_partial() for placement in tensor.placements):
-        tensor = tensor.redistribute(placements=codec.summed(tensor.placements))
-    return tensor.to("cpu", copy=True)
 
 
 def _write_files(save: _Save) -> None:

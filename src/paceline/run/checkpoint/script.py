@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from paceline.run.checkpoint import zero
+from paceline.run.checkpoint.optimizers import tensor_settings
 from paceline.run.distributed.wrappers import unwrapped
 from paceline.timeline.not_exact import NotExact
 
@@ -98,7 +99,9 @@ def warn_of_edits(
 def classes(state: Mapping[str, Any]) -> dict[str, str]:
     """The class of each optimizer and scheduler."""
     bare = {name: unwrapped(value) for name, value in state.items()}
-    return {n: _class_of(v).__name__ for n, v in bare.items() if isinstance(v, Optimizer | LRScheduler)}
+    return {
+        n: _class_of(v).__name__ for n, v in bare.items() if isinstance(v, Optimizer | LRScheduler)
+    }
 
 
 def _class_of(value: Any) -> type:
@@ -166,7 +169,10 @@ def _lengths(name: str, scheduler: dict[str, Any]) -> dict[str, Any]:
 def caught_up(scheduler: Any, saved: dict[str, Any]) -> Iterator[None]:
     """Let the optimizer be loaded, then walk the script's own schedule to the saved step."""
     groups = [dict(group) for group in scheduler.optimizer.param_groups]
+    tensors = [(each, each.clone()) for _, each in tensor_settings(scheduler.optimizer, "")]
     yield
+    for tensor, value in tensors:  # which loading has written to
+        tensor.detach().copy_(value)
     for group, own in zip(scheduler.optimizer.param_groups, groups, strict=True):
         group.update(own)
     # A ChainedScheduler keeps no count of its own.

@@ -37,8 +37,8 @@ def _is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def encode(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its entries and its DTensors, with nothing copied. What cannot be saved raises an error."""
+def encode(state: Mapping[str, Any]) -> Any:
+    """Its entries as plain data, with nothing copied. What cannot be saved raises an error."""
     placed = [name for name, value in state.items() if isinstance(value, nn.Module | Optimizer)]
     return codec.encode(capture(state), placed, home_of(state))
 

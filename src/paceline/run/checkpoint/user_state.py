@@ -48,7 +48,9 @@ class UserState:
         differing = json.dumps({key: value for key, value in own.items() if value != first[key]})
         for rank, text in enumerate(ranks.gather(differing)):
             alike.setdefault(text, []).append(rank)
-        others = [{"ranks": each, "index": json.loads(text)} for text, each in alike.items() if each[0]]
+        others = [
+            {"ranks": each, "index": json.loads(text)} for text, each in alike.items() if each[0]
+        ]
         return first | ({"by_rank": others} if others else {})
 
     def _own_index(self, step: int) -> dict[str, Any]:
@@ -111,7 +113,9 @@ class UserState:
                 "put it in the state before entering the run, or add it in rebuild"
             )
         state = self.state
-        saved = retried(lambda: states.decode(states.read(path, index, state, source), path, index, state))
+        saved = retried(
+            lambda: states.decode(states.read(path, index, state, source), path, index, state)
+        )
         first = index["script"] if new_plan else None
         resized = script.resized(self.state, saved, first) if reopen else []
         others = {name: value for name, value in self.state.items() if name not in resized}

@@ -11,7 +11,7 @@ from paceline.data.reader import Reader
 from paceline.data.spec import BatchSpec, Slice
 from paceline.data.workers.pool import Pool
 from paceline.run.distributed.ranks import Ranks, Table
-from paceline.run.distributed.wrappers import sharded_in
+from paceline.run.distributed.wrappers import communicates_in_every_pass
 from paceline.timeline.not_exact import Warnings
 
 Weigh = Callable[[Any], Any]
@@ -89,8 +89,7 @@ class RankBatcher:
             except Exception as error:
                 raise self._failed(error) from None
             return
-        # fully_shard gathers weights in every pass, so all ranks must make as many passes.
-        equal_passes = bool(sharded_in(self.state))
+        equal_passes = communicates_in_every_pass(self.state)
         for own, batches, amounts, total, most in self._weighed(self.read(specs)):
             if self.weigh is None:
                 largest = own.global_batch.for_rank(0, self.ranks.replicas, self.microbatch_size)

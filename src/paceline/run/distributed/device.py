@@ -71,7 +71,9 @@ def without_overlap(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous() if 0 in tensor.stride() else tensor
 
 
-def accelerators_of(state: Mapping[str, Any], first: torch.device | None = None) -> list[torch.device]:
+def accelerators_of(
+    state: Mapping[str, Any], first: torch.device | None = None
+) -> list[torch.device]:
     """The devices other than the CPU on which the state has weights, each once."""
     groups = [g for o in state.values() if isinstance(o, Optimizer) for g in o.param_groups]
     tensors = chain(
@@ -83,7 +85,7 @@ def accelerators_of(state: Mapping[str, Any], first: torch.device | None = None)
 
 
 def home_of(state: Mapping[str, Any]) -> torch.device | None:
-    """This rank's own accelerator: that of its first weights or, if it has none, the current GPU."""
+    """This rank's own accelerator: that of its first weights or, with none, the current GPU."""
     if devices := accelerators_of(state):
         return devices[0]
     is_used = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]

@@ -3,13 +3,16 @@
 Each method is a collective: unless every rank calls it, at the same point, they wait for ever.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+
+from paceline.run.distributed.data_group import check_fits, members_of, places
 
 T = TypeVar("T")
 
@@ -30,7 +33,7 @@ class Table:
 class Ranks:
     """The processes of torch.distributed's default group, if it has been set up."""
 
-    def __init__(self, data_group: Any = None) -> None:
+    def __init__(self) -> None:
         self.rank, self.size = 0, 1
         self._group: Any = None
         self._groups: list[Any] = []
@@ -38,11 +41,18 @@ class Ranks:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             # A group of its own, on the CPU, so that agreeing never waits for a device.
             self._group = self.new_group()
+        self._place([None] * self.size)
+
+    def arrange(self, data_group: Any, state: Mapping[str, Any]) -> None:
+        """Divide the ranks into replicas, as `data_group` says and if the model allows it."""
+        self._place(self.agree(lambda: members_of(data_group)))
+        if self.size > 1:
+            self.agree(partial(check_fits, state, self.replica_of, is_given=data_group is not None))
+
+    def _place(self, members: list[list[int] | None]) -> None:
         # A replica is the ranks that share one copy of the model, and so one slice of each batch.
-        self.replica, self.replicas = self.rank, self.size
-        if data_group is not None:
-            self.replica, self.replicas = dist.get_rank(data_group), data_group.size()
-        self.replica_of = self.gather(self.replica)  # by rank
+        self.replica_of, self.part_of = map(list, zip(*places(members), strict=True))  # by rank
+        self.replica, self.replicas = self.replica_of[self.rank], max(self.replica_of) + 1
 
     def new_group(self) -> Any:
         """A gloo group of all ranks, with the timeout of `init_process_group`, until `close`."""
@@ -79,18 +89,22 @@ class Ranks:
 
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0. Every rank gets its result, or its error."""
+        return self.agree(action if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+
+    def agree(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank, and gather the results. If it fails on any, all raise."""
         if self.size == 1:
-            return action()
-        outcome: list[Any] = [None, None]
-        if self.rank == 0:
-            try:
-                outcome[0] = action()
-            except Exception as error:
-                outcome[1] = error
-        result, failure = self.gather(outcome)[0]
-        if failure is not None:
-            raise outcome[1] or failure
-        return result  # type: ignore[no-any-return]
+            return [action()]
+        result = own = None
+        try:
+            result = action()
+        except Exception as error:
+            own = error
+        results, failures = zip(*self.gather((result, own)), strict=True)
+        for failure in (own, *failures):
+            if failure is not None:
+                raise failure
+        return list(results)
 
     def _open(self) -> Any:
         if self._group is None:

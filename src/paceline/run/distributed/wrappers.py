@@ -139,7 +139,10 @@ def communicates_in_every_pass(state: Mapping[str, Any]) -> bool:
         isinstance(module, collective)
         or any(map(is_dtensor, module.parameters(recurse=False)))
         # Parameters that DDP ignores are local experts, to which the ranks send their tokens.
-        or (isinstance(module, DistributedDataParallel) and (module.static_graph or module.parameters_to_ignore))
+        or (
+            isinstance(module, DistributedDataParallel)
+            and (module.static_graph or module.parameters_to_ignore)
+        )
         for module in modules_in(state)
     )
 
