@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import torch
 
+from paceline.data import generators
 from paceline.data.feed import Feed
 from paceline.data.plan import Plan, feed_of, plan_of
 from paceline.data.workers.main_guard import check_main_guard
@@ -27,7 +28,7 @@ from paceline.run.reporting.log import Log
 from paceline.run.reporting.showing import encoded
 from paceline.run.reporting.sinks import Sink, Sinks
 from paceline.run.reporting.writer import FolderWriter
-from paceline.run.rules import RewindOnSpike, Rule, RuleInput, TimeLimit, memory_key
+from paceline.run.rules import KeepBest, RewindOnSpike, Rule, RuleInput, TimeLimit, memory_key
 from paceline.run.run_state import RunState
 from paceline.run.session import Session
 from paceline.run.steering.plan_history import PlanHistory
@@ -193,6 +194,8 @@ class Run:
         check_main_guard()
         check_stream_is_not_in(self.state, current.feed)
         with ExitStack() as stack:
+            # Or a random search would draw the same hyperparameters after every run.
+            stack.enter_context(generators.kept())
             self._ranks = Ranks()
             stack.callback(self._ranks.close)
             self._ranks.arrange(self._data_group, self.state)
@@ -370,6 +373,8 @@ class Run:
             name = memory_key(rule)
             if isinstance(rule, RewindOnSpike) and name not in current.rules:
                 self._check_can_skip_and_rewind()
+            if isinstance(rule, KeepBest):
+                rule._check_memory(current.rules.get(name, {}))
             if not isinstance(rule, TimeLimit):
                 self._unseen[rule.metric] = value is None and name not in current.rules
             if value is not None:
