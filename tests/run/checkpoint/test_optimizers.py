@@ -59,3 +59,33 @@ def test_a_scheduler_that_holds_another_resumes(tmp_path):
 
     state = assert_resumes(tmp_path, make)
     assert state["scheduler"].after.optimizer is state["optimizer"]
+
+
+def test_a_tensor_that_the_script_gave_as_a_hyperparameter_stays_in_use(tmp_path):
+    def make(plan):
+        model, held = make_state(plan)["model"], [torch.tensor(n) for n in (0.01, 0.9, 0.99)]
+        optimizer = optim.Adam(model.parameters(), lr=held[0], betas=tuple(held[1:]))
+        optimizer.held = held
+        return dict(model=model, optimizer=optimizer)
+
+    def decaying(run, step):
+        body(run, step)
+        for tensor in run.state["optimizer"].held:
+            tensor.mul_(0.9)
+
+    assert_resumes(tmp_path, make, decaying)
+
+
+def test_a_longer_schedule_starts_from_the_scripts_tensor_rate(tmp_path):
+    def last_rate(path, epochs, steps):
+        plan, model = make_plan(epochs=epochs, batch_size=10), torch.nn.Linear(1, 1)
+        optimizer = optim.SGD(model.parameters(), lr=torch.tensor(0.1))
+        scheduler = lr_scheduler.CosineAnnealingLR(optimizer, plan.total_steps)
+        with Run(path, plan, dict(optimizer=optimizer, scheduler=scheduler), reopen=True) as run:
+            for _ in run.take(steps):
+                optimizer.step()
+                scheduler.step()
+        return float(optimizer.param_groups[0]["lr"])
+
+    last_rate(tmp_path, 2, 4)
+    assert last_rate(tmp_path, 4, 1) == last_rate(None, 4, 5)

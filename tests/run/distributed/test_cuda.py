@@ -10,6 +10,8 @@ from support.training import X, Y, make_plan, make_state, train
 from torch.nn.functional import cross_entropy
 
 from paceline import Plan, Run, fit
+from paceline.run.checkpoint import copies
+from paceline.run.checkpoint.checksums import Checksums
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -106,3 +108,61 @@ def test_wrapped_models_on_the_device_resume_bit_for_bit(tmp_path, kind, size, b
     expected = on_ranks(size, partial(stretch, None, None), backend=backend)
     on_ranks(size, partial(stretch, tmp_path, 3), backend=backend)
     assert same(on_ranks(size, partial(stretch, tmp_path, None), backend=backend), expected)
+
+
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+
+
+def test_an_expanded_batch_is_copied():
+    plan = Plan(range(4), batch_size=2, collate=lambda _: torch.arange(3).expand(2, 3))
+    with Run(None, plan, {}, device="cuda") as run:
+        assert [step.batch.tolist() for step in run] == [[[0, 1, 2]] * 2] * 2
+
+
+def test_a_tensor_rate_comes_back_on_the_device(tmp_path):
+    for _ in range(2):
+        rate, model = torch.tensor(0.5, device="cuda"), torch.nn.Linear(1, 1).cuda()
+        optimizer = torch.optim.Adam(model.parameters(), lr=rate, capturable=True)
+        with Run(tmp_path, make_plan(), dict(model=model, optimizer=optimizer)) as run:
+            for _ in run.take(1):
+                rate.mul_(0.5)
+    assert optimizer.param_groups[0]["lr"] is rate and rate.item() == 0.125
+
+
+def test_a_copy_pins_no_more_than_its_limit(monkeypatch):
+    monkeypatch.setattr(copies, "_MOST_PINNED", 2**24)
+    tensors = [torch.randn(2**20 + 1, device="cuda") for _ in range(3)]
+    copied = copies.Copier().copy(tensors)
+    assert [each.is_pinned() for each in copied] == [True, True, False]
+    assert same(copied, [each.cpu() for each in tensors])
+
+
+def test_a_checksum_is_the_same_on_the_device():
+    tensor = torch.randn(2**19 + 3)
+    assert Checksums().of(tensor.cuda()) == Checksums().of(tensor)
+
+
+@two_gpus
+def test_a_state_on_two_gpus_is_seeded_on_both_and_comes_back_to_each(tmp_path):
+    def stretch(path, steps):
+        layers = torch.nn.ModuleList(torch.nn.Linear(1, 1, device=n) for n in (0, 1))
+        with Run(path, make_plan(), dict(layers=layers, mine=(mine := {"draws": []}))) as run:
+            for _ in run.take(steps):
+                mine["draws"] += [torch.rand((), device=n) for n in (0, 1)]
+        return [(draw.device.index, draw.item()) for draw in mine["draws"]]
+
+    stretch(tmp_path, 2)
+    resumed = stretch(tmp_path, 2)
+    assert resumed == stretch(None, 4) and len({value for _, value in resumed}) == 8
+
+
+@two_gpus
+def test_each_rank_gets_an_equal_tensor_back_on_its_own_gpu(tmp_path):
+    def devices(rank):
+        model = torch.nn.Linear(1, 1, device=rank)
+        for mine in ({"ones": torch.ones(2, device=rank)}, {}):
+            with Run(tmp_path, make_plan(), dict(model=model, mine=mine)):
+                pass
+        return mine["ones"].device.index
+
+    assert on_ranks(2, devices) == [0, 1]

@@ -184,8 +184,7 @@ def test_local_experts_and_their_flags_come_back_on_each_rank(on, tmp_path):
     with pytest.warns(NotExact, match="different values under the same names in 'model'"):
         paceline.load(tmp_path, {"model": model})
     with pytest.raises(ValueError, match="held different parameters"):
-        stretch_alone = Run(tmp_path, PLAN, {"model": model, "optimizer": {}})
-        stretch_alone.__enter__()
+        Run(tmp_path, PLAN, {"model": model, "optimizer": {}}).__enter__()
 
 
 def test_under_ddp_one_rank_writes_unless_buffers_are_kept_apart(on, tmp_path):
