@@ -3,6 +3,7 @@
 import errno
 import shutil
 import tracemalloc
+import warnings
 from datetime import timedelta
 from functools import partial
 
@@ -201,6 +202,21 @@ def test_under_ddp_one_rank_writes_unless_buffers_are_kept_apart(on, tmp_path):
     on(2, partial(stretch, tmp_path / "own", 1, False))
     resumed = on(2, partial(stretch, tmp_path / "own", 2, False))
     assert same(resumed, on(2, partial(stretch, None, 3, False))) and not same(*resumed)
+
+
+def test_plain_state_follows_its_stage_and_warns_where_some_is_lost(on, tmp_path):
+    def stretch(path, ways, mine, rank):
+        group, mine = mesh_of(ways)["dp"].get_group(), mine(rank)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with Run(tmp_path / path, PLAN, {"mine": mine}, data_group=group, progress=False):
+                return mine["value"], sum("differed" in str(each.message) for each in caught)
+
+    on(4, partial(stretch, "a", 2, lambda rank: {"value": rank % 2}))
+    on(4, partial(stretch, "b", 2, lambda rank: {"value": rank}))
+    assert on(2, partial(stretch, "a", 2, lambda _: {})) == [(0, 0), (1, 0)]
+    assert on(2, partial(stretch, "b", 2, lambda _: {})) == [(0, 1), (1, 1)]
+    assert on(2, partial(stretch, "a", 1, lambda _: {})) == [(0, 1), (0, 1)]
 
 
 def zero(parameters, **options):

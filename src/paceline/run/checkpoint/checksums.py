@@ -20,6 +20,8 @@ class Checksums:
     def __init__(self) -> None:
         self._known: dict[tuple[Any, ...], tuple[torch.Tensor, bytes]] = {}
         self._factors = cache(lambda device: _factors().to(device))
+        # With new memory for each chunk, the heap fragments until it is twice the tensor's size.
+        self._scratch = cache(lambda device: torch.empty_like(self._factors(device)))
 
     def of(self, value: Any) -> bytes:
         """That of a tensor or an array."""
@@ -42,8 +44,9 @@ class Checksums:
         dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
         kind = {1: torch.int8, 2: torch.int16}.get(dense.itemsize, torch.int32)
         chunks = dense.as_strided((dense.numel(),), (1,)).view(kind).split(_CHUNK)  # type: ignore[no-untyped-call]
-        factors = self._factors(tensor.device)
-        return torch.stack([c.long().mul_(factors[: len(c)]).sum() for c in chunks]).tolist()
+        factors, scratch = self._factors(tensor.device), self._scratch(tensor.device)
+        sums = [scratch[: len(c)].copy_(c).mul_(factors[: len(c)]).sum() for c in chunks]
+        return torch.stack(sums).tolist()
 
 
 def hashed(value: Any) -> bytes:

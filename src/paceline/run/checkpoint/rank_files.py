@@ -5,7 +5,7 @@ a pipeline stage or a replay buffer does. In those, a `Same` stands for what a l
 """
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import cache, partial
 from pathlib import Path
@@ -36,7 +36,7 @@ def divide(
 
     The index gets `parts`, each rank's part of the model, if there are several; `weights`, the
     lowest rank with the same parameters as each, if those differ; and, if any rank but 0 writes,
-    `differing`: the entries other than modules and optimizers that differ between replicas.
+    `differing`: the entries other than modules and optimizers that differ.
     """
     if ranks.size == 1:
         return entries, {}
@@ -57,15 +57,7 @@ def divide(
         index["weights"] = [weights.index(each) for each in weights]
     if all(theirs.items() <= everyone[0].items() for theirs in everyone):
         return {} if ranks.rank else entries, index
-    index["differing"] = sorted(
-        {
-            name
-            for theirs, part in zip(everyone, ranks.part_of, strict=True)
-            for name in theirs
-            if theirs[name] != everyone[ranks.part_of.index(part)].get(name)
-            and not isinstance(state.get(name), nn.Module | torch.optim.Optimizer)
-        }
-    )
+    index["differing"] = _differing(everyone, state, ranks.part_of)
     first = ranks.first(lambda: leaves)
     if ranks.rank == 0:
         return entries, index
@@ -81,6 +73,22 @@ def divide(
         elif lowest:
             written[name] = codec.Same(lowest)
     return written, index
+
+
+def _differing(
+    everyone: Sequence[dict[str, bytes]], state: Mapping[str, Any], part_of: list[int]
+) -> dict[str, str]:
+    """Whether each entry that differs does so between "replicas", or only between "parts"."""
+    found: dict[str, str] = {}
+    for theirs, part in zip(everyone, part_of, strict=True):
+        for name, checksum in theirs.items():
+            if isinstance(state.get(name), nn.Module | torch.optim.Optimizer):
+                continue
+            if checksum != everyone[part_of.index(part)].get(name):
+                found[name] = "replicas"
+            elif checksum != everyone[0].get(name):
+                found.setdefault(name, "parts")
+    return found
 
 
 def _weights(state: Mapping[str, Any], ranks: Ranks, checksums: Checksums) -> bytes:
@@ -107,26 +115,31 @@ def _weights(state: Mapping[str, Any], ranks: Ranks, checksums: Checksums) -> by
 def source(index: Index, ranks: Ranks) -> int:
     """The rank, of those that saved a checkpoint, whose state this rank goes on with."""
     size, weights = index["ranks"], index.get("weights")
-    if size == ranks.size and (not weights or index.get("parts", ranks.part_of) == ranks.part_of):
-        return ranks.rank
     parts = index.get("parts", [0] * size)
-    # The first replica of each part of the model can stand for the others.
-    firsts = [parts.index(part) for part in range(max(parts) + 1)]
-    firsts = firsts if max(parts) == max(ranks.part_of) else [0] * max(size, ranks.size)
-    if weights and weights != [weights[firsts[part]] for part in parts]:
+    # Ranks with parameters of their own keep them, even if the script has gained a data_group.
+    if parts == ranks.part_of or (size == ranks.size and weights and not any(parts)):
+        return ranks.rank
+    # The first replica of each part of the model stands for the others, or else rank 0 for all.
+    keeps_parts = max(parts) == max(ranks.part_of)
+    if weights and weights != [weights[parts.index(part) if keeps_parts else 0] for part in parts]:
         raise ValueError(
             f"the {size} ranks that saved this checkpoint held different parameters, as pipeline "
             f"stages or local experts do, and those do not fit {ranks.size} ranks with "
             f"{ranks.replicas} in a data_group; resume on as many ranks as before, or start a new "
             "run and bring the weights along with paceline.load(old_folder, {'model': model})"
         )
-    if index.get("differing", any(name.startswith("rank-") for name in index["files"])):
+    differing = [
+        n for n, how in index.get("differing", {}).items() if how == "replicas" or not keeps_parts
+    ]
+    is_older = "differing" not in index and any(name.startswith("rank-") for name in index["files"])
+    if differing or is_older:
         warnings.warn(
-            f"the state differed among the {size} ranks that saved it; every rank now goes on "
-            f"with that of {'the first replica' if any(firsts) else 'rank 0'}",
+            f"the state differed among the {size} ranks that saved it"
+            f"{f', in {differing[0]!r}' if differing else ''}; every rank now goes on with that of "
+            f"{'the first replica' if keeps_parts and any(parts) else 'rank 0'}",
             stacklevel=1,
         )
-    return firsts[ranks.part_of[ranks.rank]]  # type: ignore[no-any-return]
+    return parts.index(ranks.part_of[ranks.rank]) if keeps_parts else 0
 
 
 def own_index(index: Index, rank: int) -> Index:
