@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import time
 import tracemalloc
 import warnings
 from datetime import timedelta
@@ -86,6 +87,13 @@ def test_a_resume_may_have_another_number_of_replicas(on, tmp_path, kinds):
     (size, make), (later_size, later) = map(KINDS.get, kinds)
     on(size, lambda rank: train(tmp_path, make(), steps=2))
     assert_like_one_process(on(later_size, lambda rank: train(tmp_path, later())))
+
+
+def test_tensor_parallelism_resumes_on_another_degree(on, tmp_path):
+    on(2, lambda rank: train(tmp_path, Whole(split, 2), steps=2))
+    on(4, lambda rank: train(tmp_path, Whole(split, 4), steps=1))
+    on(2, lambda rank: train(tmp_path, Whole(sharded), steps=1))
+    assert_like_one_process([train(tmp_path, Whole())])
 
 
 def test_stages_do_not_resume_in_one_process_but_each_loads_its_own(on, tmp_path):
@@ -349,6 +357,22 @@ def test_a_write_that_fails_on_one_rank_publishes_nothing_and_fails_on_all(on, t
 
     on(2, stretch)
     assert not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_every_rank_loads_the_snapshot_that_is_still_being_written(on, tmp_path):
+    def loaded(rank):
+        mine, back = {}, {}
+        with pytest.MonkeyPatch.context() as patch, Run(tmp_path, PLAN, {"mine": mine}) as run:
+            patch.setattr(saver, "sync", lambda _: time.sleep(0.03))
+            for step in run:
+                mine["step"] = step.index
+                if step.index < 2:
+                    run.snapshot("best")
+                else:
+                    paceline.load(tmp_path, {"mine": back}, at="best")
+        return back
+
+    assert on(2, loaded) == [{"step": 1}] * 2
 
 
 def test_the_runs_own_groups_have_the_users_timeout(on, tmp_path):

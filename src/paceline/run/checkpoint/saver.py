@@ -70,11 +70,13 @@ class Saver:
         index, files = index | division, {}
         if entries or ranks.rank == 0:
             files[rank_files.file_of(ranks.rank)] = self._copier.copy(entries)
-        is_sharded, group = any(ranks.gather(bool(shards))), None
-        if ranks.size > 1 and (is_sharded or "differing" in division):
+        is_sharded = any(ranks.gather(bool(shards)))
+        if ranks.size > 1:
             # The saving threads need a group of their own, or their collectives would mix with
             # those of the loop.
-            group = self._group = self._group or ranks.new_group()
+            self._group = self._group or ranks.new_group()
+        group = self._group if is_sharded or "differing" in division else None
+        if group is not None:
             path = ranks.first(lambda: folder.path)  # only rank 0 can follow a folder that moves
             folder = Folder(path) if ranks.rank else folder
         if ranks.rank == 0:
@@ -82,10 +84,9 @@ class Saver:
             files |= {checkpoints.CHANGES: {"changes": list(changes)}} if changes else {}
             with self._writer.tolerating("the folder of arrays"):
                 self._prune_arrays(folder, changes)
-        if group is not None or ranks.rank == 0:
-            work = _Save(folder, files, shards if is_sharded else None, group, index, names, then)
-            self._thread = threading.Thread(target=self._write, args=[work], name="paceline-saver")
-            self._thread.start()
+        work = _Save(folder, files, shards if is_sharded else None, group, index, names, then)
+        self._thread = threading.Thread(target=self._write, args=[work], name="paceline-saver")
+        self._thread.start()
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""
@@ -115,7 +116,8 @@ class Saver:
 
     def _write(self, save: _Save) -> None:
         try:
-            _write_files(save)
+            if save.files or save.group is not None:
+                _write_files(save)
             if (written := self._writer.checkpoints) is None:
                 return
             retried(lambda: sync(save.folder.metrics))
@@ -133,6 +135,12 @@ class Saver:
                     error.filename = str(target)
                 error.add_note(f"while saving {target}; the earlier checkpoints are kept")
             self._failure = error
+        finally:
+            if self._group is not None:
+                # Or `load` on another rank could find the checkpoint before this one. If a rank is
+                # gone, the loop will hear of it.
+                with suppress(RuntimeError):
+                    dist.all_reduce(torch.zeros(1, device="cpu"), group=self._group)
 
 
 _savers: WeakSet[Saver] = WeakSet()
