@@ -196,8 +196,9 @@ class Run:
         with ExitStack() as stack:
             # Or a random search would draw the same hyperparameters after every run.
             stack.enter_context(generators.kept())
-            self._ranks = Ranks(self._data_group)
+            self._ranks = Ranks()
             stack.callback(self._ranks.close)
+            self._ranks.arrange(self._data_group, self.state)
             session.open(stack, self._ranks, **self._opening)
             stack.enter_context(self._pool)
             self._stack = stack.pop_all()
