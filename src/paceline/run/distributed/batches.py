@@ -11,7 +11,7 @@ from paceline.data.reader import Reader
 from paceline.data.spec import BatchSpec, Slice
 from paceline.data.workers.pool import Pool
 from paceline.run.distributed.ranks import Ranks, Table
-from paceline.run.distributed.wrappers import sharded_in
+from paceline.run.distributed.wrappers import communicates_in_every_pass
 from paceline.timeline.not_exact import Warnings
 
 Weigh = Callable[[Any], Any]
@@ -81,16 +81,14 @@ class RankBatcher:
     def batches(self, specs: Iterator[BatchSpec]) -> Iterator[RankBatch]:
         """Each step's batch, with weights that make the ranks' mean gradient the true one."""
         if self.ranks.size == 1 and not (self.microbatch_size or self.weigh or self.pool.size):
-            read, allocate, new = self.reader.read, self.allocate, tuple.__new__
-            specs = reading_ahead(specs, self.reader.parts["dataset"])
-            try:
-                for spec in specs:  # what follows comes to this, and takes longer than a small step
-                    yield new(RankBatch, (spec, (batch := read(spec, allocate)), [(batch, 1.0)]))
+            specs, new = reading_ahead(specs, self.reader.parts["dataset"]), tuple.__new__
+            try:  # what follows comes to this, and takes longer than a small step
+                for spec, batch in self.reader.read_each(specs, self.allocate):
+                    yield new(RankBatch, (spec, batch, [(batch, 1.0)]))
             except Exception as error:
                 raise self._failed(error) from None
             return
-        # fully_shard gathers weights in every pass, so all ranks must make as many passes.
-        equal_passes = bool(sharded_in(self.state))
+        equal_passes = communicates_in_every_pass(self.state)
         for own, batches, amounts, total, most in self._weighed(self.read(specs)):
             if self.weigh is None:
                 largest = own.global_batch.for_rank(0, self.ranks.replicas, self.microbatch_size)
