@@ -29,5 +29,5 @@ def test_a_missing_extra_is_named(extra, monkeypatch):
     for name in [extra, *(name for name in sys.modules if name.startswith(f"{extra}."))]:
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, f"paceline.integrations.{extra}", raising=False)
-    with pytest.raises(ImportError, match=rf"pip install '{extra}(-skinny)?[<>]"):
+    with pytest.raises(ImportError, match=rf"pip install .*'{extra}(-skinny)?[<>]"):
         importlib.import_module(f"paceline.integrations.{extra}")

@@ -48,9 +48,7 @@ def _branch(source: Folder, target: Folder, step: int | None) -> int:
         order = start.order if start else (-1, 0)
         reopenings = [each for each in history if each["event"] == "reopen"]
         ahead = [each for each in reopenings if (each["step"], each["serial"]) > order]
-        changes = [
-            e for e in history if e["event"] in ("set", "replan") and journal.applies_again(e)
-        ]
+        changes = list(filter(journal.applies_again, history))
         entries = [e for e in changes + journal.skips(history) if step is None or e["step"] < step]
         entries += [each for each in reopenings if each not in ahead]
         details: dict[str, Any] = {

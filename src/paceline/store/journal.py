@@ -106,11 +106,12 @@ class Journal:
 
 
 def applies_again(entry: Entry) -> bool:
-    """Whether a `set` or `replan` applies at its step after a resume.
+    """Whether it is a `set` or a `replan` that applies at its step after a resume.
 
     What the loop changes, it will change again by itself, unless that came with a rewind.
     """
-    return entry.get("by") == "outside" or bool(entry.get("again"))
+    is_change = entry["event"] in ("set", "replan")
+    return is_change and (entry.get("by") == "outside" or bool(entry.get("again")))
 
 
 def skips(entries: Iterable[Entry]) -> list[Entry]:

@@ -61,8 +61,7 @@ def decisions(entries: Iterable[Entry]) -> list[Entry]:
     return [
         each
         for each in entries
-        if each["event"] in ("skip", "rewind", "reopen")
-        or (each["event"] in ("set", "replan") and journal.applies_again(each))
+        if each["event"] in ("skip", "rewind", "reopen") or journal.applies_again(each)
     ]
 
 
