@@ -18,8 +18,8 @@ from paceline.data.workers.pool import TIMEOUT, Pool
 from paceline.run.checkpoint import state as states
 from paceline.run.checkpoint.user_state import UserState
 from paceline.run.data_checks import DataChecks, check_stream_is_not_in
-from paceline.run.distributed import data_group as data_groups
 from paceline.run.distributed.batches import RankBatcher, Weigh
+from paceline.run.distributed.data_group import members_of
 from paceline.run.distributed.device import Device
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.evaluate import Pass, Score, chosen_epoch, evaluate, evaluating, passes
@@ -154,7 +154,9 @@ class Run:
         self._skip_errors = integer("skip_errors", skip_errors, least=0)
         if self._skip_errors:
             feed_of(plan).check_skip({"step": ENDLESS})
-        self._data_group = data_groups.checked(data_group)
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            members_of(data_group)  # several ranks hear of a bad one together, when they enter
+        self._data_group = data_group
         self._warnings = Warnings()
         self._stack: ExitStack | None = None
         self._thread: threading.Thread | None = None  # that entered it

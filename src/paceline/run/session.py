@@ -10,8 +10,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from paceline.run import opening, script_code
+from paceline.run import opening
 from paceline.run.checkpointer import Checkpointer
+from paceline.run.distributed.loop_code import may_make_requests
 from paceline.run.distributed.meetings import Meetings
 from paceline.run.distributed.ranks import Ranks
 from paceline.run.reporting.log import Log, Logged, combine, first_shown
@@ -23,10 +24,10 @@ from paceline.run.steering.steerer import CHANGES, Steerer
 from paceline.store.metrics import Row, extend
 from paceline.timeline.describe import outline
 from paceline.timeline.fingerprint import difference, format_of
+from paceline.timeline.not_exact import Warnings
 
 _POLL = 0.04  # seconds between polls for commands
 _REPORT = 0.4  # seconds between writes of the metrics and the status
-_REQUESTS = {"pause", "replan", "rewind", "set", "skip", "snapshot", "stop"}  # methods of a Run
 
 
 class Session:
@@ -38,6 +39,8 @@ class Session:
         self._next_poll = self._next_report = 0.0
         self._in_step_with_all = -1  # the last step in which the ranks have waited for each other
         self._always_waits = False
+        self._asked: list[Request] = []  # in this step, by the loop or a rule
+        self._warnings = Warnings()
 
     def open(
         self,
@@ -99,7 +102,7 @@ class Session:
         if request.command == "rewind":
             self._checkpointer.check_has(request.arguments["step"])
         self._requests.add(request)
-        self._meetings.asked.add(request.command)
+        self._asked.append(request)
         if now:
             self.attend()
             self._checkpointer.wait()
@@ -118,12 +121,21 @@ class Session:
             if save or due or urgent or now >= self._next_report:
                 self.attend(save=save)
             return
-        self._meetings.is_save_due |= save
+        # A rule decides alike on every rank.
+        due = due or save or any(request.by == "rule" for request in self._asked)
         waits = self._always_waits or self._in_step_with_all == step - 1
         waits = waits or timeline.ends_epoch(step - 1)
-        if self._meetings.follows(step, current.clock, now, due=due, urgent=urgent, waits=waits):
-            self.attend()
-        elif now >= self._next_report:
+        if self._meetings.follows(step, current.clock, now, due=due, waits=waits, urgent=urgent):
+            self.attend(save=save)
+            return
+        if self._asked:
+            self._warnings.once(
+                "late",
+                f"run.{self._asked[0].command} was called in step {step - 1} by code that the loop "
+                "does not show, so the ranks follow it some steps later, and not on the same step "
+                "after a resume; pass the run to that code as an argument, in the loop",
+            )
+        if now >= self._next_report:
             self._report()
 
     def attend(self, *, save: bool = False) -> None:
@@ -131,7 +143,8 @@ class Session:
         current, life = self._current, self._life
         while True:
             self._poll(time.monotonic())
-            save |= self._meetings.begin()
+            self._meetings.begin()
+            self._asked.clear()
             gathered = self._ranks.gather((self._requests.take(), self._log.take()))
             if self._ranks.rank == 0 or self._writer.folder is None:
                 self._write([logged for _, logged in gathered])
@@ -174,14 +187,12 @@ class Session:
     def start_loop(self, run: object) -> None:
         """Find out whether the ranks must wait for each other after every step.
 
-        One rank alone may call `run.stop`, and the others can follow in that step only if they
-        wait. So they do if the loop's code names such a method, and in a run that version 0.1
-        began, which always did.
+        They do in a run that version 0.1 began, as they always did there.
         """
         if self._ranks.size > 1:
-            may_ask = bool(_REQUESTS & script_code.attributes_named(run, sys._getframe(2)))
             is_old = self._writer.began_with().startswith("0.1.")
-            self._always_waits = any(self._ranks.gather(may_ask or is_old))
+            waits = is_old or may_make_requests(run, sys._getframe(1))
+            self._always_waits = any(self._ranks.gather(waits))
         self.report()
 
     def report(self) -> None:

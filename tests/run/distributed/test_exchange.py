@@ -2,9 +2,9 @@
 
 import json
 import signal
+import sys
 import time
 import warnings
-from functools import partial
 from itertools import count
 
 import pytest
@@ -14,18 +14,15 @@ from support import until
 from support.processes import on_ranks
 from tqdm import tqdm
 
-from paceline import Control, EarlyStopping, InOrder, Plan, Run, fit
+from paceline import Control, EarlyStopping, InOrder, Plan, Run, TimeLimit, fit
 from paceline.run.distributed import meetings
-from paceline.store import branch
+from paceline.run.distributed.loop_code import may_make_requests
+from paceline.run.distributed.ranks import Ranks
+from paceline.run.session import Session
 
 
 def plan(data=None):
     return Plan(torch.arange(20.0) if data is None else data, batch_size=2, sampler=InOrder())
-
-
-def ask(run, method, *arguments, **values):
-    """As a hook might, of which the loop's code shows nothing."""
-    getattr(run, method)(*arguments, **values)
 
 
 def test_a_rank_starts_its_next_step_while_another_is_still_in_the_last(tmp_path):
@@ -44,60 +41,24 @@ def test_a_rank_starts_its_next_step_while_another_is_still_in_the_last(tmp_path
     assert on_ranks(2, loop) == [[0.5] * 10] * 2
 
 
-def test_an_unforeseen_request_lands_in_its_own_step_unless_only_some_ranks_make_it(tmp_path):
+def test_quick_steps_send_few_messages_and_rows_and_signals_still_arrive(tmp_path):
     def loop(rank):
-        with warnings.catch_warnings(record=True) as caught, Run(tmp_path, plan(), {}) as run:
-            warnings.simplefilter("always")
+        posts, post, rows = [], Ranks.post, []
+        Ranks.post = lambda *numbers: posts.append(numbers) or post(*numbers)
+        meetings._GAP = 60
+        with pytest.raises(SystemExit), Run(tmp_path, plan(torch.arange(10**5)), {}) as run:
             for step in run:
-                time.sleep(0.003 * (rank == step.index % 3))
-                if step.index == 1:
-                    ask(run, "snapshot", "all")
-                if step.index == 3:
-                    run.evaluate(lambda x: {"mean": x.mean()}, plan())
-                    ask(run, "snapshot", "evaluated") if rank == 2 else None
-                if step.index == 5 and rank == 1:
-                    ask(run, "snapshot", "one")
-                if step.index == 7 and rank == 0:
-                    ask(run, "stop")
-        return run.next_step, [str(each.message) for each in caught]
-
-    ends, warned = zip(*on_ranks(3, loop), strict=True)
-    saved = {each.name: each.step for each in Control(tmp_path).checkpoints()}
-    assert ends == (9, 9, 9) and saved == {"all": 2, "evaluated": 4, "one": 7, None: 9}
-    assert [len(each) for each in warned] == [0, 1, 0]
-    assert "run.snapshot and another rank did not" in warned[1][0]
-
-
-@pytest.mark.filterwarnings("ignore::paceline.NotExact")
-def test_a_late_request_is_not_lost_to_a_checkpoint_between_its_two_steps(tmp_path):
-    def stretch(path, steps, rank):
-        with Run(path, plan(), {}, checkpoint="step", keep=None) as run:
-            for step in run.take(steps):
-                run.log(knob=run.knob("knob", 0))
-                if step.index == 3 and rank == 1:
-                    ask(run, "set", knob=1)
-        return [row["knob"] for row in run.history()]
-
-    whole, fork = tmp_path / "whole", tmp_path / "fork"
-    expected = on_ranks(2, partial(stretch, whole, 10))
-    assert expected == [[0] * 5 + [1] * 5] * 2
-    assert [each.step for each in Control(whole).checkpoints()] == [10, 9, 8, 7, 6, 5, 3, 2, 1]
-    branch.fork(whole, fork, 4)
-    assert on_ranks(2, partial(stretch, fork, 10)) == expected
-
-
-def test_rows_reach_the_folder_while_the_ranks_never_meet(tmp_path):
-    def loop(rank):
-        with Run(tmp_path, Plan(range(10**9), batch_size=2), {}) as run:
-            for _ in run:
-                time.sleep(0.01)
+                time.sleep(0.002)
                 run.log(rank=rank)
-                if rank == 0 and (rows := Control(tmp_path).metrics()):
-                    ask(run, "stop")
-        return rows if rank == 0 else None
+                if rank == 1 and step.index > 300 and not rows:
+                    rows, signalled = Control(tmp_path).metrics(), step.index
+                    rows and signal.raise_signal(signal.SIGTERM)
+        assert len(posts) < run.next_step / 5
+        assert rows == [{"step": n, "epoch": 0, "rank": 0.5} for n in range(len(rows))]
+        assert rank == 0 or (rows and run.next_step <= signalled + 17)
+        return run.next_step
 
-    rows = on_ranks(2, loop)[0]
-    assert rows and rows == [{"step": n, "epoch": 0, "rank": 0.5} for n in range(len(rows))]
+    assert len(set(on_ranks(2, loop))) == 1
 
 
 def test_where_steps_are_slow_a_preemption_does_not_wait_for_another(tmp_path):
@@ -147,38 +108,88 @@ class Trainer:
         stop_at_3(run, step)
 
 
-def by_function(run):
+class Holder:
+    def train(self, path, state):
+        self.run = Run(path, plan(), state)
+        with self.run as run:
+            for step in run:
+                stop_at_3(self.run, step)
+        return run
+
+
+def by_name(run):
     for step in tqdm(run, disable=True):
-        stop_at_3(run, step)
+        if (step.index, dist.get_rank()) == (3, 1):
+            run.stop()
 
 
 def by_callback(run):
-    fit(run, lambda x: run.state["model"](x[:, None]).mean(), callback=partial(stop_at_3))
+    fit(run, lambda x: run.state["model"](x[:, None]).mean(), callback=stop_at_3)
 
 
-def by_hook(run):
+def by_rule(run):
     for step in run:
-        for hook in HOOKS:
-            hook(run, step)
+        run.check(*[TimeLimit(1e-9)] * (step.index == 3))
 
 
-HOOKS = [stop_at_3]
+def unseen(path, state):
+    with (runs := [Run(path, plan(), state)])[0] as run:
+        for step in run:
+            stop_at_3(runs[0], step)
+    return run
 
 
-def test_what_the_loops_code_asks_of_one_rank_lands_in_its_own_step(tmp_path):
-    def end(path, train):
+def test_a_request_from_one_rank_lands_in_its_own_step_or_is_warned_of(tmp_path):
+    def end(train, path=None):
         model = torch.nn.Linear(1, 1)
         state = dict(model=model, optimizer=torch.optim.SGD(model.parameters()))
-        with Run(path, plan(), state) as run:
-            train(run)
-        return run.next_step
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            if train is unseen or train.__qualname__.startswith("Holder"):
+                run = train(path, state)
+            else:
+                with Run(path, plan(), state) as run:
+                    train(run)
+        return run.next_step, [str(each.message)[:29] for each in caught]
 
-    end(old := tmp_path / "old", lambda run: list(run.take(1)))
+    end(lambda run: list(run.take(1)), old := tmp_path / "old")
     manifest = json.loads((old / "run.json").read_text())
     (old / "run.json").write_text(json.dumps(manifest | {"versions": {"paceline": "0.1.0"}}))
 
     def ends(rank):
-        loops = by_function, Trainer().train, by_callback, by_hook
-        return [*(end(None, train) for train in loops), end(old, by_hook)]
+        loops = by_name, Trainer().train, Holder().train, by_callback, by_rule
+        assert [*map(end, loops), end(unseen, old)] == [(4, [])] * 6
+        return end(unseen)
 
-    assert on_ranks(2, ends) == [[4, 4, 4, 5, 4]] * 2
+    assert on_ranks(2, ends) == [(5, []), (5, ["run.stop was called in step 3"])]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["for step in run: run.log(a=1); pass"], False),
+        (["for n, step in enumerate(run): pass"], False),
+        (["def train(a, run):\n for step in run: pass\ntrain(1, run)"], False),
+        (["for step in run: print(run.next_step, set())"], False),
+        (["for step in run: pass\nid(run)"], sys.version_info >= (3, 12)),
+        (["steps = iter(run)\nwhile next(steps, None): run.stop()"], True),
+        (["for step in run: run.stop()"], True),
+        (["for step in run: id(run)"], True),
+        (["stop = getattr(run, 'stop')\nfor step in run: pass"], True),
+        (["def train(run, then):\n for step in run: pass\ntrain(run, lambda: run.stop())"], True),
+        (["def later(): run.stop()", "for step in run: pass"], True),
+        (["def train(run):\n for step in run: pass\nkept = [run]\ntrain(run)"], True),
+    ],
+)
+def test_only_a_loop_that_plainly_makes_no_request_is_spared_the_wait(cells, expected, monkeypatch):
+    found = set()
+    with Run(None, plan(), {}) as run:
+        names = {"run": run}
+        monkeypatch.setattr(
+            Session,
+            "start_loop",
+            lambda _, run: found.add(may_make_requests(run, sys._getframe(1))),
+        )
+        del run
+        for number, cell in enumerate(cells):
+            exec(compile(cell, f"cell {number}", "exec"), names)
+    assert found == {expected}

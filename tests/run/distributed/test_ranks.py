@@ -225,14 +225,14 @@ def test_each_rank_gets_its_own_plain_state_back(tmp_path):
     assert on_ranks(2, stretch) == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
-def test_a_signal_to_one_rank_stops_all_a_step_later_with_one_checkpoint(tmp_path):
+def test_a_signal_to_one_rank_stops_all_at_the_same_step_with_one_checkpoint(tmp_path):
     def terminate_rank_1(run):
         if dist.get_rank() == 1:
             signal.raise_signal(signal.SIGTERM)
 
     with started_ranks(2, on_wrapped(tmp_path, DDP, on_step(3, terminate_rank_1))) as ranks:
         assert [rank.exit_code() for rank in ranks] == [143, 143]
-    assert [saved.step for saved in Control(tmp_path).checkpoints()] == [5]
+    assert [saved.step for saved in Control(tmp_path).checkpoints()] == [4]
 
 
 @pytest.mark.parametrize("failing", [0, 1])

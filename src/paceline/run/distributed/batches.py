@@ -91,8 +91,9 @@ class RankBatcher:
         equal_passes = communicates_in_every_pass(self.state)
         for own, batches, amounts, total, most in self._weighed(self.read(specs)):
             if self.weigh is None:
-                largest = own.global_batch.for_rank(0, self.ranks.replicas, self.microbatch_size)
-                total, most = len(own.global_batch.items), len(largest.microbatches)
+                total = len(own.global_batch.items)
+                largest = -(-total // self.ranks.replicas)
+                most = -(-largest // (self.microbatch_size or largest))
             weighted = [
                 (batch, self.ranks.replicas * amount / total)
                 for batch, amount in zip(batches, amounts, strict=True)

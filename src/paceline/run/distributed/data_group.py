@@ -24,28 +24,16 @@ class Place(NamedTuple):
     part: int  # the number of its data group, whose ranks hold the same part of the model
 
 
-def checked(data_group: Any) -> Any:
-    """A group, or what `new_group` gives the ranks outside it, which all must hear of."""
-    is_group = dist.is_available() and (
-        isinstance(data_group, dist.ProcessGroup) or _is_outside(data_group)
-    )
-    if not (is_group or data_group is None):
-        raise TypeError(
-            f"data_group is a {type(data_group).__name__}; it must be a process group, as "
-            "mesh['dp'].get_group() or torch.distributed.new_group give"
-        )
-    return data_group
-
-
-def _is_outside(data_group: Any) -> bool:
-    return isinstance(data_group, int) and data_group == dist.GroupMember.NON_GROUP_MEMBER
-
-
 def members_of(data_group: Any) -> list[int] | None:
     """The global ranks in this rank's data group."""
-    if _is_outside(data_group):
-        raise ValueError("data_group is a group that this rank is not in; give each its own")
-    return None if data_group is None else dist.get_process_group_ranks(data_group)
+    if data_group is None:
+        return None
+    if not (dist.is_available() and isinstance(data_group, dist.ProcessGroup)):
+        kind = f"data_group is a {type(data_group).__name__}; it must be a process group"
+        if isinstance(data_group, int) and data_group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError("data_group is a group that this rank is not in; give each its own")
+        raise TypeError(f"{kind}, as mesh['dp'].get_group() or torch.distributed.new_group give")
+    return dist.get_process_group_ranks(data_group)
 
 
 def places(members: list[list[int] | None]) -> list[Place]:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,10 +20,13 @@ from paceline.data.collate import fields
 from paceline.data.digest import digest
 from paceline.run.checkpoint.state import capture
 from paceline.run.distributed.wrappers import is_dtensor
-from paceline.run.script_code import LIBRARIES
 from paceline.run.step import Step
 
 _MOST_PARTS = 10_000  # a longer container gets one digest
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[2]),
+)
 _MEASURES = re.compile(
     rb"^\s*(import|from) [\w, ]*\b(time|timeit|datetime|psutil|resource)\b"
     rb"|\.elapsed_time\(|memory_(allocated|reserved)\(",
@@ -125,5 +129,5 @@ def script_reads_clock() -> bool:
 
 
 def _is_users(file: str) -> bool:
-    installed = file.startswith(LIBRARIES) or "-packages" in file
+    installed = file.startswith(_LIBRARIES) or "-packages" in file
     return file.endswith(".py") and not installed and Path(file).is_file()
