@@ -16,7 +16,7 @@ from benchmarks.timing import Table, in_turns, sized
 from benchmarks.work import FASTEST, copies, fashion, fastest_loader, learner, loss_of, update
 from paceline import Plan, Run
 
-STEPS, BATCH = sized(150, 20), 128
+STEPS, BATCH = sized(468, 20), 128
 
 
 def one_rank(rank, folder, data):
@@ -54,7 +54,7 @@ def one_rank(rank, folder, data):
         "paceline": ours,
         f"DDP with {FASTEST}": partial(bare, fastest_loader(x, y, BATCH, rank, 2)),
     }
-    samples = in_turns(contenders, 35, 1e3 / STEPS)
+    samples = in_turns(contenders, 25, 1e3 / STEPS)
     Path(folder, f"rank-{rank}").write_bytes(pickle.dumps(samples))
     dist.destroy_process_group()
 
