@@ -66,3 +66,22 @@ def format_2_run(path, steps, *, first=False):
                 run.skip(steps=[4, 9], samples=range(30, 100))
                 run.rewind(4)
     return order, [row["rate"] for row in run.history()]
+
+
+def two_ranks_run(path, steps, rank):
+    """Each rank has a list of its own in the state."""
+    mine = {"seen": [], "shared": np.arange(3)}
+    with Run(path, Plan(range(12), batch_size=2, seed=3), {"mine": mine}, progress=False) as run:
+        for step in run.take(steps):
+            mine["seen"] += step.indices.tolist()
+    return mine["seen"]
+
+
+def experiment_run(path, steps):
+    state, plan = {"at": {}}, Plan(range(6), batch_size=1, seed=3)
+    with Run(path, plan, state, config={"lr": 0.1}, progress=False) as run:
+        for step in run.take(steps):
+            state["at"]["step"] = step.index
+            run.log(error=[5, 3, 4, 9, 1, 6][step.index])
+            run.show(note=str(step.indices[0]), image=np.zeros((2, 2)))
+            run.check(KeepBest("error", k=2))
