@@ -45,6 +45,12 @@ seed: 3
     assert not Path("runs").exists()
 
 
+def test_a_file_that_another_module_hides_is_named(cli):
+    Path("select.py").write_text("from my_code import Net")
+    mistakes = cli("train", "job.yaml", "model._target_=select.Net").mistakes
+    assert "select.py is hidden by <module 'select'" in mistakes["model._target_"]
+
+
 @pytest.mark.parametrize(
     ("overrides", "key", "why"),
     [

@@ -117,12 +117,16 @@ def test_a_waiting_command_stays_with_its_run_and_outlasts_a_reload(page, link, 
 
         list(slow.take(3))
         name.fill("kept")
-        with page.expect_event("dialog") as asked:
-            name.press("Enter")
-        assert asked.value.message == "Replace the snapshot “kept” of step 0?"
-        assert not waiting(slow)
+        asked = []
+
+        def agree(dialog):
+            asked.append((dialog.message, len(waiting(slow))))
+            dialog.accept()
+
+        page.once("dialog", agree)
         with answering(slow, page):
-            asked.value.accept()
+            name.press("Enter")
+        assert asked == [("Replace the snapshot “kept” of step 0?", 0)]
         expect(answer).to_have_text("Saved “kept” at step 3")
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import Subset, TensorDataset
 from paceline import InOrder, Mix, Plan, Run, Zip
 from paceline.data import gather_ahead
 from paceline.data.plan import feed_of
+from paceline.data.sources import edits
 from paceline.data.sources.arrays import Column
 
 WIDE = 2**13  # floats in a row, so that two steps of four rows are worth a thread
@@ -153,6 +154,19 @@ def test_memory_that_others_can_write_to_is_gathered_at_its_step(make, tmp_path)
     for step, batch in enumerate(plan.loader()):
         assert same(batch, x[plan.indices(step)]) and not helpers()
         alias += 1
+
+
+@pytest.mark.parametrize("fault", ["a function is gone", "the mark stays on"])
+def test_under_a_torch_that_cannot_notice_edits_nothing_is_gathered_ahead(fault, monkeypatch):
+    monkeypatch.setattr(edits, "_passes_self_test", edits._passes_self_test.__wrapped__)
+    if fault == "a function is gone":
+        monkeypatch.delattr(torch, "_lazy_clone")
+    else:
+        monkeypatch.setattr(edits, "_has_mark", lambda _: True)
+    plan = Plan(x := rows(), batch_size=4)
+    for step, batch in enumerate(plan.loader()):
+        assert same(batch, x[plan.indices(step)]) and not helpers()
+        x += 1
 
 
 def test_a_tensor_is_gathered_ahead_once_its_array_is_gone_and_by_several_plans():

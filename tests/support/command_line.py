@@ -61,7 +61,8 @@ def project(tmp_path, monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID"):
         monkeypatch.delenv(name, raising=False)
     yield tmp_path
-    sys.modules.pop("my_code", None)
+    for name in ("my_code", "digits"):  # the second is the tutorial's, and also an example's
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture

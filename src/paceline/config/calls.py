@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
+from importlib.machinery import PathFinder
 from inspect import Parameter
 from types import ModuleType
 from typing import Any
@@ -96,7 +97,7 @@ def read_call(given: Any, where: Where, supplied: tuple[str, ...] = ()) -> Call:
     kwargs = {name: value for name, value in given.items() if name not in _MARKS}
     target: Any = None
     with where.mistakes.noted((where / "_target_").key):
-        target = _imported(given["_target_"])
+        target = _imported(given["_target_"], where)
     if target in _TAKE_NUMBERS or target is Mix:
         kwargs, args = dict(zip(_parameters(target) or (), args, strict=False)) | kwargs, []
     supplied = ("labels",) if target is Episodes else where.supplied
@@ -113,7 +114,7 @@ def read_function(given: Any, where: Where) -> Call:
         return read_call(given, where)
     if given.lower() == "none":
         raise ValueError(f"is {given!r}; write null for none")
-    is_class = isinstance(_imported(given), type)
+    is_class = isinstance(_imported(given, where), type)
     return read_call({"_target_": given, "_partial_": not is_class}, where)
 
 
@@ -161,7 +162,7 @@ def _read_any(value: Any, where: Where) -> Any:
         return read_call(value, where)
 
 
-def _imported(name: Any) -> Any:
+def _imported(name: Any, where: Where) -> Any:
     """Import a dotted name. An error inside a module that exists is the user's own."""
     parts = name.replace(":", ".").split(".") if isinstance(name, str) else []
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
@@ -180,6 +181,7 @@ def _imported(name: Any) -> Any:
                 if error.name != path:
                     raise
         if depth:
+            _check_is_not_hidden(parts[0], where)
             public = [each for each in dir(found) if not each.startswith("_")]
             raise ValueError(f"{parent} has no {part!r}; {suggestion(part, public)}")
         close = closest(part, (module.name for module in pkgutil.iter_modules()))
@@ -189,6 +191,14 @@ def _imported(name: Any) -> Any:
         kind = "a module" if isinstance(found, ModuleType) else f"a {type(found).__name__}"
         raise ValueError(f"{name} is {kind}; it must be a class or a function")
     return found
+
+
+def _check_is_not_hidden(name: str, where: Where) -> None:
+    """Python never imports the user's code.py, say, once it has a module of that name."""
+    own = PathFinder.find_spec(name, [str(folder) for folder in where.folders])
+    module = import_module(name)
+    if own and own.origin and own.origin != getattr(module, "__file__", None):
+        raise ValueError(f"{own.origin} is hidden by {module!r}; give your file another name")
 
 
 def _parameters(target: Any) -> Mapping[str, Parameter] | None:

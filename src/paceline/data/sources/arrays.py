@@ -12,7 +12,7 @@ import torch
 from torch import from_numpy
 
 from paceline.data.collate import Allocate, fields, native, rebuild
-from paceline.data.sources.edits import address_of, is_untouched, watched_view
+from paceline.data.sources.edits import address_of, watched_view
 from paceline.timeline.checks import Indices
 
 Array = torch.Tensor | np.ndarray
@@ -88,8 +88,8 @@ class Column:
             self._array = np.asarray(given)
         else:
             with suppress(TypeError, RuntimeError):  # on a device, sparse, bfloat16 or with a grad
-                self._array, self._address = watched_view(given), address_of(given)
-                self.is_untouched = partial(is_untouched, self._array.base)
+                self._array, self.is_untouched = watched_view(given)
+                self._address = address_of(given)
         array = self._array
         self.layout: Any = None  # the shape and dtype of a row, if NumPy can read it as numbers
         self.row_bytes, self._can_take = 0, False

@@ -3,26 +3,48 @@
 A tensor's version counter misses edits through `.data` and `.numpy()`, and an inference tensor has
 none. But torch can mark a tensor's memory as copy-on-write, and takes the mark off as soon as
 anything asks for a pointer to write through. With no second owner, nothing is ever copied.
+
+The mark is private to torch, so it is used only where a self-test finds that it works.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-# Whether nothing can have written to this tensor's memory since `watched_view`.
-is_untouched = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_has_mark = getattr(torch._C, "_is_cow_tensor", lambda _: False)
 # Where its storage lies. `data_ptr()` would take the mark off.
-address_of = torch._C._data_address  # type: ignore[attr-defined]
+address_of = getattr(torch._C, "_data_address", torch.Tensor.data_ptr)
 
 
-def watched_view(tensor: torch.Tensor) -> np.ndarray:
-    """`tensor.numpy()`, only for reading. Its memory gets the mark, unless others can write to it.
+def watched_view(tensor: torch.Tensor) -> tuple[np.ndarray, Callable[[], bool]]:
+    """`tensor.numpy()`, only for reading, and a function that says if it is surely unedited."""
+    if not _passes_self_test():
+        return tensor.numpy(), lambda: False
+    view = _marked_view(tensor)
+    return view, partial(_has_mark, view.base)
+
+
+@cache
+def _passes_self_test() -> bool:
+    tensor = torch.zeros(2, device="cpu")
+    with suppress(AttributeError, TypeError, RuntimeError):
+        view = _marked_view(tensor)
+        was_untouched = _has_mark(view.base)
+        tensor.data.add_(1)
+        return bool(was_untouched and not _has_mark(view.base) and view.all())
+    return False
+
+
+def _marked_view(tensor: torch.Tensor) -> np.ndarray:
+    """Its memory gets the mark, unless others can write to it.
 
     A mark that was taken off is not put back while this view lives, so no edit can be hidden.
     """
-    can_watch = is_untouched(tensor) or not _may_be_exported(tensor)
+    can_watch = _has_mark(tensor) or not _may_be_exported(tensor)
     view = tensor.numpy()
     if can_watch:
         with suppress(RuntimeError):  # from_numpy, shared memory or a file: others can write to it
