@@ -1,3 +1,5 @@
+import time
+
 import pretraining
 import pytest
 import torch
@@ -5,6 +7,7 @@ from support.training import send
 
 from paceline import Packed, Run
 from paceline.cli.main import main as paceline
+from paceline.run.session import _POLL
 
 STEPS, CHANGE = 36, 13  # a checkpoint is saved every 3 steps
 
@@ -16,6 +19,7 @@ class SteeredRun(Run):
         for step in super().__iter__():
             if step.index == CHANGE - 1:
                 send(self, "replan", weights={"plays": 0})
+                time.sleep(_POLL)  # or a quick step would end before the run looks for commands
             yield step
 
 

@@ -53,10 +53,11 @@ def test_quick_steps_send_few_messages_and_rows_and_signals_still_arrive(tmp_pat
                 if rank == 1 and step.index > 300 and not rows:
                     rows, signalled = Control(tmp_path).metrics(), step.index
                     rows and signal.raise_signal(signal.SIGTERM)
-        assert len(posts) < run.next_step / 5
+        steps = run.next_step  # pytest would hand the run on, to explain an assertion about it
+        assert len(posts) < steps / 5
         assert rows == [{"step": n, "epoch": 0, "rank": 0.5} for n in range(len(rows))]
-        assert rank == 0 or (rows and run.next_step <= signalled + 17)
-        return run.next_step
+        assert rank == 0 or (rows and steps <= signalled + 17)
+        return steps
 
     assert len(set(on_ranks(2, loop))) == 1
 
