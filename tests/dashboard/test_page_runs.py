@@ -56,6 +56,18 @@ def test_the_table_ranks_searches_and_draws_runs_and_then_asks_for_little(page, 
     assert (asked, idle.response().status) == ([idle], 204)
 
 
+def test_names_with_fractions_are_sorted_by_their_value(page, link, folder):
+    names = ["lr0.001", "lr0.003", "lr0.01", "lr0.1", "lr0.1.old-1", "lr2", "v0.9.1", "v0.10.0"]
+    for place, name in enumerate(names):
+        with Run(folder / name, Plan(range(1), batch_size=1), {}, progress=False) as run:
+            for _ in run:
+                run.log(loss=-place)
+    page.goto(link)
+    expect(page.locator("#rows th")).to_have_text(names[::-1])
+    press(page, "Run")
+    expect(page.locator("#rows th")).to_have_text(names)
+
+
 def test_the_link_keeps_the_runs_and_their_colours_and_back_undoes_a_click(page, link, folder):
     sweep(folder, [1, 2, 10])
     page.goto(f"{link}#run=trial-7")

@@ -30,7 +30,7 @@ export function showTable(overview, scores) {
   byId("ranking").hidden = !name;
 
   const scored = new Map((scores?.metric === name ? scores.runs : []).map((s) => [s.name, s]));
-  const columns = columnsOf(overview.keys, name && ((run) => scored.get(run.name)), mode);
+  const columns = columnsOf(overview, name && ((run) => scored.get(run.name)), mode);
   const runs = sorted(matching(overview), columns);
   const ranking = columns.find(({ id }) => id === "best");
   const leader =
@@ -59,7 +59,8 @@ export function showTable(overview, scores) {
 }
 
 /** A column sorts by its `key`, and shows its `text`. */
-function columnsOf(keys, scoreOf, mode) {
+function columnsOf({ keys, runs }, scoreOf, mode) {
+  const places = new Map(runs.map((run, place) => [run, place])); // they come sorted by name
   const sign = mode === "max" ? -1 : 1;
   const value = (id, label, which) => ({
     id,
@@ -81,7 +82,7 @@ function columnsOf(keys, scoreOf, mode) {
     value("last", "Last", "last"),
   ];
   return [
-    { id: "name", label: "Run", isText: true, key: (run) => run.label },
+    { id: "name", label: "Run", isText: true, key: (run) => places.get(run) },
     { id: "status", label: "Status", isText: true, key: (run) => run.status },
     ...(scoreOf ? scores : []),
     ...keys.map((label, place) => {
