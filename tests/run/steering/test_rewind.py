@@ -109,7 +109,8 @@ def test_samples_that_cannot_be_read_are_skipped_journalled_and_replayed(tmp_pat
     with pytest.warns(UserWarning, match="could not be read") as caught:
         batches = read_all(tmp_path / "a", steps=2, skip_errors=3, workers=workers)
         batches += read_all(tmp_path / "a", skip_errors=3, workers=workers)
-    texts = [str(each.message) for each in caught if each.category is UserWarning]
+    # From 3.12 on, Python itself warns when a process with threads forks.
+    texts = [text for each in caught if "use of fork()" not in (text := str(each.message))]
     assert len(texts) == 3 and "is truncated" in texts[0]
     assert batches == read_all(None, skipped=[3, 17, 18])
     entries = [entry for entry in Control(tmp_path / "a").journal() if entry["event"] == "skip"]
