@@ -11,9 +11,9 @@ import torch
 from benchmarks.timing import Table, in_turns, sized
 from benchmarks.work import fashion
 from paceline import Plan, Run, Weighted
-from paceline.data.changes import Snapshot
+from paceline.checkpoint.user_state import UserState
 from paceline.data.held_generators import HeldGenerators
-from paceline.run.checkpoint.user_state import UserState
+from paceline.data.read.changes import Snapshot
 from paceline.run.data_checks import DataChecks
 
 PATHS = sized(10_000_000, 1000)

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.timing import Table, Target, drain, in_turns
 from paceline import Mix, Plan
-from paceline.data.plan import feed_of
+from paceline.data.plan.plan import feed_of
 
 RANKS = 1024
 

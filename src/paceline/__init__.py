@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from paceline.store.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from paceline.checkpoint.loading import load as load
+    from paceline.checkpoint.trainable import Trainable as Trainable
     from paceline.data.collate import pad_collate as pad_collate
-    from paceline.data.plan import Plan as Plan
+    from paceline.data.plan.plan import Plan as Plan
     from paceline.data.sources.combined import Mix as Mix
     from paceline.data.sources.combined import Zip as Zip
     from paceline.data.sources.episodes import Episodes as Episodes
@@ -15,8 +17,6 @@ if TYPE_CHECKING:
     from paceline.data.sources.shards import Shards as Shards
     from paceline.data.sources.stream import Stream as Stream
     from paceline.fit_loop import fit as fit
-    from paceline.run.checkpoint.loading import load as load
-    from paceline.run.checkpoint.trainable import Trainable as Trainable
     from paceline.run.reporting.log import Sum as Sum
     from paceline.run.rules import EarlyStopping as EarlyStopping
     from paceline.run.rules import KeepBest as KeepBest
@@ -49,7 +49,7 @@ _MODULES = {
     "data.collate": ["pad_collate"],
     "data.sources.combined": ["Mix", "Zip"],
     "data.sources.episodes": ["Episodes"],
-    "data.plan": ["Plan"],
+    "data.plan.plan": ["Plan"],
     "data.sources.packed": ["Packed"],
     "data.sources.shards": ["Shards"],
     "data.sources.stream": ["Stream"],
@@ -64,9 +64,9 @@ _MODULES = {
         "TimeLimit",
     ],
     "run.run": ["Run"],
-    "run.checkpoint.loading": ["load"],
+    "checkpoint.loading": ["load"],
     "run.schedules": ["Stretched"],
-    "run.checkpoint.trainable": ["Trainable"],
+    "checkpoint.trainable": ["Trainable"],
     "run.step": ["Step"],
     "store.control": ["Control"],
     "timeline.changes": ["by_step"],

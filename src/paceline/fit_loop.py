@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from paceline.data.plan import Plan
+from paceline.data.plan.plan import Plan
 from paceline.run.fit_arguments import check_fit
 from paceline.run.reporting.log import Sum
 from paceline.run.rules import Rule

@@ -12,9 +12,9 @@ from support.datasets import batches
 from torch.utils.data import Subset, TensorDataset
 
 from paceline import InOrder, Plan
-from paceline.data.changes import Snapshot
-from paceline.data.plan import feed_of
-from paceline.data.workers.pool import Pool
+from paceline.data.plan.plan import feed_of
+from paceline.data.read.changes import Snapshot
+from paceline.data.read.workers.pool import Pool
 
 
 class Curriculum:

@@ -14,7 +14,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from paceline import InOrder, Mix, Plan, Run, Zip
 from paceline.data import gather_ahead
-from paceline.data.plan import feed_of
+from paceline.data.plan.plan import feed_of
 from paceline.data.sources import edits
 from paceline.data.sources.arrays import Column
 

@@ -13,8 +13,8 @@ from torch.utils.data import ConcatDataset, IterableDataset, get_worker_info
 from paceline import InOrder, NotExact, Plan, Stream
 from paceline.data import contents
 from paceline.data.held_generators import HeldGenerators
-from paceline.data.plan import feed_of
-from paceline.data.workers.transport import PickledData
+from paceline.data.plan.plan import feed_of
+from paceline.data.read.workers.transport import PickledData
 
 KINDS = {
     "Generator": np.random.default_rng,

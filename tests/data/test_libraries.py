@@ -9,7 +9,7 @@ from support import same
 from support.datasets import Made
 
 from paceline import InOrder, NotExact, Plan, Run
-from paceline.data.changes import Snapshot
+from paceline.data.read.changes import Snapshot
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network for its version
 

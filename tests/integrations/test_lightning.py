@@ -19,7 +19,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExcep
 from support.processes import on_ranks
 
 from paceline import InOrder, Plan, PlanChanged, Stream
-from paceline.data.plan import feed_of
+from paceline.data.plan.plan import feed_of
 from paceline.integrations.lightning import PlanDataModule
 
 pytestmark = [

@@ -1,7 +1,7 @@
 from contextlib import suppress
 
 from paceline.store import checkpoints
-from paceline.store.checkpoint_writer import seal, staging_for
+from paceline.store.checkpoints.writer import seal, staging_for
 
 
 def test_no_flipped_bit_of_an_index_can_change_what_is_read_from_it(tmp_path):

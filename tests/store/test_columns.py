@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline import Control, Plan, Run
-from paceline.store import branch, columns, metrics
+from paceline.store import branch, metrics
 from paceline.store.folder import Folder
-from paceline.store.metrics_log import MetricsLog
+from paceline.store.metrics import columns
+from paceline.store.metrics.log import MetricsLog
 
 
 @pytest.fixture(autouse=True)

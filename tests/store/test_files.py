@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.store import journal, metrics, spreadsheet
+from paceline.store import journal, metrics
+from paceline.store.metrics import spreadsheet
 
 
 def rows_in(path, since=0):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from paceline.data.plan import feed_of
+from paceline.data.plan.plan import feed_of
 
 Pair = namedtuple("Pair", "x y")
 

@@ -5,10 +5,10 @@ import time
 import pytest
 
 from paceline import Control
-from paceline.run.checkpoint.saver import wait_for_saves
+from paceline.checkpoint.saver import wait_for_saves
+from paceline.followers.mirror import background
 from paceline.store import checkpoints
 from paceline.store.folder import Folder
-from paceline.store.mirror import background
 from support.training import train
 
 

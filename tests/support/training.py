@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from paceline import Plan, Run
 from paceline.store import checkpoints
-from paceline.store.checkpoint_writer import seal, staging_for
+from paceline.store.checkpoints.writer import seal, staging_for
 from paceline.store.commands import SentCommand
 
 _GENERATOR = torch.Generator().manual_seed(0)

@@ -33,7 +33,7 @@ from paceline.config.values import (
     Text,
     target,
 )
-from paceline.data.workers.pool import TIMEOUT
+from paceline.data.read.workers.pool import TIMEOUT
 from paceline.run.rules import Rule
 from paceline.timeline.intervals import every
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from paceline.checkpoint.saver import Saver
+from paceline.distributed.ranks import Ranks
+from paceline.distributed.wrappers import settle_buckets
 from paceline.run import rules
-from paceline.run.checkpoint.saver import Saver
-from paceline.run.distributed.ranks import Ranks
-from paceline.run.distributed.wrappers import settle_buckets
 from paceline.run.reporting.writer import FolderWriter
 from paceline.run.run_state import RunState, Start
 from paceline.store import checkpoints, journal
-from paceline.store.checkpoint_writer import Name
+from paceline.store.checkpoints.writer import Name
 from paceline.store.files import retried
 from paceline.timeline.fingerprint import difference
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from paceline.data.digest import digest
-from paceline.data.feed import Feed
-from paceline.run.distributed.batches import RankBatch, RankBatcher
+from paceline.data.plan.feed import Feed
+from paceline.distributed.batches import RankBatch, RankBatcher
 from paceline.run.reporting.writer import FolderWriter
 from paceline.store.files import read_json, write_json
 from paceline.timeline.not_exact import Warnings

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from paceline.data.collate import fields
-from paceline.data.feed import Feed
+from paceline.data.plan.feed import Feed
 from paceline.data.spec import BatchSpec
-from paceline.run.distributed.batches import RankBatch, RankBatcher, ReadFailed
-from paceline.run.distributed.device import Device
-from paceline.run.distributed.ranks import Ranks
-from paceline.run.distributed.wrappers import modules_in, sharded_in, share_buffers
+from paceline.distributed.batches import RankBatch, RankBatcher, ReadFailed
+from paceline.distributed.device import Device
+from paceline.distributed.ranks import Ranks
+from paceline.distributed.wrappers import modules_in, sharded_in, share_buffers
 from paceline.run.reporting.log import Sum, fetched, mean, number, total
 from paceline.timeline.keys import key, mix
 from paceline.timeline.not_exact import NotExact

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from paceline.distributed.batches import Failure, RankBatch, RankBatcher, ReadFailed
+from paceline.distributed.device import Device
 from paceline.run.data_checks import DataChecks
-from paceline.run.distributed.batches import Failure, RankBatch, RankBatcher, ReadFailed
-from paceline.run.distributed.device import Device
 from paceline.run.run_state import RunState
 from paceline.run.session import Session
 from paceline.run.steering.requests import Request

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from paceline.data.plan import Plan
+from paceline.data.plan.plan import Plan
 from paceline.run.rules import Rule
 from paceline.run.run import Run
 from paceline.timeline.intervals import interval_for

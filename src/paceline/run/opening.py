@@ -8,6 +8,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from paceline.followers.mirror import Mirror
 from paceline.run.run_state import Start
 from paceline.run.steering.plan_history import PlanHistory
 from paceline.store import checkpoints, restarting
@@ -15,7 +16,6 @@ from paceline.store.checkpoints import CHANGES, Checkpoint, Index
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
 from paceline.store.journal import Entry
-from paceline.store.mirror import Mirror
 from paceline.timeline import weights
 from paceline.timeline.changes import BOUNDS, check_fits
 from paceline.timeline.fingerprint import Fingerprint, PlanChanged, difference

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from paceline.data.collate import fields, rebuild
-from paceline.data.feed import Feed
+from paceline.data.plan.feed import Feed
 from paceline.data.spec import BatchSpec
-from paceline.run.distributed.ranks import Ranks
+from paceline.distributed.ranks import Ranks
 from paceline.run.evaluate import Pass
 from paceline.timeline.not_exact import NotExact
 

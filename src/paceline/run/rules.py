@@ -10,11 +10,11 @@ from typing import Any, Literal
 import torch
 from torch.optim import Optimizer
 
-from paceline.run.distributed.ranks import Ranks
-from paceline.run.distributed.wrappers import modules_in
-from paceline.store.aliases import slot
-from paceline.store.checkpoint_writer import CheckpointWriter
+from paceline.distributed.ranks import Ranks
+from paceline.distributed.wrappers import modules_in
 from paceline.store.checkpoints import check_name
+from paceline.store.checkpoints.aliases import slot
+from paceline.store.checkpoints.writer import CheckpointWriter
 from paceline.timeline.checks import integer, real
 from paceline.timeline.intervals import interval_for
 

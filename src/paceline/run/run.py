@@ -10,18 +10,20 @@ from typing import Any, Literal, Self, TypeVar
 
 import torch
 
+from paceline.checkpoint import state as states
+from paceline.checkpoint.user_state import UserState
 from paceline.data import generators
-from paceline.data.feed import Feed
-from paceline.data.plan import Plan, feed_of, plan_of
-from paceline.data.workers.main_guard import check_main_guard
-from paceline.data.workers.pool import TIMEOUT, Pool
-from paceline.run.checkpoint import state as states
-from paceline.run.checkpoint.user_state import UserState
+from paceline.data.plan.feed import Feed
+from paceline.data.plan.plan import Plan, feed_of, plan_of
+from paceline.data.read.workers.main_guard import check_main_guard
+from paceline.data.read.workers.pool import TIMEOUT, Pool
+from paceline.distributed.batches import RankBatcher, Weigh
+from paceline.distributed.data_group import members_of
+from paceline.distributed.device import Device
+from paceline.distributed.ranks import Ranks
+from paceline.followers.mirror import Mirror
+from paceline.rerun.trial import Trial
 from paceline.run.data_checks import DataChecks, check_stream_is_not_in
-from paceline.run.distributed.batches import RankBatcher, Weigh
-from paceline.run.distributed.data_group import members_of
-from paceline.run.distributed.device import Device
-from paceline.run.distributed.ranks import Ranks
 from paceline.run.evaluate import Pass, Score, chosen_epoch, evaluate, evaluating, passes
 from paceline.run.fetching import Fetcher
 from paceline.run.predict import predict
@@ -36,11 +38,9 @@ from paceline.run.steering.plan_history import PlanHistory
 from paceline.run.steering.requests import Request
 from paceline.run.steering.signals import exit_for
 from paceline.run.step import Step
-from paceline.run.trial import Trial
 from paceline.store import configs, skipping
 from paceline.store.checkpoints import check_name
 from paceline.store.folder import Folder, PathLike
-from paceline.store.mirror import Mirror
 from paceline.store.shown import Shown
 from paceline.timeline import changes as plan_changes
 from paceline.timeline.checks import ENDLESS, flag, function, integer, real

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.data.feed import Feed
-from paceline.run.checkpoint.user_state import UserState
+from paceline.checkpoint.user_state import UserState
+from paceline.data.plan.feed import Feed
+from paceline.distributed.ranks import Ranks
 from paceline.run.clock import Clock
-from paceline.run.distributed.ranks import Ranks
 from paceline.run.lifecycle import Lifecycle
 from paceline.run.schedules import Schedules
 from paceline.run.steering.plan_history import PlanHistory

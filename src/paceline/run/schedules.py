@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from paceline.run.distributed.wrappers import unwrapped
+from paceline.distributed.wrappers import unwrapped
 from paceline.timeline.intervals import Interval, every, interval_for
 from paceline.timeline.not_exact import Warnings
 from paceline.timeline.timeline import UNKNOWN_LENGTH, Timeline

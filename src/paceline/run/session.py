@@ -10,11 +10,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
+from paceline.distributed.loop_code import may_make_requests
+from paceline.distributed.meetings import Meetings
+from paceline.distributed.ranks import Ranks
 from paceline.run import opening
 from paceline.run.checkpointer import Checkpointer
-from paceline.run.distributed.loop_code import may_make_requests
-from paceline.run.distributed.meetings import Meetings
-from paceline.run.distributed.ranks import Ranks
 from paceline.run.reporting.log import Log, Logged, combine, first_shown
 from paceline.run.reporting.reporter import Reporter
 from paceline.run.reporting.writer import FolderWriter

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from paceline.data.feed import Feed
+from paceline.data.plan.feed import Feed
+from paceline.distributed.batches import UNREAD, RankBatch
+from paceline.distributed.device import Device
+from paceline.distributed.wrappers import no_gradient_sync
 from paceline.run.clock import Clock
-from paceline.run.distributed.batches import UNREAD, RankBatch
-from paceline.run.distributed.device import Device
-from paceline.run.distributed.wrappers import no_gradient_sync
 from paceline.timeline.checks import Indices
 from paceline.timeline.intervals import Interval
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from paceline.store import aliases, arrays, checkpoints, journal, metrics, shown
-from paceline.store.checkpoints import Checkpoint
+from paceline.store import arrays, checkpoints, journal, metrics, shown
+from paceline.store.checkpoints import Checkpoint, aliases
 from paceline.store.files import sync
 from paceline.store.folder import Folder, PathLike
 from paceline.store.journal import Entry
@@ -150,7 +150,7 @@ def _copy_arrays(source: Folder, target: Folder, entries: list[Entry]) -> None:
 
 
 def _copy_metrics(source: Folder, target: Folder, stop: int) -> None:
-    from paceline.store.metrics_log import MetricsLog  # here, so that commands need no NumPy
+    from paceline.store.metrics.log import MetricsLog  # here, so that commands need no NumPy
 
     log = MetricsLog(target, 0)
     for rows in metrics.read(source.metrics):

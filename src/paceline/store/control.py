@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from paceline.store import (
-    aliases,
     checkpoints,
     configs,
     journal,
@@ -16,11 +15,12 @@ from paceline.store import (
     metrics,
     offline,
     skipping,
-    spreadsheet,
 )
+from paceline.store.checkpoints import aliases
 from paceline.store.commands import Answer, SentCommand
 from paceline.store.files import read_json
 from paceline.store.folder import Folder, PathLike
+from paceline.store.metrics import spreadsheet
 
 LIVE = ("running", "paused")
 _POLL = 0.005
@@ -136,7 +136,7 @@ class Control:
 
     def columns(self, since: int = 0) -> dict[str, tuple[Any, Any]]:
         """The same by name, as NumPy arrays of steps and of values. It is quick on a long run."""
-        from paceline.store import columns  # here, so that commands do not wait for NumPy
+        from paceline.store.metrics import columns  # here, so that commands do not wait for NumPy
 
         self._folder.read_manifest()
         return columns.read(self._folder, since)

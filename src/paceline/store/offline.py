@@ -29,7 +29,7 @@ def skip(folder: Folder, given: dict[str, Any], total_steps: int | None) -> int:
 
 def rewind(folder: Folder, step: int | None, reached: int) -> int:
     """Set aside all that follows the newest checkpoint up to `step`, and return that one's step."""
-    from paceline.store.metrics_log import MetricsLog  # here, so that commands need no NumPy
+    from paceline.store.metrics.log import MetricsLog  # here, so that commands need no NumPy
 
     with _held(folder) as (entries, log):
         target, index = checkpoints.at_or_before(folder, 2**63 if step is None else step)

@@ -8,9 +8,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.store import aliases, checkpoints, journal, metrics
-from paceline.store.checkpoint_writer import remove
-from paceline.store.checkpoints import Checkpoint
+from paceline.store import checkpoints, journal, metrics
+from paceline.store.checkpoints import Checkpoint, aliases
+from paceline.store.checkpoints.writer import remove
 from paceline.store.files import replacing, retried
 from paceline.store.folder import Folder
 from paceline.store.journal import Entry, Journal

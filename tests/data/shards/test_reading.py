@@ -15,8 +15,8 @@ from support.shards import ENDINGS, counting_s3, numbers, write
 from torch.utils.data import Subset
 
 from paceline import Packed, Plan, PlanChanged, Run, Shards, Shuffle
-from paceline.data.changes import Snapshot
 from paceline.data.contents import walk
+from paceline.data.read.changes import Snapshot
 from paceline.data.read_ahead import THREADS, in_background
 from paceline.data.shards import catalog, parquet, scan, tar
 from paceline.data.shards.files import Unreadable

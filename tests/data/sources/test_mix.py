@@ -21,7 +21,7 @@ from torch.utils.data import Subset
 
 from paceline import InOrder, Mix, Plan, Shuffle, Stream, Zip, by_step
 from paceline.data import generators
-from paceline.data.plan import feed_of, plan_of
+from paceline.data.plan.plan import feed_of, plan_of
 
 WEIGHTS = st.fixed_dictionaries({name: st.sampled_from([0, 0.1, 1, 3]) for name in SIZES}).filter(
     lambda weights: any(weights.values())

@@ -10,7 +10,7 @@ from support.datasets import EpochAware, Made, Pair, Record, batches
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
 from paceline import InOrder, NotExact, Plan, Run, pad_collate
-from paceline.data.workers.pool import Pool
+from paceline.data.read.workers.pool import Pool
 
 X, Y = torch.arange(60.0).view(10, 6), torch.arange(10)
 

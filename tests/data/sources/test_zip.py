@@ -6,7 +6,7 @@ import torch
 from support.mixtures import Blocks, assert_passes, flat, jitter, sources
 
 from paceline import InOrder, Mix, Plan, TokenBudget, Zip
-from paceline.data.plan import feed_of, plan_of
+from paceline.data.plan.plan import feed_of, plan_of
 
 
 def column(plan, name, **options):

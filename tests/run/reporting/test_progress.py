@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from paceline import Plan, Run
-from paceline.data.plan import feed_of
+from paceline.data.plan.plan import feed_of
 from paceline.run.reporting.progress import Forecast
 
 

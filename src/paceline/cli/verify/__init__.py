@@ -1,6 +1,6 @@
 """`paceline verify`: start a script several times, and compare what its run did each time.
 
-This side imports no torch. The script's side is `paceline.run.trial`.
+This side imports no torch. The script's side is `paceline.rerun.trial`.
 """
 
 import signal

@@ -9,7 +9,7 @@ from paceline.config.mistakes import Mistakes, suggestion
 from paceline.config.objects import objective
 from paceline.config.objects.plans import Plans
 from paceline.config.schema import STEP, Config
-from paceline.data.plan import feed_of
+from paceline.data.plan.plan import feed_of
 
 
 def check_names(config: Config, mistakes: Mistakes) -> None:

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import OneCycleLR, SequentialLR
 from paceline.config.calls import Call
 from paceline.config.mistakes import Mistake, blamed_on
 from paceline.config.schema import EPOCH, LENGTHS, STEP
-from paceline.data.plan import Plan
+from paceline.data.plan.plan import Plan
 from paceline.timeline.intervals import Interval
 
 

@@ -13,7 +13,7 @@ from paceline.config.mistakes import Mistakes
 from paceline.config.objects import sampling
 from paceline.config.objects.sampling import SplitIndices
 from paceline.config.schema import STEP, Config, Validation
-from paceline.data.plan import Plan, feed_of
+from paceline.data.plan.plan import Plan, feed_of
 from paceline.timeline.intervals import Interval
 from paceline.timeline.samplers import InOrder, Shuffle
 

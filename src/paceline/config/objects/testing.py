@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from paceline.checkpoint.loading import load
 from paceline.config import datasets, schema
 from paceline.config.calls import build
 from paceline.config.files import Source
 from paceline.config.objects import objective, plans, predictions, sampling, training
 from paceline.config.objects.parallel import Launch
 from paceline.config.schema import Config, Validation
-from paceline.data.plan import Plan
-from paceline.run.checkpoint.loading import load
+from paceline.data.plan.plan import Plan
 from paceline.run.run import Run
 from paceline.store.control import Control
 from paceline.timeline.samplers import InOrder

@@ -17,7 +17,7 @@ from paceline.config.mistakes import Mistakes
 from paceline.config.objects import monitored, objective, optimizers, plans
 from paceline.config.objects.parallel import Launch
 from paceline.config.schema import Config
-from paceline.data.plan import Plan
+from paceline.data.plan.plan import Plan
 from paceline.fit_loop import fit
 from paceline.run.run import Run
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
-from paceline.data.feed import Feed
+from paceline.data.plan.feed import Feed
+from paceline.data.read.workers.pool import Pool
 from paceline.data.read_ahead import reading_ahead
 from paceline.data.spec import BatchSpec, Slice
-from paceline.data.workers.pool import Pool
 from paceline.timeline.timeline import UNKNOWN_LENGTH
 
 T = TypeVar("T")

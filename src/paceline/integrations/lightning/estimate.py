@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
-from paceline.data.plan import Plan, feed_of
+from paceline.data.plan.plan import Plan, feed_of
 from paceline.timeline.timeline import Timeline
 
 

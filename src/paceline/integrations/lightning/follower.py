@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from paceline.data.feed import Feed
+from paceline.data.plan.feed import Feed
 from paceline.integrations.lightning.batches import Place, TrainingBatches
 from paceline.integrations.lightning.position import (
     Position,

@@ -7,9 +7,9 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder
 
-from paceline.data.feed import Feed
-from paceline.data.plan import Plan, feed_of
-from paceline.data.workers.pool import TIMEOUT, Pool
+from paceline.data.plan.feed import Feed
+from paceline.data.plan.plan import Plan, feed_of
+from paceline.data.read.workers.pool import TIMEOUT, Pool
 from paceline.integrations.lightning import saving
 from paceline.integrations.lightning.batches import (
     Batches,

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 
-from paceline.data.feed import Feed
+from paceline.data.plan.feed import Feed
 from paceline.integrations.lightning.position import Position
 from paceline.timeline.fingerprint import PlanChanged, difference
 from paceline.timeline.reopening import first_altered

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from paceline.distributed.device import Device
 from paceline.integrations.lightning.follower import Follower
-from paceline.run.distributed.device import Device
 from paceline.timeline.keys import key, mix
 from paceline.timeline.not_exact import NotExact
 

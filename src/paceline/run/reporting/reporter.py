@@ -2,7 +2,7 @@
 
 import time
 
-from paceline.data.feed import Feed
+from paceline.data.plan.feed import Feed
 from paceline.run.reporting.progress import Forecast, Progress
 from paceline.run.reporting.times import Times
 from paceline.run.reporting.writer import FolderWriter

@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from paceline.followers.mirror import Mirror
 from paceline.run import opening
 from paceline.run.reporting.sinks import Sinks
 from paceline.run.run_state import Start
 from paceline.store import arrays, checkpoints, configs, journal, metrics, rewinding, shown
-from paceline.store.checkpoint_writer import CheckpointWriter
 from paceline.store.checkpoints import Checkpoint
+from paceline.store.checkpoints.writer import CheckpointWriter
 from paceline.store.commands import CommandDir
 from paceline.store.configs import Config
 from paceline.store.files import read_json, retried, write_json
@@ -29,8 +30,7 @@ from paceline.store.folder import Folder, FolderGone
 from paceline.store.journal import Entry
 from paceline.store.lock import Lock
 from paceline.store.metrics import Row
-from paceline.store.metrics_log import MetricsLog
-from paceline.store.mirror import Mirror
+from paceline.store.metrics.log import MetricsLog
 from paceline.store.version import __version__
 from paceline.timeline.not_exact import Warnings
 

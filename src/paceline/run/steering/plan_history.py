@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from paceline.data.feed import Feed, Learned
-from paceline.data.plan import Plan, feed_of, plan_of
+from paceline.data.plan.feed import Feed, Learned
+from paceline.data.plan.plan import Plan, feed_of, plan_of
 from paceline.store import arrays
 from paceline.store.folder import Folder
 from paceline.timeline.changes import Change

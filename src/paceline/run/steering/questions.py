@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from paceline.data.stream_feed import StreamFeed
+from paceline.data.plan.stream_feed import StreamFeed
 from paceline.run.run_state import RunState
 from paceline.timeline.describe import describe, outline
 

@@ -5,7 +5,7 @@ import sys
 import threading
 from typing import Any, Self
 
-from paceline.data.workers.worker import PARENTS_SIGNALS
+from paceline.data.read.workers.worker import PARENTS_SIGNALS
 
 SNAPSHOT = getattr(signal, "SIGHUP", None)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from paceline.distributed.ranks import Ranks
 from paceline.run.checkpointer import Checkpointer
-from paceline.run.distributed.ranks import Ranks
 from paceline.run.reporting.writer import FolderWriter
 from paceline.run.run_state import RunState
 from paceline.run.steering.questions import QUESTIONS

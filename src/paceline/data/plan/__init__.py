@@ -1,0 +1,1 @@
+"""Which samples every step holds: `Plan`, and the feeds behind it."""

@@ -1,0 +1,1 @@
+"""From the samples of a step to its batch: seeding, reading, and worker processes."""

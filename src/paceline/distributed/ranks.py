@@ -1,0 +1,124 @@
+"""How the ranks of a run agree. With one rank, every answer is its own.
+
+Each method is a collective: unless every rank calls it, at the same point, they wait for ever.
+"""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from paceline.distributed.data_group import check_fits, members_of, places
+
+T = TypeVar("T")
+
+
+class Table:
+    """A row of numbers from every rank, which may still be on its way."""
+
+    def __init__(self, received: torch.Tensor, transfer: Any) -> None:
+        self._received, self._transfer = received, transfer
+
+    def wait(self) -> list[list[float]]:
+        if self._transfer is not None:
+            self._transfer.wait()
+            self._transfer = None
+        return self._received.tolist()
+
+
+class Ranks:
+    """The processes of torch.distributed's default group, if it has been set up."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+        self._group: Any = None
+        self._groups: list[Any] = []
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+            # A group of its own, on the CPU, so that agreeing never waits for a device.
+            self._group = self.new_group()
+        self._place([None] * self.size)
+
+    def arrange(self, data_group: Any, state: Mapping[str, Any]) -> None:
+        """Divide the ranks into replicas, as `data_group` says and if the model allows it."""
+        self._place(self.agree(lambda: members_of(data_group)))
+        if self.size > 1:
+            self.agree(partial(check_fits, state, self.replica_of, is_given=data_group is not None))
+
+    def _place(self, members: list[list[int] | None]) -> None:
+        # A replica is the ranks that share one copy of the model, and so one slice of each batch.
+        self.replica_of, self.part_of = map(list, zip(*places(members), strict=True))  # by rank
+        self.replica, self.replicas = self.replica_of[self.rank], max(self.replica_of) + 1
+
+    def new_group(self) -> Any:
+        """A gloo group of all ranks, with the timeout of `init_process_group`, until `close`."""
+        self._groups.append(group := dist.new_group(backend="gloo", timeout=_users_timeout()))
+        return group
+
+    def close(self) -> None:
+        """Leave the groups. A rank that still waits in one gets an error, and so ends too."""
+        self._group = None
+        while self._groups and dist.is_initialized():
+            dist.destroy_process_group(self._groups.pop())
+
+    def post(self, *numbers: float) -> Table:
+        """Send some numbers to every rank. Only reading the table waits for theirs."""
+        sent = torch.from_numpy(np.array([numbers] * self.size, np.float64))
+        if self.size == 1:
+            return Table(sent, None)
+        received = torch.empty_like(sent)
+        # In gloo this is one round of messages, where an all-reduce takes several in a row.
+        return Table(received, self._open().alltoall_base(received, sent, [], []))
+
+    def isend(self, data: torch.Tensor, to: int) -> Any:
+        return dist.isend(data, to, self._open())
+
+    def irecv(self, data: torch.Tensor, sender: int) -> Any:
+        return dist.irecv(data, sender, self._open())
+
+    def gather(self, value: T) -> list[T]:
+        """Any value from every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._open())
+        return values
+
+    def first(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0. Every rank gets its result, or its error."""
+        return self.agree(action if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+
+    def agree(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank, and gather the results. If it fails on any, all raise."""
+        if self.size == 1:
+            return [action()]
+        result = own = None
+        try:
+            result = action()
+        except Exception as error:
+            own = error
+        results, failures = zip(*self.gather((result, own)), strict=True)
+        for failure in (own, *failures):
+            if failure is not None:
+                raise failure
+        return list(results)
+
+    def _open(self) -> Any:
+        if self._group is None:
+            raise RuntimeError("on several ranks, use a run only inside its `with` block")
+        return self._group
+
+
+def _users_timeout() -> timedelta | None:
+    """That of the default group, which torch does not hand on to new ones.
+
+    Without one of the user's, gloo's 30 minutes hold: NCCL's 10 could cut off a slow save.
+    """
+    world: Any = dist.group.WORLD
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    timeout = getattr(options, "_timeout", None)  # MPI has none
+    default = dist.distributed_c10d._get_default_timeout(dist.get_backend())
+    return None if timeout == default else timeout

@@ -1,0 +1,1 @@
+"""Trackers and the mirror. They only read the run folder, from a helper process."""

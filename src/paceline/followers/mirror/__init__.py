@@ -1,0 +1,5 @@
+"""A copy of a run's folder at any fsspec URL."""
+
+from paceline.followers.mirror.background import Mirror
+
+__all__ = ["Mirror"]

@@ -1,0 +1,1 @@
+"""Starting a script again, recording it and comparing it: `verify` and `debug`."""
