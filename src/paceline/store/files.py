@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import sys
 import time
 import warnings
@@ -14,20 +15,54 @@ from typing import IO, Any, TypeVar
 T = TypeVar("T")
 
 _WAITS = (0.02, 0.5, 2.0, 8.0)  # seconds before each retry
-_LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG, errno.EISDIR, None}
+_REMOTE_WAITS = (0.1, 0.5, 2.0, 8.0, 20.0)
+_LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EISDIR, None}
+_MISTAKES = (
+    *(FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError),
+    *(ValueError, TypeError, ImportError, NotImplementedError, re.error, Warning),
+)
+_BINARY = getattr(os, "O_BINARY", 0)  # without it, Windows takes a last byte 0x1A off the file
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK}
 
 
-def retried(operation: Callable[[], T]) -> T:
-    """Call it, and for ten seconds call it again after an error that may pass, as on NFS."""
-    for wait in _WAITS:
+def retried(
+    operation: Callable[[], T],
+    *,
+    remote: bool = False,
+    lasting: tuple[type[Exception], ...] = (),
+) -> T:
+    """Call it, and call it again after an error that may pass. The last error is raised as it is.
+
+    Args:
+        operation: It must be safe to repeat.
+        remote: Whether it talks to a server, which gets 30 seconds. A file system gets 10.
+        lasting: Further errors that waiting does not cure.
+    """
+    may_pass = _may_pass_remotely if remote else _may_pass_locally
+    for wait in _REMOTE_WAITS if remote else _WAITS:
         try:
             return operation()
-        except OSError as error:
-            if error.errno in _LASTING:
+        except Exception as error:
+            if isinstance(error, lasting) or not may_pass(error):
                 raise
-            time.sleep(wait)
+        time.sleep(wait)
     return operation()
+
+
+def _may_pass_locally(error: Exception) -> bool:
+    """As NFS's errors do. On Windows, access is denied while a virus scanner reads a file."""
+    if not isinstance(error, OSError) or error.errno in _LASTING:
+        return False
+    return error.errno != errno.EACCES or sys.platform == "win32"
+
+
+def _may_pass_remotely(error: Exception) -> bool:
+    """Each library has errors of its own for a lost connection, so all count but plain mistakes."""
+    cause = error.__cause__ or error  # over HTTP, fsspec calls any failure a missing file
+    if isinstance(status := getattr(cause, "status", None), int) and status >= 400:
+        return status >= 500 or status in (408, 429)
+    is_cut_off = isinstance(cause, OSError) and not isinstance(cause, _MISTAKES)
+    return is_cut_off or not isinstance(error, _MISTAKES)
 
 
 def sync(path: Path) -> None:
@@ -35,7 +70,7 @@ def sync(path: Path) -> None:
     is_folder = path.is_dir()
     if sys.platform == "win32" and is_folder:
         return
-    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR | _BINARY)
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -60,7 +95,10 @@ def replacing(path: Path, *, durable: bool = False, binary: bool = False) -> Ite
             yield file
         if durable:
             sync(aside)
-        os.replace(aside, path)
+        if sys.platform == "win32":  # it fails while anyone has either file open
+            retried(lambda: os.replace(aside, path))
+        else:
+            os.replace(aside, path)
     except BaseException as error:
         aside.unlink(missing_ok=True)
         if isinstance(error, OSError):
@@ -88,7 +126,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def write_at(path: os.PathLike[str], offset: int, data: bytes) -> None:
     """Make `data` the end of a file, from `offset` on. A full disk leaves its lines as they are."""
     try:
-        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT | _BINARY, 0o666), "r+b") as file:
             if offset < (size := file.seek(0, os.SEEK_END)) < offset + len(data):
                 file.write(b" " * (offset + len(data) - size))  # takes the room first
                 file.flush()
