@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -51,10 +52,61 @@ def test_compare_says_what_it_leaves_out_or_may_have_got_wrong(cli, sweep):
     statuses = {row["name"]: row["status"] for row in json.loads(result.out)}
     assert statuses["trial-10"] == "unreadable" and len(statuses) == 4
     assert "left out trial-2.old-1" in result.err and "trial-10 cannot be read" in result.err
-    assert "add --max" in cli("compare", "runs", "--by", "val_accuracy").err
-    assert "add --max" not in cli("compare", "runs").err
     assert "did you mean 'val_loss'?" in cli("compare", "runs", "--by", "Val_los").err
     assert "there is no run in nowhere" in cli("compare", "runs", "nowhere").err
+
+
+def test_compare_takes_the_direction_from_the_name_or_asks(cli):
+    for name, values in dict(a=[0.2, 0.7], b=[0.9, 0.1]).items():
+        logged(f"accuracy/{name}", values, "val_accuracy")
+    logged("vague", [1, 2], "val_metric")
+    for flags, expected in (([], [0.9, 0.7]), (["--min"], [0.1, 0.2])):
+        rows = json.loads(cli("compare", "accuracy", "--json", *flags).out)
+        assert [row["best"] for row in rows] == expected
+    assert "add --max or --min" in cli("compare", "vague").err
+
+
+def test_a_table_as_csv_or_markdown_keeps_users_text_as_text(cli):
+    logged("runs/a|b", [1 / 3], config={"note": "=1+1", "shift": -1, "hub": {"token": "hunter2"}})
+    logged("runs/c", [2], config={"note": "<b>_x_", "shift": 0.5})
+    assert list(csv.reader(cli("compare", "runs", "--csv").out.splitlines())) == [
+        ["name", "status", "best val_loss", "step", "note", "shift", "hub.token"],
+        ["a|b", "finished", repr(1 / 3), "0", "'=1+1", "-1", "***"],
+        ["c", "finished", "2.0", "0", "<b>_x_", "0.5", ""],
+    ]
+    assert cli("compare", "runs", "--markdown").out.splitlines() == [
+        r"| name | status   | best val_loss | step | note       | shift | hub.token |",
+        r"| ---- | -------- | ------------- | ---- | ---------- | ----- | --------- |",
+        r"| a\|b | finished | 0.333333      | 0    | =1+1       | -1    | \*\*\*    |",
+        r"| c    | finished | 2             | 0    | \<b\>\_x\_ | 0.5   | -         |",
+    ]
+
+
+def test_mean_over_gives_a_row_for_each_config_and_names_what_is_amiss(cli):
+    def trial(lr, fold, seed, name="", steps=2, plan_seed=None):
+        plan = Plan(range(2), batch_size=1, seed=seed if plan_seed is None else plan_seed)
+        config = dict(lr=lr, fold=fold, seed=seed)
+        with Run(f"runs/{lr}-{fold}-{seed}{name}", plan, {}, config=config) as run:
+            for step in run.take(steps):
+                run.log(val_loss=lr + fold + seed / 4 - step.index)
+
+    for cell in ((1, 0, 0), (1, 0, 1), (1, 1, 0), (1, 1, 1), (5, 0, 0)):
+        trial(*cell)
+    trial(5, 0, 0, "-again")
+    trial(5, 0, 1, plan_seed=0)
+    trial(5, 1, 0, steps=1)
+    result = cli("compare", "runs", "--mean-over", "fold, seed", "--json", "--plot", "a.svg")
+    rows = [(r["config"], r["mean"], r["std"], r["n"]) for r in json.loads(result.out)]
+    assert rows == [
+        ({"lr": 1}, 0.625, pytest.approx(statistics.stdev([0, 0.25, 1, 1.25])), 4),
+        ({"lr": 5}, 4.125, pytest.approx(statistics.stdev([4, 4.25])), 2),
+    ]
+    repeated, unfinished, missing, shared = result.err.splitlines()
+    assert "5-0-0-again repeats 5-0-0" in repeated and "5-1-0 is unfinished" in unfinished
+    assert missing.endswith("missing for lr=5: fold=1 seed=1")
+    assert "5-0-0, 5-0-1 share a fold and the plan's seed (0)" in shared
+    assert "lr=1 (mean ± std of 4)" in Path("a.svg").read_text()
+    assert "did you mean 'seed'?" in cli("compare", "runs", "--mean-over", "sed").err
 
 
 def test_compare_needs_no_torch(sweep):

@@ -1,65 +1,132 @@
 """From a folder of runs to a result: `paceline compare` and `paceline test`."""
 
-import json
-import re
+import os
 import sys
 from collections.abc import Sequence
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from paceline.cli import report
+from paceline.cli import report, tables
 from paceline.cli.options import PATH, overrides_argument, rendezvous_option, run_argument
 from paceline.config.mistakes import suggestion
 from paceline.store import configs
 from paceline.store.control import Control
+from paceline.store.direction import higher_is_better
 from paceline.store.finding import runs_in
 from paceline.store.folder import Folder
 from paceline.store.restarting import is_moved_aside
 from paceline.store.text import printable
 
 if TYPE_CHECKING:
-    from paceline.store.comparing import Result
+    from paceline.store.comparing import Group, Result
 
-_FIELDS = ("name", "status", "best", "step", "config", "path")
-_HIGHER_IS_BETTER = re.compile(
-    r"(^|[\W_])(acc(uracy)?|f1|auc|auroc|precision|recall|m?iou|dice|bleu|rouge|psnr|reward)"
-    r"([\W_\d]|$)",
-    re.IGNORECASE,
+_folders = click.argument("folders", nargs=-1, required=True, type=PATH, metavar="FOLDER...")
+_mean_over = click.option(
+    "--mean-over",
+    "over",
+    metavar="KEY,...",
+    callback=lambda _, __, text: [key.strip() for key in (text or "").split(",") if key.strip()],
+    help="Average the runs whose configs differ only in these keys, as data.fold,plan.seed.",
 )
 
 
 @click.command
-@click.argument("folders", nargs=-1, required=True, type=PATH, metavar="FOLDER...")
-@click.option("--by", "metric", default="val_loss", show_default=True, help="The metric.")
-@click.option("--max", "highest", is_flag=True, help="The highest value is best, as for accuracy.")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-def compare(folders: Sequence[Path], metric: str, highest: bool, as_json: bool) -> None:
+@_folders
+@click.option("--by", "metric", help="The metric. By default, val_loss.")
+@click.option(
+    "--max/--min", "highest", default=None, help="Which value is best. By default, the name says."
+)
+@_mean_over
+@click.option("--plot", type=PATH, metavar="FILE", help="Draw each row's curve, as .png or .pdf.")
+@tables.format_options
+def compare(
+    folders: Sequence[Path],
+    metric: str | None,
+    highest: bool | None,
+    over: Sequence[str],
+    plot: Path | None,
+    form: str,
+) -> None:
     """Rank runs by their best value of a metric, with the config keys that differ.
 
     Each FOLDER is a run, or a folder of runs.
     """
-    from paceline.store.comparing import ranked  # here, so that other commands need no NumPy
+    from paceline.cli import plots  # here, so that other commands need no NumPy
+    from paceline.store import comparing
 
-    results = ranked(_runs_in(folders), metric, highest=highest)
-    for each in results:
-        if each.error:
-            _say(f"{each.name} cannot be read: {each.error}")
-    if metric not in (logged := dict.fromkeys(chain(*(each.logged for each in results)))):
+    paths = _runs_in(folders)
+    runs = [_read(path, name) for name, path in paths.items()]
+    logged = dict.fromkeys(name for _, names in runs for name in names)
+    metric = metric or comparing.default_metric(logged) or "val_loss"
+    if metric not in logged:
         hint = suggestion(metric, logged) if logged else "nothing is logged yet"
         raise ValueError(f"no run has logged {metric!r}, so give another with --by; {hint}")
-    if not highest and _HIGHER_IS_BETTER.search(metric) and "loss" not in metric.lower():
-        _say(f"the lowest {metric} comes first; add --max if higher is better")
-    if as_json:
-        print(report.strict_json([{key: getattr(r, key) for key in _FIELDS} for r in results]))
+    if highest is None and (highest := higher_is_better(metric)) is None:
+        raise ValueError(f"the name {metric!r} does not say which is best; add --max or --min")
+
+    results, curves = [], {}
+    for run, names in runs:
+        if metric in names:  # read again, so that only one run's other columns are ever in memory
+            curve = curves[run.name] = Control(paths[run.name]).columns()[metric]
+            value, step = comparing.best(*curve, highest) or (None, None)
+            run = replace(run, best=value, step=step)
+        results.append(run)
+
+    rows: list[dict[str, Any]]
+    if over:
+        groups = _groups(results, over, highest)
+        rows = [_row(group, {"mean": group.mean, "std": group.std}) for group in groups]
+        lines = [(tables.label(group.config), group.runs) for group in groups]
+        titles = {"mean": f"mean best {metric}"}
     else:
-        print(_table(results, f"best {metric}"))
+        results = comparing.ranked(results, highest)
+        rows = [
+            dict(name=r.name, status=r.status, best=r.best, step=r.step, config=config)
+            | {"path": str(paths[r.name])}
+            for r, config in zip(results, _differing(results), strict=True)
+        ]
+        lines = [(run.name, [run]) for run in results]
+        titles = {"best": f"best {metric}"}
+    tables.show(rows, form, titles)
+    if plot is not None:
+        drawn = [(name, [curves[r.name] for r in rs if r.name in curves]) for name, rs in lines]
+        plots.save(plot, metric, drawn)
 
 
-def _runs_in(folders: Sequence[Path]) -> list[Path]:
-    """Each once. A run that a restart has moved aside counts only if it is named itself."""
+def _read(path: Path, name: str) -> tuple["Result", list[str]]:
+    """A run, and the names of its metrics."""
+    from paceline.store import comparing
+
+    try:
+        return comparing.read(path, name), list(Control(path).columns())
+    except (OSError, ValueError) as error:
+        _say(f"{name} cannot be read: {error}")
+        return comparing.Result(name, "unreadable", {}), []
+
+
+def _differing(results: Sequence["Result"]) -> list[configs.Config]:
+    return configs.differing([run.config for run in results])
+
+
+def _groups(results: Sequence["Result"], over: Sequence[str], highest: bool) -> list["Group"]:
+    from paceline.store.comparing import grouped
+
+    groups = grouped(results, over, highest)
+    for note in (note for group in groups for note in group.notes):
+        _say(note)
+    return [group for group in groups if any(r.config for r in group.runs + group.left_out)]
+
+
+def _row(group: "Group", scores: dict[str, Any]) -> dict[str, Any]:
+    runs = [run.name for run in group.runs]
+    return {"config": group.config, **scores, "n": group.n, "runs": runs, "notes": group.notes}
+
+
+def _runs_in(folders: Sequence[Path]) -> dict[str, Path]:
+    """By name. A run that a restart has moved aside counts only if it is named itself."""
     found: dict[Path, Path] = {}
     aside = set()
     for folder in folders:
@@ -75,24 +142,10 @@ def _runs_in(folders: Sequence[Path]) -> list[Path]:
         _say(f"left out {left_out[0].name}{more}, from before a restart; name one to include it")
     if not found:
         raise FileNotFoundError(f"there is no run in {folders[0]}")
-    return list(found.values())
-
-
-def _table(results: Sequence["Result"], title: str) -> str:
-    keys = list(dict.fromkeys(chain(*(each.config for each in results))))
-    rows = [["name", "status", title, "step", *keys]]
-    for each in results:
-        best = ["-", "-"] if each.best is None else [f"{each.best:.6g}", str(each.step)]
-        values = [_cell(each.config[key]) if key in each.config else "-" for key in keys]
-        rows.append([each.name, each.status, *best, *values])
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _cell(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 50 else f"{text[:20]}...{text[-27:]}"
+    absolute = [os.path.abspath(path) for path in found.values()]
+    root = os.path.commonpath([os.path.dirname(path) for path in absolute])
+    names = [Path(path).relative_to(root).as_posix() for path in absolute]
+    return dict(zip(names, found.values(), strict=True))
 
 
 @click.command
