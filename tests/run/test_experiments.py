@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,21 @@ from support import same
 from support.processes import on_ranks
 from torch import nn
 
-from paceline import Control, InOrder, NotExact, Plan, Run, Stream, Sum, fit
-from paceline.store import branch, shown
+from paceline import (
+    Control,
+    InOrder,
+    NotExact,
+    Plan,
+    Run,
+    Shuffle,
+    Stream,
+    Sum,
+    Threshold,
+    TokenBudget,
+    fit,
+)
+from paceline.run.reporting.log import Mean
+from paceline.store import branch, configs, shown
 from paceline.store.folder import Folder
 
 
@@ -57,6 +71,44 @@ def test_another_config_is_named_and_kept_only_on_request(tmp_path):
     with pytest.warns(NotExact, match="records the new config"):
         train(tmp_path, config=new, reopen=True)
     assert Control(tmp_path).config() == new
+
+
+class Aug:
+    def __init__(self, p):
+        self._p, self.modes = p, {"flip", "crop", "blur"}
+
+
+class Noise(nn.Module):
+    def __init__(self, p):
+        super().__init__()
+        self.p, self.scale = p, nn.Parameter(torch.rand(()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Aug,
+        Noise,
+        lambda p: nn.Sequential(Noise(p), nn.ReLU()),
+        lambda p: Aug([Aug(p)]),
+        lambda p: Noise(p).forward,
+        lambda p: partial(train, lambda: 0, body=Aug(p)),
+    ],
+)
+def test_an_object_in_a_config_counts_by_its_settings_and_not_by_its_address(make):
+    objects = [make(p) for p in (0.1, 0.1, 0.9)]
+    first, again, other = (configs.as_data({"aug": each}) for each in objects)
+    assert configs.changes(first, again) == ""
+    assert "0.1" in configs.changes(first, other) and "0.9" in configs.changes(first, other)
+
+
+def test_a_config_holds_no_secrets(tmp_path):
+    client = Aug(0.1)
+    client.api_key = client._unnamed = "hunter2"
+    config = {"data": "https://me:hunter2@host/a.tar", "hf_token": "hunter2", "client": client}
+    train(tmp_path, 1, config=config)
+    train(tmp_path, 1, config=config)
+    assert "hunter2" not in (tmp_path / "hyperparameters.json").read_text()
 
 
 @pytest.mark.parametrize("text", ["lr: 1", "a: !!python/tuple [1]", "just text"])
@@ -124,6 +176,9 @@ def predicted(fn, plan, **options):
 
 
 def test_predictions_and_sums_are_those_of_one_process_on_any_ranks(tmp_path):
+    def outputs(x):
+        return {"x": x, "pair": (x[:, None], -x), "text": [str(n) for n in x.tolist()]}
+
     def measure(rank):
         model = nn.Dropout(0.9)
         data = torch.arange(7.0)
@@ -131,25 +186,51 @@ def test_predictions_and_sums_are_those_of_one_process_on_any_ranks(tmp_path):
         with Run(tmp_path, shuffled, {"model": model}, workers=1) as run:
             for step in run:
                 run.log(samples=Sum(len(step.batch) * bool(step.weight)), ones=1)
-            rows = run.predict(lambda x: {"x": model(x), "pair": (x[:, None], -x)}, shuffled)
+                for value, weight in ((rank, rank), (torch.nan, 0), (rank + 3, rank)):
+                    run.log(own=Mean(torch.tensor(value), weight))
+            rows = run.predict(lambda x: outputs(model(x)), shuffled)
             totals = run.evaluate(lambda x: {"total": Sum(x.sum()), "mean": x.mean()}, shuffled)
-        assert same(rows, {"x": data, "pair": (data[:, None], -data)}) and model.training
+        assert same(rows, outputs(data)) and model.training
+        assert run.history()[0]["own"] == pytest.approx(np.average([1, 4, 2, 5], 0, [1, 1, 2, 2]))
         return totals, [(row["samples"], row["ones"]) for row in run.history()]
 
     expected = {"total": 21, "mean": pytest.approx(3)}, [(3, 1), (3, 1), (1, 1)]
     assert on_ranks(3, measure) == [expected] * 3
 
 
-def test_predictions_of_a_subset_or_a_stream_are_in_their_order():
-    subset = Plan(torch.arange(9) * 10, batch_size=2, sampler=InOrder([7, 2, 5]))
-    assert predicted(lambda x: x, subset).tolist() == [20, 50, 70]
+@pytest.mark.parametrize(
+    "sampler", [InOrder([7, 2, 5]), Shuffle([7, 2, 5]), TokenBudget([1, 2, 1], 2, [7, 2, 5])]
+)
+def test_predictions_are_in_the_order_of_the_listed_indices(sampler):
+    size = None if isinstance(sampler, TokenBudget) else 2
+    subset = Plan(torch.arange(9) * 10, batch_size=size, sampler=sampler)
+    assert predicted(lambda x: x, subset).tolist() == [70, 20, 50]
+
+
+def test_predictions_of_a_stream_or_of_repeated_indices_are_in_their_order():
     stream = Plan(Stream(lambda epoch: [5, 3, 4]), batch_size=2)
     assert predicted(lambda x: x, stream).tolist() == [5, 3, 4]
+    twice = Plan(torch.arange(9), batch_size=2, sampler=InOrder([7, 2, 7]))
+    assert predicted(lambda x: x, twice).tolist() == [7, 2, 7]
 
 
-def test_predictions_that_miss_samples_warn():
+def test_predictions_join_text_and_ragged_rows():
+    def generate(x):
+        texts = [f"#{n}" for n in x.tolist()]
+        ragged = [torch.arange(n) for n in x.tolist()]
+        return ragged, {"list": texts, "tuple": tuple(texts), "array": np.array(texts)}
+
+    ragged, texts = predicted(generate, Plan(torch.arange(5), batch_size=2))
+    assert [row.tolist() for row in ragged] == [list(range(n)) for n in range(5)]
+    assert list(texts.values()) == [["#0", "#1", "#2", "#3", "#4"]] * 3
+
+
+def test_predictions_that_miss_samples_warn_or_are_refused_if_that_shifts_the_rest():
+    first = Plan(torch.arange(5), batch_size=2, drop_last=True, sampler=InOrder())
     with pytest.warns(NotExact, match="only 4 of 5 samples"):
-        predicted(lambda x: x, Plan(torch.arange(5), batch_size=2, drop_last=True))
+        assert predicted(lambda x: x, first).tolist() == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match=r"only 30 of 50 samples.*beside the wrong samples"):
+        predicted(lambda x: x, Plan(torch.arange(50), batch_size=30, drop_last=True))
 
 
 @pytest.mark.parametrize(
@@ -158,11 +239,24 @@ def test_predictions_that_miss_samples_warn():
         (lambda x: x.float().mean(), "a row for each"),
         (lambda x: {"text": str(x)}, r"output\['text'\] is a str"),
         (lambda x: x.repeat(len(x), 1), "pad them"),
+        (lambda x: [x, x, x], "a list of 3 for a batch of 2"),
     ],
 )
 def test_what_is_no_row_for_each_sample_is_refused(fn, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         predicted(fn, Plan(torch.arange(5), batch_size=2))
+
+
+def test_a_value_that_is_logged_several_times_in_a_step_is_their_mean_or_sum():
+    def body(run, step):
+        for value in (1, torch.tensor(2.0), np.float32(6)):
+            run.log(loss=value * (step.index + 1), seen=Sum(value), rate=0.1)
+            run.check(Threshold("loss", above=99))  # which reads the values so far
+
+    rows = train(None, 2, body).history()
+    assert [(r["loss"], r["seen"], r["rate"]) for r in rows] == [(3, 9, 0.1), (6, 9, 0.1)]
+    with pytest.raises(TypeError, match="both as a Sum"):
+        train(None, 1, lambda run, step: (run.log(n=1), run.log(n=Sum(1))))
 
 
 def test_fit_adds_a_sum_up_over_microbatches_and_validation_batches():

@@ -21,9 +21,9 @@ def train(path, values=VALUES, steps=99, then=None, mirror=None, **rule):
     with Run(path, plan, state, checkpoint="2 steps", keep=None, mirror=mirror) as run:
         for step in run.take(steps):
             state["at"]["step"] = step.index
-            run.log(**dict.fromkeys(("error", "other"), values[step.index]))
+            run.log(error=values[step.index])
             for _ in range(2):
-                run.check(KeepBest(**{"metric": "error", "k": 3} | rule))
+                run.check(KeepBest(**{"metric": "error", "mode": "min", "k": 3} | rule))
             if then:
                 then(run, step)
 
@@ -74,9 +74,9 @@ def test_the_ranking_comes_back_from_a_mirror_and_from_a_copy_that_followed_the_
 
 
 def test_the_newer_of_a_snapshot_and_a_rank_has_the_name(tmp_path):
-    train(tmp_path / "a", steps=2, metric="other", k=1)
+    train(tmp_path / "a", steps=2, name="other", then=lambda run, step: run.snapshot("best"))
     train(tmp_path / "a")
-    assert kept(tmp_path / "a") == {"best": 4, "best-2": 6, "best-3": 5}
+    assert kept(tmp_path / "a").items() >= {"best": 4, "best-2": 6, "best-3": 5}.items()
     train(tmp_path / "b", then=lambda run, step: step.index == 7 and run.snapshot("best-3"))
     assert kept(tmp_path / "b").items() >= {"best": 4, "best-3": 7}.items()
 

@@ -11,12 +11,15 @@ import torch
 from torch.optim import Optimizer
 
 from paceline.distributed.ranks import Ranks
-from paceline.distributed.wrappers import modules_in
+from paceline.distributed.wrappers import is_dtensor, modules_in
 from paceline.store.checkpoints import check_name
 from paceline.store.checkpoints.aliases import slot
 from paceline.store.checkpoints.writer import CheckpointWriter
+from paceline.store.direction import higher_is_better
 from paceline.timeline.checks import integer, real
 from paceline.timeline.intervals import interval_for
+
+Mode = Literal["min", "max"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class RuleInput:
     state: Mapping[str, Any]
 
 
-def _improves(given: RuleInput, mode: str, margin: float = 0.0) -> bool:
+def _improves(given: RuleInput, mode: Mode | None, margin: float = 0.0) -> bool:
     sign, best = -1 if mode == "min" else 1, given.memory.get("best")
     if math.isnan(given.value) or (best is not None and not sign * (given.value - best) > margin):
         return False
@@ -40,11 +43,24 @@ def _improves(given: RuleInput, mode: str, margin: float = 0.0) -> bool:
     return True
 
 
-def _check(metric: str, mode: str = "min") -> None:
+def _check(metric: str) -> None:
     if not isinstance(metric, str):
         raise TypeError(f'metric is {metric!r}; it must be the name of a logged value, as "loss"')
-    if mode not in ("min", "max"):
-        raise ValueError(f'mode is {mode!r}; it must be "min" or "max"')
+
+
+def _mode(metric: str, given: Mode | None) -> Mode:
+    """The one that is given, or else what the metric's name says."""
+    _check(metric)
+    if given is not None:
+        if given not in ("min", "max"):
+            raise ValueError(f'mode is {given!r}; it must be "min" or "max"')
+        return given
+    if (is_rising := higher_is_better(metric)) is None:
+        raise ValueError(
+            f"the name {metric!r} does not say whether lower or higher is better; "
+            'give the rule mode="min" or mode="max"'
+        )
+    return "max" if is_rising else "min"
 
 
 @dataclass(frozen=True)
@@ -54,7 +70,8 @@ class EarlyStopping:
     Args:
         metric: The name under which the value is logged.
         patience: How many values without a gain end the run.
-        mode: "min" if lower is better, and "max" if higher is.
+        mode: "min" if lower is better, and "max" if higher is. By default the metric's name
+            decides, as "val_loss" and "val_accuracy" do. A name that does not say is refused.
         min_delta: The least change that counts as a gain.
 
     >>> with Run(None, Plan(torch.arange(9), batch_size=1), {}) as run:
@@ -68,13 +85,13 @@ class EarlyStopping:
     metric: str
     patience: int = 3
     _: KW_ONLY
-    mode: Literal["min", "max"] = "min"
+    mode: Mode | None = None
     min_delta: float = 0.0
 
     def __post_init__(self) -> None:
         integer("patience", self.patience)
         real("min_delta", self.min_delta)
-        _check(self.metric, self.mode)
+        object.__setattr__(self, "mode", _mode(self.metric, self.mode))
 
     def _apply(self, given: RuleInput) -> None:
         if given.memory.get("step") == given.step:
@@ -200,36 +217,36 @@ class KeepBest:
 
     Args:
         metric: The name under which the value is logged.
-        mode: "min" if lower is better, and "max" if higher is.
+        mode: "min" if lower is better, and "max" if higher is. By default the metric's name
+            decides, as "val_loss" and "val_accuracy" do. A name that does not say is refused.
         name: The snapshot's name, for `load(path, state, at=name)`.
         k: How many to keep. With 3, they are "best", "best-2" and "best-3", in that order.
 
     >>> with Run("runs/best", Plan(torch.arange(4), batch_size=1), {}) as run:
     ...     for step in run:
     ...         run.log(accuracy=[0.5, 0.9, 0.7, 0.8][step.index])
-    ...         run.check(KeepBest("accuracy", mode="max"))
+    ...         run.check(KeepBest("accuracy"))
     >>> load("runs/best", {}, at="best")  # saved when two steps were finished
     2
     """
 
     metric: str
     _: KW_ONLY
-    mode: Literal["min", "max"] = "min"
+    mode: Mode | None = None
     name: str = "best"
     k: int = 1
 
     def __post_init__(self) -> None:
-        _check(self.metric, self.mode)
+        object.__setattr__(self, "mode", _mode(self.metric, self.mode))
+        if self.name is None:
+            raise TypeError('name is None; the best snapshot needs one, such as "best"')
         check_name(self.name)
         if integer("k", self.k) > 1:
             check_name(slot(self.name, self.k))
 
     def _check_memory(self, memory: Mapping[str, Any]) -> None:
         if self.k > 1 and "best" in memory and "ranking" not in memory:
-            raise ValueError(
-                f"KeepBest has k={self.k}, but this run has kept only one {self.name!r} so far; "
-                'to rank from here on and keep that one too, give another name, as name="top"'
-            )
+            raise ValueError(f"this run has kept only one {self.name!r} so far")
 
     def _apply(self, given: RuleInput) -> None:
         if self.k > 1 or "ranking" in given.memory:
@@ -325,10 +342,15 @@ def memory_key(rule: Rule) -> str:
     return " ".join([type(rule).__name__, *filter(None, identity)])
 
 
+def ranked_name(name: str, place: int) -> str:
+    """The name of the best snapshot, of the second best, and so on."""
+    return name if place == 1 else f"{name}-{place}"
+
+
 def aliases_in(memories: Mapping[str, Any]) -> dict[str, list[Any]]:
     """The slot and the step behind "best", "best-2" and so on."""
     return {
-        memory["snapshot"] + f"-{place}" * (place > 1): [name, step]
+        ranked_name(memory["snapshot"], place): [name, step]
         for memory in memories.values()
         for place, (_, name, step) in enumerate(memory.get("ranking", ()), 1)
     }
@@ -378,5 +400,7 @@ def _weights(state: Mapping[str, Any]) -> list[torch.Tensor]:
     groups = [group for o in state.values() if isinstance(o, Optimizer) for group in o.param_groups]
     found = [p for module in modules_in(state) for p in module.parameters(False)]
     found += [p for group in groups for p in group["params"]]
-    trained = {id(p): p for p in found if p.requires_grad and not torch.nn.parameter.is_lazy(p)}
-    return [getattr(p, "_local_tensor", p).detach() for p in trained.values()]
+    trained: dict[int, Any] = {
+        id(p): p for p in found if p.requires_grad and not torch.nn.parameter.is_lazy(p)
+    }
+    return [(p.to_local() if is_dtensor(p) else p).detach() for p in trained.values()]

@@ -1,7 +1,9 @@
 """A run's hyperparameters: as plain data, as dotted keys, and where they differ."""
 
 import dataclasses
+import inspect
 import json
+import operator
 import os
 import re
 from argparse import Namespace
@@ -9,21 +11,24 @@ from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
 
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
+from paceline.store.secrets import masked
 
 Config = dict[str, Any]
 
 _MOST_VALUES = 100_000
 _DEEPEST = 50
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_MOST_PARTS, _DEEPEST_PART = 100, 5  # of an object that is described by its attributes
+ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def as_data(config: Any) -> Config:
-    """JSON data that is the same in every process which is given the same values."""
+    """JSON data that is the same in every process which is given the same values. No secrets."""
     if _fields(config) is None:
         raise TypeError(
             f"config is a {type(config).__name__}; it must be a dict, a dataclass or an argparse "
@@ -51,7 +56,7 @@ def as_data(config: Any) -> Config:
             return [plain(part, depth + 1) for part in value]
         return value if isinstance(value, int | float | None) else _text(value)
 
-    return dict(plain(config, 0))
+    return masked(dict(plain(config, 0)))
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -67,20 +72,57 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, str | os.PathLike):
-        return os.fsdecode(value)
+    return os.fsdecode(value) if isinstance(value, str | os.PathLike) else _described(value, 0)
+
+
+def _described(value: Any, depth: int) -> str:
+    """As in "Aug(p=0.1)": an object's own text, or its attributes if that hides them."""
+
+    def inner(part: Any) -> str:
+        return repr(part) if isinstance(part, str) else _described(part, depth + 1)
+
+    is_container = isinstance(value, list | tuple | Set | Mapping)
+    if depth > _DEEPEST_PART or (is_container and len(value) > _MOST_PARTS):
+        return type(value).__name__
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{inner(key)}: {inner(part)}" for key, part in value.items()) + "}"
+    if is_container:
+        parts = sorted(map(inner, value)) if isinstance(value, Set) else map(inner, value)
+        return f"[{', '.join(parts)}]"
     if isinstance(value, partial):
-        return f"partial({_text(value.func)}, {value.args}, {value.keywords})"
+        arguments = [f"{name}={inner(part)}" for name, part in value.keywords.items()]
+        return f"partial({', '.join([*map(inner, (value.func, *value.args)), *arguments])})"
+    if inspect.ismethod(value):
+        return f"{inner(value.__self__)}.{value.__name__}"
     if hasattr(value, "__qualname__"):
         return str(value.__qualname__)
-    return _ADDRESS.sub("", str(value))
+    text = str(value)
+    if not (ADDRESS.search(text) or "()" in text) or not (attributes := _attributes(value)):
+        return ADDRESS.sub("", text)
+    return f"{type(value).__name__}({', '.join(f'{n}={inner(v)}' for n, v in attributes.items())})"
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Those that may be settings: not a module's mode and weights, nor private text or blanks."""
+    own = object.__getstate__(value)
+    own = {**(own[0] or {}), **own[1]} if isinstance(own, tuple) else own  # with its __slots__
+    return {
+        name.lstrip("_"): part
+        for name, part in (own.items() if isinstance(own, dict) else ())
+        if name not in ("training", "_parameters", "_buffers")
+        and not (name.startswith("_") and (isinstance(part, str | bytes) or _is_blank(part)))
+    }
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, dict | list | set) and not value)
 
 
 def read(folder: Folder) -> Config:
     """What the folder has recorded, if anything."""
     if folder.hyperparameters.exists():
-        return read_json(folder.hyperparameters)
-    return of_tree(saved_by_train(folder))  # version 0.1 kept only that
+        return masked(read_json(folder.hyperparameters))
+    return of_tree(saved_by_train(folder))
 
 
 def saved_by_train(folder: Folder) -> dict[str, Any]:
@@ -98,7 +140,7 @@ def saved_by_train(folder: Folder) -> dict[str, Any]:
 
 def of_tree(tree: Mapping[str, Any]) -> Config:
     """The hyperparameters in a config of `paceline train`."""
-    if isinstance(run := tree.get("run"), Mapping):  # a URL may hold a password
+    if isinstance(run := tree.get("run"), Mapping):  # where results go is no hyperparameter
         tree = {**tree, "run": {k: v for k, v in run.items() if k not in ("sinks", "mirror")}}
     return as_data({key: value for key, value in tree.items() if key != "folders"})
 
@@ -132,11 +174,26 @@ def changes(old: Config, new: Config) -> str:
     """As in "lr (0.1, now 0.01), seed (unset, now 3)". It is empty if there are none."""
     before, after = differing([old, new])
 
-    def shown(config: Config, key: str) -> str:
-        return json.dumps(config[key], ensure_ascii=False)[:60] if key in config else "unset"
+    # What was recorded only as "<Aug object>" cannot be said to have changed.
+    keys = [key for key in before | after if not re.search(r"<\S+ object>", str(before.get(key)))]
+    shown = {key: side_by_side(*(_json(each, key) for each in (before, after))) for key in keys}
+    return ", ".join(f"{key} ({was}, now {now})" for key, (was, now) in shown.items())
 
-    keys = before | after
-    return ", ".join(f"{key} ({shown(before, key)}, now {shown(after, key)})" for key in keys)
+
+def _json(config: Config, key: str) -> str:
+    return json.dumps(config[key], ensure_ascii=False) if key in config else "unset"
+
+
+def side_by_side(one: str, other: str, width: int = 60) -> tuple[str, str]:
+    """Two texts that are too long to show, each cut to the place where they begin to differ."""
+    same = sum(takewhile(bool, map(operator.eq, one, other)))
+    start = max(same - width // 2, 0)
+    start *= max(len(one), len(other)) > width
+
+    def cut(text: str) -> str:
+        return "..." * (start > 0) + text[start:][:width] + "..." * (len(text) > start + width)
+
+    return cut(one), cut(other)
 
 
 def _same(one: Any, other: Any) -> bool:

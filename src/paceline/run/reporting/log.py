@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from paceline.store.metrics import Row
 from paceline.store.shown import Shown
 
 Weighted = tuple[Row, float]  # with this rank's share of the step
+Key = tuple[int, str]  # a value's step and name
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,36 @@ class Sum:
     value: Any
 
 
+@dataclass(frozen=True)
+class Mean:
+    """A mean that counts by a weight of its own, where a plain value counts by its batch.
+
+    It is averaged by that weight over ranks, the calls of `run.log` within one step, and the
+    batches of `run.evaluate`. With a weight of 0 it does not count, even if it is NaN.
+
+    Args:
+        value: A number, or a 0-d tensor.
+        weight: Likewise: how many things it is the mean of.
+
+    >>> with Run(None, Plan(range(1), batch_size=1), {}) as run:
+    ...     for step in run:
+    ...         run.log(accuracy=Mean(1.0, 3))
+    ...         run.log(accuracy=Mean(0.0, 1))
+    >>> run.history()[0]["accuracy"]
+    0.75
+    """
+
+    value: Any
+    weight: Any
+
+
 class Logged(NamedTuple):
     """What one rank has logged and shown since the last write."""
 
     rows: list[Weighted]
-    sums: set[tuple[int, str]]  # the step and name of each value that is a `Sum`
+    sums: set[Key]  # the values that are a `Sum`
     shown: list[Shown]
+    weights: Mapping[Key, float] = {}  # of those that are a `Mean`
 
 
 class Log:
@@ -46,13 +72,15 @@ class Log:
 
     def __init__(self) -> None:
         self.rows: list[Weighted] = []
-        self.sums: set[tuple[int, str]] = set()
+        self.sums: set[Key] = set()
+        self.weights: dict[Key, float] = {}
         self.shown: list[Shown] = []
-        self._on_device: list[tuple[Row, str, torch.Tensor]] = []
+        # What `fetch` has to work out: the row of a value, and the (value, weight) of its parts.
+        self._parts: dict[Key, tuple[Row, list[tuple[Any, Any]]]] = {}
         self._names: set[str] = set()
 
     def row(self, step: int) -> Row:
-        """What has been logged for this step, if it is the latest."""
+        """What has been logged for this step, if it is the latest. `fetch` makes it final."""
         return self.rows[-1][0] if self.rows and self.rows[-1][0]["step"] == step else {}
 
     def add(self, step: int, epoch: int, weight: float, values: dict[str, Any]) -> None:
@@ -63,20 +91,30 @@ class Log:
             rows[-1][0] if rows and rows[-1][0]["step"] == step else {"step": step, "epoch": epoch}
         )
         for name, value in values.items():
-            if type(value) is Sum:
-                value = self._added(row, name, number(name, value.value))
-            elif self.sums:
-                self.sums.discard((step, name))
-            if type(value) is not float and type(value := number(name, value)) is torch.Tensor:
-                self._on_device.append((row, name, value))
+            if type(value) not in (float, Sum, Mean):
+                value = number(name, value)
+            if type(value) not in (float, int) or name in row:
+                value = self._add_part(row, name, value)
             if len(row) == 2:  # its first value
                 rows.append((row, weight))
             row[name] = value
 
-    def _added(self, row: Row, name: str, value: Any) -> Any:
-        if (row["step"], name) in self.sums:
-            return row[name] + value
-        self.sums.add((row["step"], name))
+    def _add_part(self, row: Row, name: str, given: Any) -> Any:
+        """Keep a value that is repeated, on a device, a `Sum` or a `Mean`. Return it bare."""
+        key, is_sum, is_mean = (row["step"], name), type(given) is Sum, type(given) is Mean
+        if name in row and is_sum != (key in self.sums):
+            raise TypeError(
+                f"step {row['step']} logs {name!r} both as a Sum, which is added up, and as a "
+                "value that is averaged; make it the same each time"
+            )
+        value = number(name, given.value) if is_sum or is_mean else given
+        weight = number(f"the weight of {name}", given.weight) if is_mean else 1.0
+        if is_sum:
+            self.sums.add(key)
+        if is_mean:
+            self.weights[key] = 0.0
+        _, parts = self._parts.setdefault(key, (row, [(row[name], 1.0)] if name in row else []))
+        parts.append((value, weight))
         return value
 
     def _admit(self, values: dict[str, Any], **own: int) -> None:
@@ -90,16 +128,23 @@ class Log:
         self._names.update(values)
 
     def fetch(self) -> None:
-        """Copy the values that are on a device to the CPU. This is the only device sync."""
-        waiting = [(row, name, t) for row, name, t in self._on_device if row[name] is t]
-        for (row, name, _), value in zip(waiting, fetched([t for *_, t in waiting]), strict=True):
-            row[name] = value
-        self._on_device = []
+        """Make each value one Python number, the mean or sum of its parts. The only device sync."""
+        pairs = [pair for _, parts in self._parts.values() for pair in parts]
+        numbers = iter(fetched([each for pair in pairs for each in pair]))
+        for key, (row, parts) in self._parts.items():
+            parts[:] = [(next(numbers), next(numbers)) for _ in parts]
+            row[key[1]] = (total if key in self.sums else mean)(parts)
+            if key in self.weights:
+                self.weights[key] = sum(weight for _, weight in parts)
+        # The latest step may log more yet.
+        latest = self.rows[-1][0] if self.rows else None
+        self._parts = {key: each for key, each in self._parts.items() if each[0] is latest}
 
     def take(self) -> Logged:
+        """Hand over all rows. Not within a step, whose later values would replace these."""
         self.fetch()
-        taken = Logged(self.rows, self.sums, self.shown)
-        self.rows, self.sums, self.shown = [], set(), []
+        taken = Logged(self.rows, self.sums, self.shown, self.weights)
+        self.rows, self.sums, self.shown, self.weights, self._parts = [], set(), [], {}, {}
         return taken
 
 
@@ -145,7 +190,7 @@ def fetched(values: list[Any]) -> list[Any]:
 def mean(pairs: list[tuple[Any, float]]) -> Any:
     """The weighted mean of (value, weight). Equal values stay exactly as they are."""
     counted = [pair for pair in pairs if pair[1]] or [(value, 1.0) for value, _ in pairs]
-    if all(value == counted[0][0] for value, _ in counted):
+    if len(counted) == 1 or all(value == counted[0][0] for value, _ in counted):
         return counted[0][0]
     add = math.fsum if all(math.isfinite(value) for value, _ in counted) else sum
     return add(value * weight for value, weight in counted) / add(weight for _, weight in counted)
@@ -169,7 +214,8 @@ def combine(by_rank: list[Logged], replica_of: list[int]) -> list[Row]:
             for name, value in row.items():
                 # The ranks of one replica have the same samples, so a sum counts them once.
                 who = replica_of[rank] if (row["step"], name) in sums else rank
-                steps[row["step"]][name].setdefault(who, (value, weight))
+                own = weight and logged.weights.get((row["step"], name), weight)
+                steps[row["step"]][name].setdefault(who, (value, own))
     return [
         {
             name: (total if (step, name) in sums else mean)(list(pairs.values()))
