@@ -30,7 +30,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import paceline
 from paceline import NotExact, Plan, Run
-from paceline.checkpoint import saver
+from paceline.checkpoint import saving
 
 KINDS = {
     "tensor": (2, partial(Whole, split, 2)),
@@ -351,7 +351,7 @@ def test_a_write_that_fails_on_one_rank_publishes_nothing_and_fails_on_all(on, t
     def stretch(rank):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space"):
             if rank:
-                patch.setattr(saver, "sync", full_disk)
+                patch.setattr(saving, "sync", full_disk)
             with Run(tmp_path, PLAN, {"mine": {"rank": rank}}):
                 pass
 
@@ -363,7 +363,7 @@ def test_every_rank_loads_the_snapshot_that_is_still_being_written(on, tmp_path)
     def loaded(rank):
         mine, back = {}, {}
         with pytest.MonkeyPatch.context() as patch, Run(tmp_path, PLAN, {"mine": mine}) as run:
-            patch.setattr(saver, "sync", lambda _: time.sleep(0.03))
+            patch.setattr(saving, "sync", lambda _: time.sleep(0.03))
             for step in run:
                 mine["step"] = step.index
                 if step.index < 2:

@@ -113,7 +113,7 @@ def test_evaluation_logs_and_rules_are_exact_over_ranks(tmp_path):
         with Run(tmp_path, plan, {"model": model}) as run:
             for step in run:
                 run.log(mean=step.batch.mean(), **{"only": 5} if rank and not step.index else {})
-                run.check(EarlyStopping("mean", patience=3))
+                run.check(EarlyStopping("mean", patience=3, mode="min"))
             return run.evaluate(score, right), run.next_step, run.history()[:2]
 
     rows = [{"step": 0, "epoch": 0, "mean": 3.0, "only": 5}, {"step": 1, "epoch": 0, "mean": 9.0}]

@@ -9,7 +9,7 @@ def test_no_flipped_bit_of_an_index_can_change_what_is_read_from_it(tmp_path):
     staging_for(target).mkdir()
     (staging_for(target) / "state.pt").write_bytes(b"weights")
     # A float cannot tell this number from the one that ends in 5, so that flip does no harm.
-    seal(target, {"step": 6, "seconds": 0.30000000000000004, "reason": None})
+    seal(target, {"format": 3, "snapshot": False, "seconds": 0.30000000000000004, "reason": None})
     staging_for(target).rename(target)
     file, index = target / checkpoints.INDEX, checkpoints.verify(target)
     whole, harmless = file.read_bytes(), []

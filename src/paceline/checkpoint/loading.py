@@ -11,7 +11,7 @@ from torch import nn
 
 from paceline.checkpoint import codec, rank_files, weights
 from paceline.checkpoint.checksums import Checksums, hashed
-from paceline.checkpoint.saver import wait_for_saves
+from paceline.checkpoint.saving import wait_for_saves
 from paceline.checkpoint.state import check, decode, read, restore
 from paceline.checkpoint.trainable import DIGESTS, Trainable
 from paceline.store import checkpoints
@@ -66,7 +66,7 @@ def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) 
 
 def _own_rank(index: checkpoints.Index) -> int | None:
     """This process's, if it is one of as many ranks as saved parameters of their own."""
-    is_one = dist.is_available() and dist.is_initialized() and "weights" in index
+    is_one = dist.is_available() and dist.is_initialized() and any(index["weights"])
     return dist.get_rank() if is_one and dist.get_world_size() == index["ranks"] else None
 
 
@@ -74,7 +74,7 @@ def _entries(path: Path, index: checkpoints.Index, state: Mapping[str, Any]) -> 
     """A module gets what it has from all the ranks, so a pipeline's stages load into one model."""
     own = _own_rank(index)
     saved = read(path, index, state, own or 0)
-    others = sorted(set(index.get("weights", ())) - {own or 0})
+    others = sorted(set(index["weights"]) - {own or 0})
     for name, value in state.items() if others else ():
         theirs = (entry for r in others for entry in rank_files.read(path, r, [name]).values())
         if isinstance(value, nn.Module):

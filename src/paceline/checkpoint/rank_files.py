@@ -23,6 +23,7 @@ from paceline.checkpoint.dtensors import labels_of
 from paceline.distributed.ranks import Ranks
 from paceline.distributed.wrappers import is_dtensor, modules_in, named_parameters_in
 from paceline.store.checkpoints import Index
+from paceline.store.checkpoints.index import RanksIndex
 
 
 def file_of(rank: int) -> str:
@@ -31,15 +32,11 @@ def file_of(rank: int) -> str:
 
 def divide(
     entries: dict[str, Any], state: Mapping[str, Any], ranks: Ranks
-) -> tuple[dict[str, Any], Index]:
-    """What this rank writes of its encoded entries, and a part of checkpoint.json. A collective.
-
-    The index gets `parts`, each rank's part of the model, if there are several; `weights`, the
-    lowest rank with the same parameters as each, if those differ; and, if any rank but 0 writes,
-    `differing`: the entries other than modules and optimizers that differ.
-    """
+) -> tuple[dict[str, Any], RanksIndex]:
+    """What this rank writes of its encoded entries, and a part of checkpoint.json. A collective."""
+    index = RanksIndex(ranks=ranks.size, parts=ranks.part_of, weights=[0], differing={})
     if ranks.size == 1:
-        return entries, {}
+        return entries, index
     checksums, leaves = Checksums(), {}
     for wrapper in modules_in(state, DistributedDataParallel):
         for buffer in wrapper.modules_buffers if wrapper.broadcast_buffers else ():
@@ -52,9 +49,7 @@ def divide(
 
     own = {name: hashed(entry) for name, entry in codec.mapped(entries, checksum).items()}
     everyone, weights = zip(*ranks.gather((own, _weights(state, ranks, checksums))), strict=True)
-    index: Index = {"parts": ranks.part_of} if any(ranks.part_of) else {}
-    if len(set(weights)) > 1:
-        index["weights"] = [weights.index(each) for each in weights]
+    index["weights"] = [weights.index(each) for each in weights]
     if all(theirs.items() <= everyone[0].items() for theirs in everyone):
         return {} if ranks.rank else entries, index
     index["differing"] = _differing(everyone, state, ranks.part_of)
@@ -114,42 +109,37 @@ def _weights(state: Mapping[str, Any], ranks: Ranks, checksums: Checksums) -> by
 
 def source(index: Index, ranks: Ranks) -> int:
     """The rank, of those that saved a checkpoint, whose state this rank goes on with."""
-    size, weights = index["ranks"], index.get("weights")
-    parts = index.get("parts", [0] * size)
+    size, weights, parts = index["ranks"], index["weights"], index["parts"]
     # Ranks with parameters of their own keep them, even if the script has gained a data_group.
-    if parts == ranks.part_of or (size == ranks.size and weights and not any(parts)):
+    if parts == ranks.part_of or (size == ranks.size and any(weights) and not any(parts)):
         return ranks.rank
     # The first replica of each part of the model stands for the others, or else rank 0 for all.
     keeps_parts = max(parts) == max(ranks.part_of)
-    if weights and weights != [weights[parts.index(part) if keeps_parts else 0] for part in parts]:
+    if weights != [weights[parts.index(part) if keeps_parts else 0] for part in parts]:
         raise ValueError(
             f"the {size} ranks that saved this checkpoint held different parameters, as pipeline "
             f"stages or local experts do, and those do not fit {ranks.size} ranks with "
             f"{ranks.replicas} in a data_group; resume on as many ranks as before, or start a new "
             "run and bring the weights along with paceline.load(old_folder, {'model': model})"
         )
-    differing = [
-        n for n, how in index.get("differing", {}).items() if how == "replicas" or not keeps_parts
-    ]
-    is_older = "differing" not in index and any(name.startswith("rank-") for name in index["files"])
-    if differing or is_older:
+    if lost := [n for n, how in index["differing"].items() if how == "replicas" or not keeps_parts]:
         warnings.warn(
-            f"the state differed among the {size} ranks that saved it"
-            f"{f', in {differing[0]!r}' if differing else ''}; every rank now goes on with that of "
+            f"the state differed among the {size} ranks that saved it, in {lost[0]!r}; every rank "
+            "now goes on with that of "
             f"{'the first replica' if keeps_parts and any(parts) else 'rank 0'}",
             stacklevel=1,
         )
     return parts.index(ranks.part_of[ranks.rank]) if keeps_parts else 0
 
 
-def own_index(index: Index, rank: int) -> Index:
+def own_index(index: Index, rank: int) -> Any:
     """Where a rank's part of checkpoint.json differs from rank 0's."""
-    return next((each["index"] for each in index.get("by_rank", ()) if rank in each["ranks"]), {})
+    return next((each["index"] for each in index["by_rank"] if rank in each["ranks"]), {})
 
 
 def peers(index: Index, rank: int) -> list[int]:
     """The other saved ranks that held the same parameters as this one."""
-    weights = index.get("weights") or [0] * index["ranks"]
+    weights = index["weights"]
     return [other for other, w in enumerate(weights) if w == weights[rank] and other != rank]
 
 

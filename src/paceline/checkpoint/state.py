@@ -94,9 +94,9 @@ def decode(
 
     decoded = {name: codec.decode(entry, tensor, home, (name,)) for name, entry in saved.items()}
     if shards:
-        from paceline.checkpoint.shards import load as load_shards
+        from paceline.checkpoint import dcp_files
 
-        load_shards(shards, path)
+        dcp_files.load(shards, path)
     return decoded
 
 

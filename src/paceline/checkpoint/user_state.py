@@ -9,6 +9,7 @@ from typing import Any
 from paceline.checkpoint import flags, rank_files, script
 from paceline.checkpoint import state as states
 from paceline.checkpoint.dicts import Originals
+from paceline.checkpoint.finite import not_finite
 from paceline.checkpoint.layout import difference, layout
 from paceline.distributed.ranks import Ranks
 from paceline.distributed.wrappers import unwrapped
@@ -35,6 +36,11 @@ class UserState:
         self._entries = set(self.state)
         self._flags = flags.Flags(self.state)
         self._layout = layout(self.state) if saves else None
+        self._not_finite = not_finite(self.state)  # on purpose, as a CRF's forbidden transitions
+
+    def is_finite(self) -> bool:
+        """Whether training has made none of this rank's weights NaN or infinite."""
+        return not_finite(self.state) <= self._not_finite
 
     def loop_left(self, step: int) -> None:
         """What the script switches from here on, as by `model.eval()` for a test, is not saved."""
@@ -51,7 +57,7 @@ class UserState:
         others = [
             {"ranks": each, "index": json.loads(text)} for text, each in alike.items() if each[0]
         ]
-        return first | ({"by_rank": others} if others else {})
+        return first | {"by_rank": others, "finite": all(ranks.gather(self.is_finite()))}
 
     def _own_index(self, step: int) -> dict[str, Any]:
         change = None if self._layout is None else difference(self._layout, layout(self.state))
@@ -87,15 +93,14 @@ class UserState:
         try:
             resized = self._load_entries(path, index, source, reopen=reopen, new_plan=new_plan)
         except (KeyError, RuntimeError, ValueError) as error:
-            if change := index.get("changed"):
+            if change := index["changed"]:
                 remedy = f"rebuild({index['step']}) must do the same"
                 remedy = remedy if self._rebuild else f"pass {_REBUILD}"
                 hint = f"the loop had changed the state ({change}), so {remedy}"
                 error.args = (f"{' '.join(map(str, error.args)).rstrip('. ')}; {hint}",)
             raise
-        if "flags" in index:
-            self._flags.restore(index["flags"])
-            flags.reset_gradients(self.state, index["gradients"])
+        self._flags.restore(index["flags"])
+        flags.reset_gradients(self.state, index["gradients"])
         if ranks.rank == 0 or (ranks.replica == 0 and "script" in own):
             loaded = script.hyperparameters(self.state)
             script.warn_of_edits(self._script, index["script"], loaded, path.parent.parent)
@@ -119,7 +124,7 @@ class UserState:
         first = index["script"] if new_plan else None
         resized = script.resized(self.state, saved, first) if reopen else []
         others = {name: value for name, value in self.state.items() if name not in resized}
-        script.check_classes(others, saved, index.get("classes", {}))
+        script.check_classes(others, saved, index["classes"])
         with ExitStack() as stack:
             for name in resized:
                 stack.enter_context(script.caught_up(unwrapped(self.state[name]), saved[name]))

@@ -10,18 +10,12 @@ from paceline.data.read.reader import Reader
 from paceline.data.read.workers.pool import Pool
 from paceline.data.read_ahead import reading_ahead
 from paceline.data.spec import BatchSpec, Slice
-from paceline.distributed.ranks import Ranks, Table
+from paceline.distributed.ranks import Ranks
 from paceline.distributed.wrappers import communicates_in_every_pass
-from paceline.timeline.not_exact import Warnings
 
 Weigh = Callable[[Any], Any]
 
 UNREAD = object()
-
-_WEIGH_VARIES = (
-    "weigh gave another amount for the batch of step {} than a step earlier, when the ranks added "
-    "theirs up; make it a function of the batch alone, or use workers=0"
-)
 
 
 class RankBatch(NamedTuple):
@@ -32,12 +26,7 @@ class RankBatch(NamedTuple):
     microbatches: list[tuple[Any, float]]  # each with the weight of its mean loss
 
 
-class _Weighed(NamedTuple):
-    own: Slice
-    batches: list[Any]
-    amounts: list[float]
-    total: float
-    most: int
+_Weighed = tuple[Slice, list[Any], list[float], float, int]
 
 
 class Failure(NamedTuple):
@@ -47,6 +36,11 @@ class Failure(NamedTuple):
     kind: str
     text: str
     index: int | None  # type: ignore[assignment]  # of the sample, if one is to blame
+
+
+def _failure(rank: int, error: Exception) -> Failure:
+    kind, index = type(error).__name__, getattr(error, "paceline_index", None)
+    return Failure(rank, kind, f"{kind}: {error}"[:500], index)
 
 
 class ReadFailed(Exception):
@@ -80,20 +74,8 @@ class RankBatcher:
 
     def batches(self, specs: Iterator[BatchSpec]) -> Iterator[RankBatch]:
         """Each step's batch, with weights that make the ranks' mean gradient the true one."""
-        if self.ranks.size == 1 and not (self.microbatch_size or self.weigh or self.pool.size):
-            specs, new = reading_ahead(specs, self.reader.parts["dataset"]), tuple.__new__
-            try:  # what follows comes to this, and takes longer than a small step
-                for spec, batch in self.reader.read_each(specs, self.allocate):
-                    yield new(RankBatch, (spec, batch, [(batch, 1.0)]))
-            except Exception as error:
-                raise self._failed(error) from None
-            return
         equal_passes = communicates_in_every_pass(self.state)
         for own, batches, amounts, total, most in self._weighed(self.read(specs)):
-            if self.weigh is None:
-                total = len(own.global_batch.items)
-                largest = -(-total // self.ranks.replicas)
-                most = -(-largest // (self.microbatch_size or largest))
             weighted = [
                 (batch, self.ranks.replicas * amount / total)
                 for batch, amount in zip(batches, amounts, strict=True)
@@ -124,44 +106,30 @@ class RankBatcher:
         """With the amount in the global batch, and the most microbatches that any rank has.
 
         If one rank has no batch, none may start the step: then they can all skip, or all save.
-        Where workers prefetch anyway, the ranks agree on that a step ahead, and so need not wait.
         """
-        if self.weigh is None and self.reader.only_gathers and not self.pool.size:
+        if self.ranks.size > 1 and self.reader.only_gathers and not (self.weigh or self.pool.size):
             for own, batches in reading:  # copying rows hardly fails, and is not worth an exchange
-                yield _Weighed(own, batches, self.amounts(own, batches), 0, 0)
+                total = len(own.global_batch.items)
+                largest = -(-total // self.ranks.replicas)
+                most = -(-largest // (self.microbatch_size or largest))
+                yield own, batches, self.amounts(own, batches), total, most
             return
-        is_ahead = self.ranks.size > 1 and self.pool.size and not self.reader.on_device
-        attempt, warned = self._attempt(reading), Warnings()
-        while attempt is not None:
-            outcome, table = attempt[0], attempt[1].wait()
-            if isinstance(outcome, Exception) or any(count < 0 for _, count in table):
-                raise self._failed(outcome if isinstance(outcome, Exception) else None)
-            own, batches, amounts = outcome
-            if is_ahead:
-                attempt = self._attempt(reading)
-                if self.weigh is not None and self.amounts(own, batches) != amounts:
-                    warned.once("weigh", _WEIGH_VARIES.format(own.own.step))
-            by_replica = dict(zip(self.ranks.replica_of, table, strict=True)).values()
-            total, most = sum(row[0] for row in by_replica), max(row[1] for row in table)
-            yield _Weighed(own, batches, amounts, total, int(most))
-            if not is_ahead:
-                attempt = self._attempt(reading)
-
-    def _attempt(self, reading: Iterator[tuple[Slice, list[Any]]]) -> tuple[Any, Table] | None:
-        """Read the next batch, if there is one, and tell the other ranks how that went."""
-        try:
-            own, batches = next(reading)
-            amounts = self.amounts(own, batches)
-        except StopIteration:
-            return None
-        except Exception as error:
-            return error, self.ranks.post(0, -1)
-        return (own, batches, amounts), self.ranks.post(sum(amounts), sum(map(bool, amounts)))
-
-    def _failed(self, error: Exception | None) -> ReadFailed:
-        kind, index = type(error).__name__, getattr(error, "paceline_index", None)
-        own = Failure(self.ranks.rank, kind, f"{kind}: {error}"[:500], index) if error else None
-        return ReadFailed(list(filter(None, self.ranks.gather(own))), error)
+        while True:
+            error = None
+            try:
+                own, batches = next(reading)
+                amounts = self.amounts(own, batches)
+            except StopIteration:
+                return
+            except Exception as raised:
+                error, amounts = raised, []
+            failure = None if error is None else _failure(self.ranks.rank, error)
+            told = self.ranks.gather((failure, sum(amounts), sum(map(bool, amounts))))
+            failures, sums, counts = zip(*told, strict=True)
+            if any(failures):
+                raise ReadFailed(list(filter(None, failures)), error)
+            by_replica = dict(zip(self.ranks.replica_of, sums, strict=True))
+            yield own, batches, amounts, sum(by_replica.values()), max(counts)
 
     def _compared(self, specs: Iterator[BatchSpec]) -> Iterator[BatchSpec]:
         """Refuse a stream that differs by rank: each would keep only a part of its own part."""

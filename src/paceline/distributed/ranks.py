@@ -3,8 +3,8 @@
 Each method is a collective: unless every rank calls it, at the same point, they wait for ever.
 """
 
+import pickle
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,8 +13,11 @@ import torch
 import torch.distributed as dist
 
 from paceline.distributed.data_group import check_fits, members_of, places
+from paceline.torch_private import chosen_timeout
 
 T = TypeVar("T")
+
+_SLOT = 512  # bytes: a value that fits reaches every rank in one round of messages
 
 
 class Table:
@@ -56,7 +59,15 @@ class Ranks:
 
     def new_group(self) -> Any:
         """A gloo group of all ranks, with the timeout of `init_process_group`, until `close`."""
-        self._groups.append(group := dist.new_group(backend="gloo", timeout=_users_timeout()))
+        # Without one of the user's, gloo's 30 minutes hold: NCCL's 10 could cut off a slow save.
+        try:
+            self._groups.append(group := dist.new_group(backend="gloo", timeout=chosen_timeout()))
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"the ranks could not connect with gloo, over which a run's ranks agree ({error}); "
+                "gloo takes the address of each machine's hostname, which may be a loopback one: "
+                "set GLOO_SOCKET_IFNAME to the interface that joins the machines, such as eth0"
+            ) from error
         return group
 
     def close(self) -> None:
@@ -82,10 +93,19 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Any value from every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self._open())
-        return values
+        if self.size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        slot = (len(data).to_bytes(8) + data[: _SLOT - 8]).ljust(_SLOT)
+        received = torch.empty_like(sent := _as_tensor(slot * self.size))
+        # In gloo this is one round of messages, where an all-gather takes one for each rank.
+        dist.all_to_all_single(received, sent, group=self._open())
+        slots = received.numpy().reshape(self.size, _SLOT)
+        if (longest := max(int.from_bytes(each[:8].tobytes()) for each in slots)) <= _SLOT - 8:
+            return [pickle.loads(each[8:].data) for each in slots]
+        sent = _as_tensor(data.ljust(longest))
+        dist.all_gather(whole := [torch.empty_like(sent) for _ in slots], sent, self._open())
+        return [pickle.loads(each.numpy().data) for each in whole]
 
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0. Every rank gets its result, or its error."""
@@ -112,13 +132,5 @@ class Ranks:
         return self._group
 
 
-def _users_timeout() -> timedelta | None:
-    """That of the default group, which torch does not hand on to new ones.
-
-    Without one of the user's, gloo's 30 minutes hold: NCCL's 10 could cut off a slow save.
-    """
-    world: Any = dist.group.WORLD
-    options = getattr(world._get_backend(world._device_types[0]), "options", None)
-    timeout = getattr(options, "_timeout", None)  # MPI has none
-    default = dist.distributed_c10d._get_default_timeout(dist.get_backend())
-    return None if timeout == default else timeout
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

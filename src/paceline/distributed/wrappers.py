@@ -1,6 +1,5 @@
 """Modules and optimizers inside wrappers: torch.compile, DDP, fully_shard, Accelerate, Fabric."""
 
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+
+from paceline.torch_private import imported as imported
 
 
 class Wrapper(nn.Module):
@@ -30,13 +31,19 @@ class Wrapper(nn.Module):
             return getattr(super().__getattr__("module"), name)
 
 
-def imported(module: str, name: str) -> Any:
-    """A class for `isinstance`, without the second that its import takes when nobody uses it."""
-    return getattr(sys.modules.get(module), name, ())
+class SchedulerWrapper:
+    """Stands for the scheduler inside it, and has its state dict."""
+
+    scheduler: Any
 
 
 def is_dtensor(value: Any) -> bool:
     return isinstance(value, imported("torch.distributed.tensor", "DTensor"))
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part of a DTensor, or else the tensor itself."""
+    return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def modules_in(state: Mapping[str, Any], kind: Any = nn.Module) -> list[Any]:
@@ -99,6 +106,7 @@ def plain_name(module: nn.Module, key: str) -> str:
 def unwrapped(value: Any) -> Any:
     """The optimizer or scheduler inside `Stretched`, or Accelerate's or Fabric's wrapper."""
     wrappers = (
+        SchedulerWrapper,
         imported("paceline.run.schedules", "Stretched"),
         imported("accelerate.scheduler", "AcceleratedScheduler"),
     )

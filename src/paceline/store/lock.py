@@ -1,55 +1,49 @@
-"""One process at a time in a run folder. The system frees the lock when its holder dies."""
+"""One process at a time in a run folder.
+
+The system frees an `flock` when its holder dies. But some file systems have none, and on others,
+such as GPFS, it holds only within one machine. So the holder also writes its name into the file and
+touches it every second, and a fresh name from another machine counts as a lock.
+"""
 
 import json
 import os
 import socket
 import sys
+import threading
 import time
-import warnings
 from contextlib import suppress
 from typing import IO, Any
 from weakref import WeakSet
 
-from paceline.store.files import UNSUPPORTED, read_json
+from paceline.store.files import read_json
 from paceline.store.folder import Folder
 
 _PATIENCE = 1.0  # seconds; someone who only looks at the lock holds it for an instant
+_HEARTBEAT = 1.0  # seconds between two touches
+_STALE = 20.0  # seconds without one, after which the holder counts as dead
 
 if sys.platform == "win32":
     import msvcrt
 
-    def _try_lock(file: IO[bytes], *, shared: bool) -> bool:
+    def _flock(file: IO[bytes], *, shared: bool) -> None:
         file.seek(2**20)  # a locked byte cannot be read, so lock one beyond the text
         try:
             msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
         except PermissionError:
-            return False
-        return True
+            raise BlockingIOError from None
 else:
     import fcntl
 
-    def _try_lock(file: IO[bytes], *, shared: bool) -> bool:
-        try:
-            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
+    def _flock(file: IO[bytes], *, shared: bool) -> None:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
 class Lock:
     """Holds a folder from its making until `release`."""
 
     def __init__(self, folder: Folder, *, takes_commands: bool = True) -> None:
+        self._folder, self._released = folder, threading.Event()
         self._file = open(folder.lock, "a+b", buffering=0)  # noqa: SIM115
-        deadline = time.monotonic() + _PATIENCE
-        while not _is_free(self._file, folder, shared=False):
-            if time.monotonic() > deadline:
-                self._file.close()
-                raise RuntimeError(_refusal(folder))
-            time.sleep(0.01)
-        _held.add(self)
-        self._folder = folder
-        folder.hold()
         # Process ids recur, so commands are addressed to a token instead.
         self.holder = {
             "pid": os.getpid(),
@@ -57,50 +51,103 @@ class Lock:
             "token": os.urandom(8).hex() if takes_commands else None,
         }
         try:
+            self._wait_until_free()
             self._file.truncate(0)
             self._file.write(json.dumps(self.holder).encode())
-        except OSError:
-            self.release()
+        except BaseException:
+            self._file.close()
             raise
+        _held.add(self)
+        folder.hold()
+        # On a thread, since one step may take minutes.
+        self._heart = threading.Thread(target=self._beat, name="paceline-heartbeat", daemon=True)
+        self._heart.start()
+
+    def check(self) -> None:
+        """Raise if another machine has taken this process for dead, and entered the folder."""
+        if who := self._successor():
+            raise RuntimeError(
+                f"process {who['pid']} on {who['host']} has taken over {self._folder.path}, as "
+                f"happens when a run is suspended for over {_STALE:g} s; this process must end"
+            )
 
     def release(self) -> None:
         if not self._file.closed:
+            self._released.set()
+            self._heart.join()
             with self._file, suppress(OSError):
-                self._file.truncate(0)
+                if not self._successor():
+                    self._file.truncate(0)
             self._folder.release()
+
+    def _successor(self) -> dict[str, Any] | None:
+        who = read_json(self._folder.lock)
+        return who if who and any(who.get(k) != self.holder[k] for k in ("pid", "host")) else None
+
+    def _beat(self) -> None:
+        while not self._released.wait(_HEARTBEAT):
+            with suppress(OSError):
+                os.utime(self._folder.lock)
+
+    def _wait_until_free(self) -> None:
+        """Refuse a live holder. One on another machine is watched until it beats, or is stale."""
+        folder, start = self._folder, time.monotonic()
+        while (is_locked := _is_locked(self._file, folder, shared=False)) and (
+            time.monotonic() < start + _PATIENCE
+        ):
+            time.sleep(0.01)
+        touched = _touched(folder)
+        # The two clocks may disagree, so a few heartbeats are waited for even if it looks stale.
+        patience = min(max(touched + _STALE - time.time(), 3 * _HEARTBEAT), _STALE)
+        while not is_locked and _is_elsewhere(folder) and time.monotonic() < start + patience:
+            time.sleep(_HEARTBEAT / 10)
+            is_locked = _touched(folder) != touched and _is_elsewhere(folder)
+        if is_locked:
+            raise RuntimeError(_refusal(folder))
 
 
 def holder(folder: Folder) -> dict[str, Any] | None:
     """Who holds the folder, or None if no live process does."""
     try:
         with open(folder.lock, "rb") as file:
-            return None if _is_free(file, folder, shared=True) else read_json(folder.lock)
+            is_locked = _is_locked(file, folder, shared=True)
+        if is_locked or (_is_elsewhere(folder) and _is_fresh(folder)):
+            return read_json(folder.lock)
     except FileNotFoundError:
-        return None
+        pass
+    return None
 
 
-def _is_free(file: IO[bytes], folder: Folder, *, shared: bool) -> bool:
-    """Take the lock if nobody has it. Without flock, go by whom the file names."""
+def _is_locked(file: IO[bytes], folder: Folder, *, shared: bool) -> bool:
+    """Take the `flock` if nobody has it. With none, go by the process that the file names."""
     try:
-        return _try_lock(file, shared=shared)
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
-    who = read_json(folder.lock)
-    if who.get("host") == socket.gethostname():
-        is_free = not _is_alive(who["pid"])
-    else:  # a requeued job must be able to start, and a login node to steer
-        is_free = not (who and shared)
-    if is_free and not shared:
-        warnings.warn(
-            f"the file system of {folder.path} has no flock, so a second run from another machine "
-            "is not kept out, and from there a killed run looks alive; on Lustre, mount with flock",
-            stacklevel=1,
+        _flock(file, shared=shared)
+    except BlockingIOError:
+        return True
+    except OSError:
+        who = read_json(folder.lock)
+        return (
+            who.get("host") == socket.gethostname() and _is_alive(who["pid"]) and _is_fresh(folder)
         )
-    return is_free
+    return False
+
+
+def _is_elsewhere(folder: Folder) -> bool:
+    return read_json(folder.lock).get("host") not in (None, socket.gethostname())
+
+
+def _is_fresh(folder: Folder) -> bool:
+    return time.time() < _touched(folder) + _STALE
+
+
+def _touched(folder: Folder) -> float:
+    with open(folder.lock, "rb") as file:  # NFS would answer a bare `stat` from its cache
+        return os.fstat(file.fileno()).st_mtime
 
 
 def _is_alive(pid: int) -> bool:
+    if sys.platform == "win32":  # where `os.kill` is no question
+        return True
     try:
         os.kill(pid, 0)
     except OSError as error:

@@ -11,11 +11,13 @@ import re
 import warnings
 import zlib
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
+from paceline.store import migrate
+from paceline.store.checkpoints.index import Index as Index
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
 
@@ -23,8 +25,6 @@ INDEX = "checkpoint.json"
 CHANGES = "changes.json"  # of the plan, if it has had any
 DAMAGED = "DAMAGED"  # marks a checkpoint that is corrupt, so that it is never pruned
 REPLACED = ".replaced-"
-
-Index = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Checkpoint:
     name: str | None
     snapshot: bool
     path: Path
-    serial: int = field(default=0, repr=False)  # counts a run's saves; 0 in the first release's
+    serial: int = field(default=0, repr=False)  # counts a run's saves
+    finite: bool = field(default=True, repr=False)  # whether its weights are
 
     @property
     def order(self) -> tuple[int, int]:
@@ -48,6 +49,8 @@ class _Save(Protocol):
     def name(self) -> str | None: ...
     @property
     def order(self) -> tuple[int, int]: ...
+    @property
+    def finite(self) -> bool: ...
 
 
 S = TypeVar("S", bound=_Save)
@@ -108,6 +111,12 @@ def superseded(folder: Folder) -> list[Checkpoint]:
     return newest_first(described(path, path.name.rpartition("@")[0]) for path in paths)
 
 
+def to_keep(saves: Sequence[S], keep: int | None) -> list[S]:
+    """Of checkpoints, newest first: the newest `keep`, and the newest with finite weights."""
+    healthy = next((each for each in saves if each.finite), None)
+    return [each for n, each in enumerate(saves) if keep is None or n < keep or each is healthy]
+
+
 def once_current(saves: Iterable[S], orders: list[tuple[int, int]]) -> Iterator[S]:
     """Of saves, newest first, the earlier ones of each name that were current at one of `orders`.
 
@@ -131,7 +140,8 @@ def described(path: Path, name: str | None) -> Checkpoint:
     """The checkpoint in this folder, as far as its index can be read."""
     index = read_json(path / INDEX)
     step, serial = (n if type(n := index.get(key)) is int else 0 for key in ("step", "serial"))
-    return Checkpoint(step, name, bool(name or index.get("snapshot")), path, serial)
+    is_snapshot, is_finite = bool(name or index.get("snapshot")), index.get("finite") is not False
+    return Checkpoint(step, name, is_snapshot, path, serial, is_finite)
 
 
 def newest_first(found: Iterable[Checkpoint]) -> list[Checkpoint]:
@@ -144,10 +154,10 @@ def _entries(parent: Path) -> list[Path]:
 
 def read_index(path: Path) -> Index:
     """A checkpoint's index, or a ValueError."""
-    index = read_json(path / INDEX)
-    if index.pop("crc32", None) != index_checksum(index):
+    stored = read_json(path / INDEX)
+    if (checksum := stored.pop("crc32", None)) != index_checksum(stored):
         raise ValueError(f"{INDEX} is missing or corrupt")
-    return index
+    return cast(Index, migrate.index(stored) | {"crc32": checksum})
 
 
 def changes_in(path: Path) -> list[dict[str, Any]]:
@@ -196,6 +206,10 @@ def at_or_before(folder: Folder, step: int) -> tuple[Checkpoint, Index]:
     return found
 
 
+def checksums(path: Path, names: Iterable[str]) -> dict[str, int]:
+    return {name: file_checksum(path / name) for name in names}
+
+
 def file_checksum(path: Path) -> int:
     checksum = 0
     with open(path, "rb") as file:
@@ -204,5 +218,5 @@ def file_checksum(path: Path) -> int:
     return checksum
 
 
-def index_checksum(index: Index) -> int:
+def index_checksum(index: object) -> int:
     return zlib.crc32(json.dumps(index).encode())

@@ -4,11 +4,12 @@ import json
 import os
 import shutil
 import warnings
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from paceline.store import checkpoints
+from paceline.store import arrays, checkpoints
 from paceline.store.checkpoints import (
     DAMAGED,
     INDEX,
@@ -70,12 +71,11 @@ class CheckpointWriter:
     def has_snapshot(self, name: str) -> bool:
         return name in self._saved and name not in self._damaged
 
-    def paths(self) -> list[Path]:
-        """The folder of every checkpoint and snapshot."""
-        return [path_for(self._folder, each.step, each.name) for each in self._saved.values()]
-
     def publish(self, index: Index, names: list[Name]) -> None:
-        """Make the files in `staging_for` the first name a checkpoint, under all these names."""
+        """Make the files in `staging_for` the first name a checkpoint, under all these names.
+
+        `index["files"]` has the checksums that are known already.
+        """
         self.serial += 1
         step, named = index["step"], [name for name in names if name]
         index = index | {"serial": self.serial, "names": named}
@@ -83,7 +83,7 @@ class CheckpointWriter:
         for name in names[1:]:
             self._copy(first, name, index)
         self._damaged -= {name or step for name in names}
-        if named and "aliases" in index:
+        if named and index["aliases"]:
             self._link()
 
     def _link(self) -> None:
@@ -95,12 +95,22 @@ class CheckpointWriter:
             aliases.link(self._folder)
 
     def prune(self, keep: int | None) -> None:
-        """Remove all but the newest `keep`. Snapshots and corrupt ones stay, and do not count."""
-        plain = [at for at, c in self._saved.items() if not c.snapshot and at not in self._damaged]
-        for step in sorted(plain)[: -keep if keep else 0]:
-            remove(path_for(self._folder, int(step)))
+        """Remove all but those `to_keep`. Snapshots and corrupt ones stay, and do not count."""
+        plain = [c for at, c in self._saved.items() if not c.snapshot and at not in self._damaged]
+        kept = {each.step for each in checkpoints.to_keep(checkpoints.newest_first(plain), keep)}
+        for step in sorted({each.step for each in plain} - kept):
+            remove(path_for(self._folder, step))
             del self._saved[step]
         self._prune_superseded()
+
+    def prune_arrays(self, needed: Iterable[str]) -> None:
+        """Remove the other arrays that no checkpoint names. No save may be under way."""
+        unused = arrays.others(self._folder, list(needed))
+        for each in self._saved.values() if unused else ():
+            changes = checkpoints.changes_in(path_for(self._folder, each.step, each.name))
+            unused -= set(arrays.names(changes))
+        for name in unused:
+            (self._folder.arrays / name).unlink()
 
     def _prune_superseded(self) -> None:
         if not self._superseded:
@@ -127,11 +137,13 @@ class CheckpointWriter:
 
     def _place(self, index: Index, name: Name) -> Checkpoint:
         target = partial(path_for, self._folder, index["step"], name)  # the folder may move
-        kept = retried(lambda: seal(target(), index))
+        kept = retried(lambda: seal(target(), index, index["files"]))
         retried(lambda: self._swap_in(target()))
         with suppress(OSError):  # only tidying, which the next start does again
             self._retire(target())
-        placed = Checkpoint(index["step"], name, bool(name) or kept, target(), index["serial"])
+        placed = Checkpoint(
+            index["step"], name, bool(name) or kept, target(), index["serial"], index["finite"]
+        )
         self._saved[_key(placed)] = placed
         return placed
 
@@ -176,17 +188,21 @@ def make_staging(target: Path) -> Path:
     return staging
 
 
-def seal(target: Path, index: Index) -> bool:
-    """Give the staged files their index, with checksums. Say whether `keep` must spare them."""
+def seal(target: Path, index: Index, known: Mapping[str, int] = {}) -> bool:
+    """Give the staged files their index, with the checksums that are `known` and all others.
+
+    Say whether `keep` must spare them.
+    """
     staging = staging_for(target)
-    files = sorted(path for path in staging.iterdir() if path.name not in (INDEX, DAMAGED))
-    index = {**index, "files": {path.name: checkpoints.file_checksum(path) for path in files}}
-    index["snapshot"] = bool(index.get("snapshot") or read_json(target / INDEX).get("snapshot"))
-    sealed = json.dumps({**index, "crc32": checkpoints.index_checksum(index)}, indent=1)
+    names = sorted({path.name for path in staging.iterdir()} - {INDEX, DAMAGED, *known})
+    stored = {key: value for key, value in index.items() if key != "crc32"}
+    stored["files"] = {**known, **checkpoints.checksums(staging, names)}
+    stored["snapshot"] = index["snapshot"] or bool(read_json(target / INDEX).get("snapshot"))
+    sealed = json.dumps({**stored, "crc32": checkpoints.index_checksum(stored)}, indent=1)
     (staging / INDEX).write_text(sealed + "\n", encoding="utf-8")
     sync(staging / INDEX)
     sync(staging)
-    return bool(index["snapshot"])
+    return bool(stored["snapshot"])
 
 
 def remove(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Sharded tensors, through torch.distributed.checkpoint. Imported only for sharded state."""
+"""The files of DTensors, through torch.distributed.checkpoint, which takes a second to import."""
 
 import pickle
 import warnings
@@ -43,16 +43,19 @@ class _Reader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]
             metadata = _DataUnpickler(file).load()
         # Anything but a tensor would be stored as a pickle of its own.
         if not all(type(m) is TensorStorageMetadata for m in metadata.state_dict_metadata.values()):
-            raise ValueError("the checkpoint's shards hold more than tensors; it is refused")
+            raise ValueError("the checkpoint's DTensor files hold more than tensors; it is refused")
         return metadata
 
 
-def save(shards: dict[str, Any], path: Path, group: Any) -> None:
-    """Write this rank's shards. A collective over `group`."""
+def save(tensors: dict[str, Any], path: Path, group: Any) -> list[str]:
+    """Write this rank's part of each tensor, and name the files. A collective over `group`."""
+    # To copy ahead, torch would open a CUDA context on this thread's current GPU, which is GPU 0.
+    writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
     try:
-        dcp.save(shards, checkpoint_id=path, process_group=group, no_dist=group is None)  # type: ignore[attr-defined]
+        dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise next(iter(error.failures.values()))[0] from error
+    return [file.name for file in path.glob(f"__{0 if group is None else group.rank()}_*.distcp")]
 
 
 def load(templates: dict[str, Any], path: Path) -> None:
