@@ -9,13 +9,12 @@ from tensordict import TensorDict
 from torch.utils.data import DataLoader
 
 from benchmarks.timing import Table, drain, in_turns, sized
-from benchmarks.work import Gather, Slices, copies, data_loaders, fashion, grain_loader
+from benchmarks.work import Gather, Slices, data_loaders, fashion, grain_loader
 from paceline import Plan
 
 FLOOR = "a bare gather"
 METHOD = (
-    "One shuffled epoch of Fashion-MNIST, set-up included, with no workers. From tensors, "
-    "paceline prefetches on a thread, which may use another core; from NumPy arrays it does not. "
+    "One shuffled epoch of Fashion-MNIST, set-up included, with no workers. "
     "The bare gather is NumPy's `take` in a loop. Grain and DataLoader with batched `take` are "
     "handed that same gather, and arrays of indices. Batched indices are a `BatchSampler` over a "
     "`TensorDataset`. Plain DataLoader is timed over an eighth of the epoch, without its set-up."
@@ -49,7 +48,7 @@ def contenders(x, y, size):
         drain(grain_loader(x, y, size, threads))
 
     return {
-        "paceline": partial(ours, copies(x, y)),
+        "paceline": partial(ours, (x, y)),
         "paceline, NumPy arrays": partial(ours, (x.numpy(), y.numpy())),
         FLOOR: bare,
         "Grain": partial(with_grain, 0),

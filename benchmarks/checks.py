@@ -13,7 +13,7 @@ from benchmarks.work import fashion
 from paceline import Plan, Run, Weighted
 from paceline.checkpoint.user_state import UserState
 from paceline.data.held_generators import HeldGenerators
-from paceline.data.read.changes import Snapshot
+from paceline.data.read.workers.staleness import Summary
 from paceline.run.data_checks import DataChecks
 
 PATHS = sized(10_000_000, 1000)
@@ -22,7 +22,7 @@ CHECKS = [
     (DataChecks, "after_checkpoint"),
     (UserState, "enter"),
     (UserState, "index"),
-    (Snapshot, "__init__"),
+    (Summary, "__init__"),
     (HeldGenerators, "search"),
     (HeldGenerators, "find_new"),
 ]

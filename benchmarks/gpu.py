@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks.timing import Table, in_turns, sized
-from benchmarks.work import FASTEST, copies, fastest_loader, update
+from benchmarks.work import FASTEST, fastest_loader, update
 from paceline import Plan, Run
 
 FLOOR = "the bare updates"
@@ -27,7 +27,7 @@ def measure(data):
     layers = [layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH), nn.ReLU())]
     model = nn.Sequential(*layers, nn.Linear(WIDTH, 10)).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    own, there = copies(x, y), (x.to(device), y.to(device))
+    there = x.to(device), y.to(device)
     ready = list(zip(*(part.split(BATCH) for part in there), strict=True))
     pinned = fastest_loader(x, y, BATCH, pin_memory=True)
     workers = fastest_loader(x, y, BATCH, pin_memory=True, num_workers=4, persistent_workers=True)
@@ -47,7 +47,7 @@ def measure(data):
         synchronize()
 
     contenders = {
-        "paceline": lambda: ours(own),
+        "paceline": lambda: ours((x, y)),
         FLOOR: lambda: bare(ready),
         "paceline, arrays on the device": lambda: ours(there),
         f"{FASTEST}, pinned": lambda: bare(pinned),

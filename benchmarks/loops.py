@@ -16,7 +16,6 @@ from benchmarks.timing import Table, in_turns
 from benchmarks.work import (
     BATCHED,
     FASTEST,
-    copies,
     data_loaders,
     fashion,
     grain_loader,
@@ -30,7 +29,7 @@ FLOOR = "the bare updates"
 METHOD = (
     "SGD at batch 64 on Fashion-MNIST; bytes are scaled to floats in each update. The bare updates "
     "get ready batches. paceline's time includes making its folder, seeding each step, logging "
-    "each loss to disk, the last checkpoint and the CSV, and its helper threads may use the other "
+    "each loss to disk, the last checkpoint and the CSV, whose threads may use the other "
     "core. The peers keep each loss in a list, and neither seed nor save. DataLoader and Grain "
     "feed a plain loop. The three trainers get the DataLoader with batched `take`, and Lightning "
     "is `barebones`."
@@ -61,7 +60,7 @@ def in_lightning(loader, step, model=None, optimizer=None):
 
 
 def contenders(x, y):
-    own, loaders = copies(x, y), data_loaders(x, y, 64)
+    loaders = data_loaders(x, y, 64)
     ready = list(fastest := loaders[FASTEST])
 
     def bare():
@@ -72,7 +71,7 @@ def contenders(x, y):
     def ours():
         with tempfile.TemporaryDirectory() as folder:
             start, state = time.perf_counter(), learner()
-            with Run(folder, Plan(own, batch_size=64), state, progress=False) as run:
+            with Run(folder, Plan((x, y), batch_size=64), state, progress=False) as run:
                 for step in run:
                     run.log(loss=update(step.batch, **state))
             return time.perf_counter() - start

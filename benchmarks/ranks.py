@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.timing import Table, in_turns, sized
-from benchmarks.work import FASTEST, copies, fashion, fastest_loader, learner, loss_of, update
+from benchmarks.work import FASTEST, fashion, fastest_loader, learner, loss_of, update
 from paceline import Plan, Run
 
 STEPS, BATCH = sized(468, 20), 128
@@ -23,7 +23,6 @@ def one_rank(rank, folder, data):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     x, y = (column[: STEPS * BATCH] for column in fashion(data))
-    own = copies(x, y)
     wrap = partial(DistributedDataParallel, gradient_as_bucket_view=True)
     paths = (f"{folder}/{number}" for number in count())
     # A model each, so that nothing which a run sets on its model can slow the peers.
@@ -31,7 +30,7 @@ def one_rank(rank, folder, data):
 
     def ours():
         model, optimizer = state.values()
-        with Run(next(paths), Plan(own, batch_size=BATCH), state, progress=False) as run:
+        with Run(next(paths), Plan((x, y), batch_size=BATCH), state, progress=False) as run:
             dist.barrier()
             start = time.perf_counter()
             for step in run:

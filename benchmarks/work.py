@@ -18,11 +18,6 @@ def fashion(folder, kind="floats"):
     return images.flatten(1) / 255 if kind == "floats" else images.flatten(1).clone(), labels
 
 
-def copies(*tensors):
-    """For paceline, which does not prefetch from a tensor that a peer holds as a NumPy array."""
-    return tuple(tensor.clone() for tensor in tensors)
-
-
 class Gather:
     """A dataset whose index is an array of indices. NumPy's `take` outruns torch's indexing."""
 

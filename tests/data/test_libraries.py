@@ -8,8 +8,7 @@ import torch
 from support import same
 from support.datasets import Made
 
-from paceline import InOrder, NotExact, Plan, Run
-from paceline.data.read.changes import Snapshot
+from paceline import InOrder, Plan, Run
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network for its version
 
@@ -61,17 +60,6 @@ def test_a_pandas_series_is_read_by_position_and_a_frame_through_a_dataset(tmp_p
     assert Plan(series, batch_size=10, sampler=InOrder()).batch(0).tolist() == series.tolist()
     assert_resumes(tmp_path / "series", lambda: dict(data=series))
     assert_resumes(tmp_path, lambda: dict(data=Made(10, lambda i: frame.iloc[i].to_numpy())))
-    for data in (frame, (frame, series), [frame, series], (IMAGES, series), {"y": series}):
-        with pytest.raises(TypeError, match=r"to_numpy|NumPy array"):
-            Plan(data, batch_size=2)
-    with pytest.warns(NotExact, match="read as 2 samples"):
-        Plan((series, series), batch_size=2)
-
-    snapshot = Snapshot(dataset=frame)
-    frame.groupby("y").mean()
-    assert snapshot.changed() is None
-    frame["x"] += 1
-    assert snapshot.changed() == "dataset"
 
 
 def test_an_open_h5py_file_resumes_exactly(tmp_path):

@@ -113,41 +113,6 @@ def test_samplers_that_only_have_state_of_their_own_raise_no_alarm():
         assert run.status == "finished"
 
 
-class Curriculum:
-    level = 0
-
-    def __len__(self):
-        return 8
-
-    def __getitem__(self, index):
-        return self.level
-
-
-def levels(workers, *, reload):
-    data, seen = Curriculum(), []
-    with Run(None, Plan(data, batch_size=4, epochs=3), {}, workers=workers) as run:
-        for step in run:
-            seen += set(step.batch.tolist())
-            if step.ends_epoch:
-                data.level += 1
-                if reload:
-                    run.reload_data()
-    return seen
-
-
-def test_workers_see_a_changed_dataset_after_reload_data_and_else_there_is_a_warning():
-    assert (
-        levels(0, reload=False)
-        == levels(0, reload=True)
-        == levels(2, reload=True)
-        == [0, 0, 1, 1, 2, 2]
-    )
-    with pytest.warns(
-        NotExact, match=r"at step 2, the loop has changed dataset\.level.*reload_data"
-    ):
-        assert levels(2, reload=False) == [0] * 6
-
-
 def hugging_face_stream():
     import datasets
 
@@ -223,17 +188,6 @@ def test_an_evaluation_without_the_runs_weigh_warns_once():
         with pytest.warns(NotExact, match=r"a mean over samples.*pass weigh="):
             run.evaluate(lambda batch: {}, plan)
         run.evaluate(lambda batch: {}, plan)
-
-
-def test_a_column_that_the_loop_replaces_is_noticed_without_workers_too():
-    data = {"x": torch.zeros(4)}
-    with Run(None, Plan(data, batch_size=4, epochs=3), {}) as run:
-        list(run.take(1))
-        data["x"] = torch.ones(4)
-        with pytest.warns(NotExact, match=r"dataset\['x'\].*reload_data"):
-            list(run.take(1))
-        run.reload_data()
-        assert [step.batch["x"].sum() for step in run] == [4]
 
 
 def test_a_loop_that_passes_its_weights_on_raises_no_alarm_at_a_resume(tmp_path):

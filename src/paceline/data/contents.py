@@ -3,6 +3,7 @@
 The bounds are counts, so equal objects give the same walk in every process.
 """
 
+import ctypes
 import random
 import sys
 from collections import deque
@@ -41,7 +42,7 @@ T = TypeVar("T", bound=tuple[Any, ...])
 Getter = Callable[[Any, Any], Any]
 
 
-class Place(NamedTuple):
+class Reference(NamedTuple):
     """Where a value is held. `get(owner, name)` gives what is there now, or MISSING."""
 
     path: str  # such as "dataset.transforms[2].p"
@@ -51,7 +52,7 @@ class Place(NamedTuple):
     value: Any
 
 
-def walk(roots: dict[str, Any], visit: Callable[[Place], bool | None]) -> None:
+def walk(roots: dict[str, Any], visit: Callable[[Reference], bool | None]) -> None:
     """Call `visit` on the roots and on what they hold.
 
     It returns True for a find, and False to stay out of a value. A long container is sampled, and
@@ -60,7 +61,7 @@ def walk(roots: dict[str, Any], visit: Callable[[Place], bool | None]) -> None:
     depths: dict[int, tuple[int, Any]] = {}  # keeps each value alive, so that its id stays its own
     left = _MOST_VALUES
 
-    def enter(place: Place, depth: int) -> bool:
+    def enter(place: Reference, depth: int) -> bool:
         nonlocal left
         left -= 1
         value = place.value
@@ -82,12 +83,22 @@ def walk(roots: dict[str, Any], visit: Callable[[Place], bool | None]) -> None:
 
     for name, root in roots.items():
         left = _MOST_VALUES
-        enter(Place(name, _item, roots, name, root), 0)
+        enter(Reference(name, _item, roots, name, root), 0)
 
 
 def nearest(found: list[T], most: int) -> list[T]:
     """Of tuples that start with a path, those nearest to the roots. Settings come before data."""
     return sorted(found, key=lambda item: item[0].count(".") + 2 * item[0].count("["))[:most]
+
+
+def is_shared(value: Any) -> bool:
+    """Whether it is made to be shared between processes, so that workers must not copy it."""
+    if issubclass(type(value), torch.Tensor):
+        return bool(value.is_cpu and value.layout is torch.strided and value.is_shared())
+    if issubclass(type(value), ctypes._SimpleCData | ctypes.Array | ctypes.Structure):
+        return hasattr(value, "_wrapper")  # a RawValue or RawArray
+    package, _, module = str(type(value).__module__).partition(".")
+    return package == "multiprocessing" and module in ("sharedctypes", "synchronize", "queues")
 
 
 def container_type(value: Any) -> Any:
@@ -111,28 +122,30 @@ def namespace(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def _entries(path: str, value: Any, kind: Any, most: int) -> Iterator[Place]:
+def _entries(path: str, value: Any, kind: Any, most: int) -> Iterator[Reference]:
     size = kind.__len__(value)
     if kind is dict:
         items = islice(dict.items(value), size if size <= _MOST_SETTINGS else most)
         # A key that is not text may be an address or a worker's id, so its place stands for it.
         for at, (name, part) in enumerate(list(items)):
-            yield Place(f"{path}[{name if type(name) is str else at!r}]", _item, value, name, part)
+            yield Reference(
+                f"{path}[{name if type(name) is str else at!r}]", _item, value, name, part
+            )
     elif kind in (set, frozenset):  # their order differs from process to process
         for part in list(kind.__iter__(value)) if size <= most else ():
-            yield Place(f"{path}{{}}", _fixed, part, None, part)
+            yield Reference(f"{path}{{}}", _fixed, part, None, part)
     else:
         spread = (at * (size - 1) // (most - 1) for at in range(most))
         for at in range(size) if size <= most else spread:
-            yield Place(f"{path}[{at}]", _item, value, at, _item(value, at))
+            yield Reference(f"{path}[{at}]", _item, value, at, _item(value, at))
 
 
-def _attributes(path: str, value: Any) -> Iterator[Place]:
+def _attributes(path: str, value: Any) -> Iterator[Reference]:
     kind: Any = type(value)
     if kind is FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             if name != "__class__":
-                yield Place(f"{path}.{name}", _cell, cell, name, _cell(cell, name))
+                yield Reference(f"{path}.{name}", _cell, cell, name, _cell(cell, name))
         names: tuple[str, ...] = ("__defaults__", "__kwdefaults__")
     elif kind is MethodType:
         names = ("__self__", "__func__")
@@ -144,20 +157,20 @@ def _attributes(path: str, value: Any) -> Iterator[Place]:
         names = ("__func__",) if kind in (staticmethod, classmethod) else ()
     for name in names:
         if (part := _attribute(value, name)) is not None:
-            yield Place(f"{path}.{name}", _attribute, value, name, part)
+            yield Reference(f"{path}.{name}", _attribute, value, name, part)
     if issubclass(kind, type):
         for base in filter(_is_users, value.__mro__):
             for name, part in sorted(vars(base).items()):
                 if not name.startswith("__") or type(part) is FunctionType:
-                    yield Place(f"{path}.{name}", _class_attribute, base, name, part)
+                    yield Reference(f"{path}.{name}", _class_attribute, base, name, part)
     elif _is_open(kind):
         own = namespace(value) or {}
         for name in sorted(own, key=str):
-            yield Place(f"{path}.{name}", _item, own, name, _item(own, name))
+            yield Reference(f"{path}.{name}", _item, own, name, _item(own, name))
         for slot in _slots(kind):
-            yield Place(f"{path}.{slot.__name__}", _slot, value, slot, _slot(value, slot))
+            yield Reference(f"{path}.{slot.__name__}", _slot, value, slot, _slot(value, slot))
         if _is_users(kind):
-            yield Place(f"{path}.__class__", _fixed, kind, None, kind)
+            yield Reference(f"{path}.__class__", _fixed, kind, None, kind)
 
 
 @lru_cache(maxsize=1024)

@@ -11,7 +11,9 @@ import torch
 
 from paceline.data.collate import fields
 
-_SAMPLED = 4096  # entries of a long array
+_SAMPLED = 4096  # entries of a long list
+_SAMPLED_NUMBERS = 2**20  # of a long array
+_PIECE, _MOST_PIECES = 2**22, 256  # bytes, and so 1 GiB in all
 _DEEPEST = 3  # levels into an object of an unknown class
 
 
@@ -21,6 +23,20 @@ def digest(value: Any) -> int:
     for piece in _pieces(value, 0):
         checksum = zlib.crc32(piece, checksum)
     return checksum
+
+
+def checksum(array: torch.Tensor | np.ndarray) -> str | None:
+    """Such as "float32[600, 784] 9f3a01bc", or None for objects. Past 1 GiB, it takes a sample."""
+    if isinstance(array, np.ndarray) and array.dtype.hasobject:
+        return None
+    kind = f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
+    if not array.ndim or getattr(array, "layout", torch.strided) is not torch.strided:
+        return f"{kind} {digest(array):08x}"
+    rows = max(_PIECE * len(array) // max(array.nbytes, 1), 1)
+    starts = range(0, len(array), rows)
+    every = len(starts) // (_MOST_PIECES + 1) + 1
+    total = digest([array[start : start + rows] for start in starts[::every]])
+    return f"{kind} {total:08x}" + ", sampled" * (every > 1)
 
 
 def _pieces(value: Any, depth: int) -> Iterator[Any]:
@@ -67,8 +83,8 @@ def _tensor(tensor: torch.Tensor) -> Iterator[Any]:
 def sampled_digest(value: Any, depth: int = 0) -> int:
     """A quick digest of what an object holds: of a long array or list, only some entries count."""
     if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
-        entries: Any = value[:: len(value) // _SAMPLED + 1] if value.ndim == 1 else ()
-        return digest([len(value), getattr(value, "_version", 0), entries])
+        entries: Any = value[:: len(value) // _SAMPLED_NUMBERS + 1] if value.ndim == 1 else ()
+        return digest([len(value), entries])
     if isinstance(value, list | tuple):
         entries = value[:: len(value) // (_SAMPLED >> 4 * (depth + 1) or 1) + 1]
         return digest(

@@ -13,7 +13,7 @@ import torch
 from numpy.random.mtrand import get_bit_generator
 
 from paceline.data import generators
-from paceline.data.contents import GENERATORS, SAMPLED, SCALARS, Place, namespace, nearest, walk
+from paceline.data.contents import GENERATORS, SAMPLED, SCALARS, Reference, namespace, nearest, walk
 from paceline.timeline.keys import key, mix
 from paceline.timeline.not_exact import NotExact
 
@@ -87,11 +87,11 @@ class HeldGenerators:
     def search(self) -> None:
         """Look through everything again."""
         found: dict[int, tuple[int, str, Any]] = {}
-        holders: list[Place] = []
-        others: list[Place] = []  # through which a generator may yet come
+        holders: list[Reference] = []
+        others: list[Reference] = []  # through which a generator may yet come
         sized: list[tuple[str, Any]] = []
 
-        def visit(place: Place) -> bool | None:
+        def visit(place: Reference) -> bool | None:
             path, value = place.path, place.value
             if issubclass(type(value), GENERATORS):
                 if path in self._left_alone or not _can_be_keyed(value):

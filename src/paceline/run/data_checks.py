@@ -1,6 +1,5 @@
 """Checks that the data will repeat, and that the run does not ignore a change made to it."""
 
-import time
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +14,6 @@ from paceline.store.files import read_json, write_json
 from paceline.timeline.not_exact import Warnings
 
 _MOST_DIGESTS = 100
-_SHARE = 0.005  # of the run's time, which looking at the data may take
-_ALLOWANCE = 0.05  # seconds beyond that
 
 
 class DataChecks:
@@ -26,11 +23,11 @@ class DataChecks:
         self._batcher, self._writer = batcher, writer
         self._warnings = Warnings()
         self._compared: int | None = None  # after which load
-        self._started, self._spent = time.monotonic(), 0.0
 
     def at_epoch_start(self, feed: Feed, step: int) -> None:
         """Whether the loop has changed something that the plan, or the workers, cannot see."""
         epoch, index = feed.timeline.locate(step)  # it is not 0 after a resume in mid-epoch
+        feed.reader.check_length(epoch)
         if not index and "plan" not in self._warnings and (setting := feed.outdated(epoch)):
             self._warnings.once(
                 "plan",
@@ -38,16 +35,12 @@ class DataChecks:
                 "made, and a plan never asks again; to change it while training, call "
                 "run.replan(batch_size=...) or run.replan(sampler=Weighted(weights))",
             )
-        now = time.monotonic()
-        if "data" in self._warnings or self._spent > _ALLOWANCE + _SHARE * (now - self._started):
-            return  # where epochs are very short, a later one will show it
-        attribute = feed.reader.rebound() or self._batcher.pool.stale(feed.reader)
-        self._spent += time.monotonic() - now
-        if attribute:
+        if change := self._batcher.pool.change_in(feed.reader):
             self._warnings.once(
                 "data",
-                f"at step {step}, the loop has changed {attribute}, but batches are still made "
-                "from the data as it was; call run.reload_data() after changing it",
+                f"{change} was changed before step {step}, and the workers have had it only from "
+                "that epoch's start, so the batches until then depended on their number; call "
+                "run.reload_data() right after changing it",
             )
 
     def after_checkpoint(self, batch: RankBatch, load: int | None) -> None:

@@ -137,18 +137,20 @@ def _later(timeline: Timeline, change: Change) -> Iterator[Change]:
 
 def check_fits(timeline: Timeline, change: Change) -> None:
     """Refuse a change that would alter a step before its own, in the timeline that has those."""
-    step, end = change["step"], change.get("end", {})
-    if step > timeline.total_steps:
+    if (step := change["step"]) > timeline.total_steps:
         raise ValueError(f"there is no step {step}; the plan has {timeline.total_steps} steps")
-    if not step:
-        return
-    done = {"epochs": timeline.locate(step - 1)[0] + 1, "steps": step}
-    done["samples"] = timeline.samples_before(step)
-    for unit, bound in end.items():
+    if step:
+        epochs, samples = timeline.locate(step - 1)[0] + 1, timeline.samples_before(step)
+        check_end(change, {"epochs": epochs, "steps": step, "samples": samples})
+
+
+def check_end(change: Change, done: Mapping[str, int]) -> None:
+    """Refuse an end that lies within the epochs, steps and samples that are `done` by then."""
+    for unit, bound in change.get("end", {}).items():
         if bound < done[unit]:
             raise ValueError(
-                f"{unit}={bound} would alter step {step - 1}, which comes before the change; "
-                f"by then the plan has had {done[unit]} {unit}"
+                f"{unit}={bound} would alter step {done['steps'] - 1}, which comes before the "
+                f"change; by then the plan has had {done[unit]} {unit}"
             )
 
 

@@ -9,7 +9,7 @@ from support import output_of, same
 from support.datasets import EpochAware, Made, Pair, Record, batches
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
-from paceline import InOrder, NotExact, Plan, Run, pad_collate
+from paceline import InOrder, Plan, Run, pad_collate
 from paceline.data.read.workers.pool import Pool
 
 X, Y = torch.arange(60.0).view(10, 6), torch.arange(10)
@@ -96,7 +96,7 @@ def test_each_epoch_can_have_its_own_dataset(workers):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_data_that_has_another_length_when_it_is_made_again_is_refused(workers):
     grown = [1, 2]
-    plan = Plan(lambda epoch: list(grown), batch_size=2, epochs=2)
+    plan = Plan(lambda epoch: list(grown), batch_size=2)
     grown.append(3)
     with pytest.raises(ValueError, match="epoch 0 has 3 samples, but had 2"):
         list(plan.loader(workers=workers))
@@ -164,8 +164,8 @@ def test_a_field_that_some_samples_lack_is_named(order, collate):
 @pytest.mark.parametrize(
     "data", [[X, Y], [X, X], (list(range(10)), list(range(10))), [X[:3], Y[:3]]]
 )
-def test_what_could_be_columns_or_two_samples_gets_a_warning(data):
-    with pytest.warns(NotExact, match=r"read as 2 samples.*zip"):
+def test_what_could_be_columns_or_two_samples_is_refused(data):
+    with pytest.raises(TypeError, match=r"could be columns or samples.*zip"):
         Plan(data, batch_size=2)
     assert Plan(dict(enumerate(data)), batch_size=1).total_steps == 2
 
@@ -232,6 +232,13 @@ def test_a_sparse_layout_that_cannot_be_indexed_is_refused():
 def test_unreadable_data_is_refused_when_the_plan_is_made(data, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Plan(data, batch_size=2, epochs=3)
+
+
+def test_the_len_of_a_plan_names_the_counts_that_it_has():
+    plan = Plan(Y, batch_size=2)
+    with pytest.raises(TypeError, match=r"steps_in_epoch\(0\).*total_steps"):
+        len(plan)
+    assert plan
 
 
 def test_a_plan_is_immutable_and_can_be_pickled():

@@ -112,6 +112,7 @@ def test_the_description_says_how_often_each_source_is_passed_through():
     [
         ({"b": 0.5}, "must be an integer, so that every rank"),
         ({"b": 0}, "above 0"),
+        ({"b": 1e18}, "at most 100,000"),
         ({"a": 2}, "its ratio is 1"),
         ({"d": 2}, "ratios has 'd'"),
     ],

@@ -38,13 +38,16 @@ class Feed(Protocol):
     def fingerprint(self) -> Fingerprint:
         """What a checkpoint keeps of the plan, to tell whether a later one is the same."""
 
+    def checksums(self) -> dict[str, str]:
+        """By path, what tells the data's arrays and files from others. It reads the arrays."""
+
     def learned(self, steps: int) -> Learned:
         """What reading the first `steps` steps has shown. A checkpoint keeps it."""
 
     def knowing(self, learned: Learned) -> Self:
         """A feed that need not read earlier epochs to find a step. This one is unchanged."""
 
-    def changed(self, change: Change) -> Self:
+    def changed(self, change: Change, load: Load | None = None) -> Self:
         """A feed with one more change. A ValueError says why that cannot be made."""
 
     def replanned(self, changes: list[Change], load: Load | None = None) -> Self:

@@ -10,6 +10,7 @@ import numpy as np
 from paceline.data.plan.feed import Learned
 from paceline.data.plan.index_shapes import IndexShapes
 from paceline.data.read.reader import Reader
+from paceline.data.sources.identity import checksums
 from paceline.data.spec import BatchSpec
 from paceline.store import skipping
 from paceline.timeline import changes as plan_changes
@@ -70,16 +71,21 @@ class IndexFeed:
     def fingerprint(self) -> Fingerprint:
         return fingerprint_of(self.timeline, self.seed)
 
+    def checksums(self) -> dict[str, str]:
+        return checksums(self.reader.parts["dataset"])
+
     def learned(self, steps: int) -> Learned:
         return []
 
     def knowing(self, learned: Learned) -> Self:
         return self
 
-    def changed(self, change: Change) -> Self:
+    def changed(self, change: Change, load: Load | None = None) -> Self:
         self._check_change(change)
         plan_changes.check_fits(self.timeline, change)
-        feed = self.replanned([change])
+        if load and "sampler" in change:  # it is read from its files only when its epoch is
+            self.replanned([load(change)])
+        feed = self.replanned([change], load)
         plan_changes.check_has_effect(feed.timeline, change)
         return feed
 

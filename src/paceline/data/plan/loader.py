@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 from paceline.data.collate import emptied
@@ -34,7 +33,7 @@ class Loader:
         specs = reading_ahead(self._specs(), self._reader.parts["dataset"])
         if self._workers or self._world_size > 1:
             return self._sliced(specs)
-        return map(itemgetter(1), self._reader.read_each(specs))
+        return map(self._reader.read, specs)
 
     def _sliced(self, specs: Iterator[BatchSpec]) -> Iterator[Any]:
         slices = (spec.for_rank(self._rank, self._world_size) for spec in specs)

@@ -15,8 +15,8 @@ from paceline.data.read.reader import Reader
 from paceline.data.read.workers.pool import TIMEOUT
 from paceline.data.read.zip_reader import ZipReader
 from paceline.data.sources.combined import Mix, Zip, by_source
+from paceline.data.sources.identity import warn_if_order_is_lost
 from paceline.data.sources.stream import Stream, stream_of
-from paceline.data.sources.wrappers import warn_if_wrapped
 from paceline.data.spec import BatchSpec
 from paceline.timeline import changes as plan_changes
 from paceline.timeline.checks import ByEpoch, Indices, flag, integer, real, within
@@ -108,17 +108,18 @@ class Plan:
         if isinstance(data, Mix | Zip):
             kind: type[Reader] = ZipReader if isinstance(data, Zip) else Reader
             reader = kind(data, transform, collate, seed)
-            warn_if_wrapped(data, is_sampled=sampler is not None)
             self._feed = CombinedFeed(reader, sampler, sizes, caps, limits)
         elif not isinstance(data, Stream):
             reader = Reader(data, transform, collate, seed)
-            warn_if_wrapped(reader.dataset(0), is_sampled=sampler is not None)
             self._feed = IndexFeed(reader, sampler, sizes, caps, limits)
         elif sampler is None:
             reader = Reader(None, transform, collate, seed)
             self._feed = StreamFeed(reader, data, sizes, caps, limits)
         else:
             raise ValueError("a stream takes no sampler; to shuffle it, use Stream(shuffle=1000)")
+        if sampler is None:
+            warn_if_order_is_lost(reader.dataset(0))
+        reader.forget_epoch()
 
     @property
     def seed(self) -> int:
@@ -240,6 +241,15 @@ class Plan:
         """
         parsed = {name: Interval.parse(interval) for name, interval in intervals.items()}
         return "\n".join([describe(self._timeline, parsed), *self._feed.notes()])
+
+    def __len__(self) -> int:
+        raise TypeError(
+            "a plan has no len(), as that could count epochs, steps or samples; for a DataLoader's "
+            "len(), use plan.steps_in_epoch(0), and for all epochs, plan.total_steps"
+        )
+
+    def __bool__(self) -> bool:
+        return True
 
     def __str__(self) -> str:
         return self.describe()

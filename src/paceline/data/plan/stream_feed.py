@@ -57,6 +57,9 @@ class StreamFeed:
     def fingerprint(self) -> Fingerprint:
         return fingerprint_of(self.timeline, self.seed)
 
+    def checksums(self) -> dict[str, str]:
+        return {}
+
     def learned(self, steps: int) -> Learned:
         if self.timeline.exact or not steps:
             return []
@@ -72,7 +75,7 @@ class StreamFeed:
         feed._placed = max(self._placed, len(learned) - 1)
         return feed
 
-    def changed(self, change: Change) -> Self:
+    def changed(self, change: Change, load: Load | None = None) -> Self:
         if "sampler" in change:
             raise ValueError("a stream takes no sampler")
         plan_changes.check_no_weights(change, "the data is a stream")

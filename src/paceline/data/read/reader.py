@@ -1,24 +1,20 @@
 """From a spec to its batch. `Plan.batch`, loaders, workers and runs all come through here."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset, TensorDataset
 
 from paceline.data.collate import Allocate, collate, copied, lengths_differ
-from paceline.data.gather_ahead import gather_ahead
 from paceline.data.held_generators import HeldGenerators
-from paceline.data.read import changes
 from paceline.data.read.threads import one_thread
-from paceline.data.sources.arrays import Columns, Gather
-from paceline.data.sources.combined import open_data
+from paceline.data.sources.arrays import Columns
+from paceline.data.sources.combined import data_being_read, open_data
 from paceline.data.sources.datasets import Samples, tell_epoch
-from paceline.data.sources.indexed import open_source, warn_if_columns
-from paceline.data.sources.joined import as_table
+from paceline.data.sources.indexed import check_not_columns, open_source
 from paceline.data.sources.parts import Parts, blame
 from paceline.data.spec import BatchSpec
 from paceline.timeline.keys import key, mix
@@ -41,8 +37,8 @@ class Reader:
     attribute `paceline_index`.
     """
 
-    _opened: Sequence[tuple[str, Any]] = ()  # what `rebound` compares with
-    _table: Columns | None = None  # if a batch is only a copy of its rows
+    varies = False  # whether the data is a function of the epoch
+    batches_made = 0  # by the user's code in this process, which may fill caches as it reads
 
     def __init__(
         self,
@@ -57,14 +53,13 @@ class Reader:
         self._family = family or object()
         self._open()
         if family is None:
-            warn_if_columns(data)
+            check_not_columns(data)
 
     def _open(self) -> None:
         """Make all that is cache."""
         data = self._dataset = self._data
-        self._opened = list(_parts_of(data))
-        self._varies = callable(data) and not hasattr(data, "__len__")
-        source = self._source = None if data is None or self._varies else open_data(data)
+        self.varies = callable(data) and not hasattr(data, "__len__")
+        source = self._source = None if data is None or self.varies else open_data(data)
         if source is not None and self.has_fixed_size:
             self._sizes.setdefault(0, len(source))
         self._source_epoch: int | None = None  # the last that it was made for, or told of
@@ -73,10 +68,8 @@ class Reader:
         self._held: HeldGenerators | None = None
         self._is_first = True
         self._untouched = self._transform is None and self._collate is None
-        self._table = as_table(source) if self._untouched else None
-        self._gather: Gather | None = None if self._table is None else self._table.gather
-        if self._untouched and isinstance(source, Parts) and source.are_arrays:
-            self._gather = self._gather or source.gather
+        is_arrays = isinstance(source, Columns) or (isinstance(source, Parts) and source.are_arrays)
+        self._gather: Any = source.gather if self._untouched and is_arrays else None  # type: ignore[union-attr]
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._data, self._transform, self._collate, self.seed, self._sizes, self._family
@@ -84,11 +77,6 @@ class Reader:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._data, self._transform, self._collate, self.seed, self._sizes, self._family = state
         self._open()
-
-    def rebound(self) -> str | None:
-        """A column, or a Subset's indices, that has been replaced since the data was opened."""
-        pairs = zip(self._opened, _parts_of(self._data), strict=False)
-        return next((name for (name, before), (_, now) in pairs if before is not now), None)
 
     def reload(self) -> None:
         """Open the data again, as it is now. It must be as long as it was."""
@@ -98,6 +86,16 @@ class Reader:
         epoch, fresh = self._source_epoch or 0, copy(self)  # a copy opens the data for itself
         fresh._check_size(epoch, fresh.size(epoch))
         vars(self).update(vars(fresh))
+
+    def forget_epoch(self) -> None:
+        """Have a function of the epoch make its data again, as the state may be loaded by then."""
+        if self.varies:
+            self._source = self._source_epoch = self._dataset = self._held = None
+
+    def check_length(self, epoch: int) -> None:
+        """Refuse data that has grown or shrunk since the plan counted it."""
+        if self._source is not None and self.has_fixed_size:
+            self._check_size(0, self.size(epoch))
 
     def _check_size(self, epoch: int, size: int) -> None:
         if self._sizes.setdefault(epoch, size) != size:
@@ -120,7 +118,7 @@ class Reader:
     @property
     def has_fixed_size(self) -> bool:
         """Whether the data is sure to have the same length in every epoch."""
-        return not (self._varies or (isinstance(self._source, Samples) and self._source.listens))
+        return not (self.varies or (isinstance(self._source, Samples) and self._source.listens))
 
     @property
     def only_gathers(self) -> bool:
@@ -129,33 +127,33 @@ class Reader:
 
     def dataset(self, epoch: int) -> Any:
         """The data of this epoch as the user gave or made it, or None for a stream."""
-        if self._varies:
+        if self.varies:
             self.source(epoch)
         return self._dataset
 
     def source(self, epoch: int) -> Columns | Samples | Parts:
         """The data of this epoch, told of the epoch."""
-        if self._varies and epoch != self._source_epoch:
-            self._source = self._source_epoch = self._dataset = self._held = None  # frees the old
+        if self.varies and epoch != self._source_epoch:
+            self.forget_epoch()  # frees the old
             held = HeldGenerators(data=self._data)
-            with changes.excused(), one_thread(), held.keyed(key(self.seed, "data", epoch)):
+            with one_thread(), held.keyed(key(self.seed, "data", epoch)):
                 self._dataset = self._data(epoch)
             self._source, self._source_epoch = open_source(self._dataset), epoch
             _last_told.clear()
             if not self._sizes:
-                warn_if_columns(self._dataset)
+                check_not_columns(self._dataset)
         assert self._source is not None
         source = self._source
         if not isinstance(source, Columns) and source.listens and not self._has_told(epoch):
             held = self._generators(self._searched_epoch)
-            with changes.excused(), one_thread(), held.keyed(key(self.seed, "set_epoch", epoch)):
+            with one_thread(), held.keyed(key(self.seed, "set_epoch", epoch)):
                 tell_epoch(source.dataset, epoch)
             if _last_told[:2] != [self._family, epoch]:
                 _last_told[:] = self._family, epoch
             _last_told.append(self._token)
             self._source_epoch, self._searched_epoch = epoch, None
             self._sizes.setdefault(epoch, len(source))
-        if self._varies:
+        if self.varies:
             self._check_size(epoch, len(source))
         return source
 
@@ -171,7 +169,7 @@ class Reader:
         if self._gather is not None:
             return self._gather(spec.items, allocate)
         pieces = spec.pieces()
-        if self._untouched and (len(pieces) == 1 or not self._varies):
+        if self._untouched and (len(pieces) == 1 or not self.varies):
             source = None if self._data is None else self.source(pieces[0][0])
             if isinstance(source, Columns):
                 return source.gather(spec.items, allocate)
@@ -179,8 +177,10 @@ class Reader:
                 with suppress(LookupError):  # the long way says which sample is missing
                     samples = spec.items if source is None else source.stored(spec.items)
                     return self._collated(spec, samples, allocate)
+        Reader.batches_made += 1
+        reading = data_being_read.set(self._data)
         try:
-            with changes.excused(), one_thread():
+            with one_thread():
                 return self._seeded_batch(spec, pieces, allocate)
         except StopIteration as error:  # it would end the caller's loop in silence
             notes = getattr(error, "__notes__", [])
@@ -188,15 +188,8 @@ class Reader:
             if hasattr(error, "paceline_index"):
                 vars(instead)["paceline_index"] = error.paceline_index
             raise instead from error
-
-    def read_each(
-        self, specs: Iterator[BatchSpec], allocate: Allocate | None = None
-    ) -> Iterator[tuple[BatchSpec, Any]]:
-        """Each spec with the batch that `read` would give at that moment, but sooner."""
-        if self._table is not None:
-            return gather_ahead(self._table, specs, allocate)
-        # Unlike a generator, it goes on after an error.
-        return map(lambda spec: (spec, self.read(spec, allocate)), specs)  # noqa: C417
+        finally:
+            data_being_read.reset(reading)
 
     def _generators(self, epoch: int | None) -> HeldGenerators:
         """Those that the current source, the transform and the collate hold just now."""
@@ -272,7 +265,7 @@ class Reader:
         except Exception as error:
             error.add_note(f"while collating {spec}")
             if own is None and lengths_differ(samples):
-                error.add_note("Sequences of unequal length need collate=pad_collate(0).")
+                error.add_note("Sequences of unequal length need collate=pad_collate().")
             if isinstance(source, Parts) and len(list(source.split(spec.items))) > 1:
                 error.add_note(source.advice(spec.items))
             raise
@@ -352,14 +345,3 @@ class Reader:
                     vars(error)["paceline_index"] = index
                     break
             raise
-
-
-def _parts_of(data: Any, name: str = "dataset") -> Iterator[tuple[str, Any]]:
-    """What `open_source` takes out of the data, once, in order to read it quickly."""
-    while type(data) is Subset:
-        yield f"{name}.indices", data.indices
-        data, name = data.dataset, f"{name}.dataset"
-    if type(data) is TensorDataset:
-        yield from ((f"{name}.tensors", tensor) for tensor in data.tensors)
-    elif type(data) is dict and 0 not in data:
-        yield from ((f"{name}[{key!r}]", column) for key, column in data.items())

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from threadpoolctl import ThreadpoolController
 
+from paceline.torch_private import native_library
+
 
 @contextmanager
 def one_thread() -> Iterator[None]:
@@ -42,4 +44,4 @@ def _pools(modules: int) -> list[Any]:
 @cache
 def _mkl_setter() -> Any:
     """MKL is linked into torch, where threadpoolctl does not see it. It returns the old count."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None)
+    return getattr(ctypes.CDLL(native_library()), "MKL_Set_Num_Threads_Local", None)

@@ -1,8 +1,7 @@
 """The batches of a Zip: each source has a reader, and randomness, of its own."""
 
-from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate, repeat, tee
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -41,6 +40,10 @@ class ZipReader(Reader):
         for reader in self._readers.values():
             reader.reload()
 
+    def check_length(self, epoch: int) -> None:
+        for reader in self._readers.values():
+            reader.check_length(epoch)
+
     @property
     def on_device(self) -> bool:
         return any(reader.on_device for reader in self._readers.values())
@@ -70,27 +73,6 @@ class ZipReader(Reader):
                 blame(error, name, self._firsts[name])
                 raise
         return batch
-
-    def read_each(
-        self, specs: Iterator[BatchSpec], allocate: Allocate | None = None
-    ) -> Iterator[tuple[BatchSpec, Any]]:
-        if not self.only_gathers:
-            return super().read_each(specs, allocate)
-        specs, *copies = tee(specs, 1 + len(self._readers))
-        sources = map(self._batches_of, self._readers, copies, repeat(allocate))
-        # An error of the specs reaches only one source. `strict` asks them all before it ends.
-        steps = zip(*sources, specs, strict=True)
-        return ((spec, dict(zip(self._readers, own, strict=True))) for *own, spec in steps)
-
-    def _batches_of(
-        self, name: str, specs: Iterator[BatchSpec], allocate: Allocate | None
-    ) -> Iterator[Any]:
-        own = (self._spec_of(name, spec) for spec in specs)
-        try:
-            yield from (batch for _, batch in self._readers[name].read_each(own, allocate))
-        except IndexError as error:
-            blame(error, name, self._firsts[name])
-            raise
 
     def _spec_of(self, name: str, spec: BatchSpec) -> BatchSpec:
         """One source's part of a spec."""

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from paceline.data.sources.arrays import Columns
 from paceline.data.sources.datasets import Samples
-from paceline.data.sources.indexed import open_source, warn_if_columns
+from paceline.data.sources.indexed import check_not_columns, open_source
 from paceline.data.sources.parts import Part, Parts
 from paceline.data.sources.stream import Stream
 from paceline.timeline import weights as weighing
@@ -19,6 +20,11 @@ from paceline.timeline.not_exact import NotExact
 from paceline.timeline.samplers import Draw
 from paceline.timeline.segments import ByStep
 from paceline.timeline.weights import listed
+
+_MOST_RATIO = 100_000
+
+# The data of the plan whose batch is being made. A plan reads a Mix's sources, and never the Mix.
+data_being_read: ContextVar[Any] = ContextVar("data_being_read", default=None)
 
 
 class Mix:
@@ -41,6 +47,7 @@ class Mix:
     """
 
     _combines_sources = True
+    _has_warned = False
 
     def __init__(
         self,
@@ -51,11 +58,9 @@ class Mix:
         per_batch: bool = False,
     ) -> None:
         if type(self).__getitem__ is not Mix.__getitem__:
-            warnings.warn(
+            raise TypeError(
                 f"a plan reads the sources of a Mix directly, so {type(self).__name__}.__getitem__ "
-                "is never called; change the samples with Plan(transform=...), or wrap each source",
-                NotExact,
-                stacklevel=2,
+                "is never called; change the samples with Plan(transform=...), or wrap each source"
             )
         self._sources, self._sizes = _counted("Mix", sources)
         self._per_batch = flag("per_batch", per_batch)
@@ -76,12 +81,18 @@ class Mix:
         return sum(self._sizes.values())
 
     def __getitem__(self, index: int) -> Any:
+        if (data := data_being_read.get()) is not None and not _is_in(self, data):
+            self._warn_of_outside_reading()
         name = self.source_of(index)
         data, index = self._sources[name], index - firsts_of(self)[name]
         source = open_data(data)
         if isinstance(source, Columns):
             return source.rows(np.array([index]))[0]
         return data[index]
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:  # as a DataLoader asks
+        self._warn_of_outside_reading()
+        return [self[index] for index in indices]
 
     def source_of(self, indices: Any) -> Any:
         """The name of the source of each of these indices, as a list; or of one index.
@@ -96,6 +107,17 @@ class Mix:
 
     def _order(self) -> "_Endless":
         return _Endless(self._length)
+
+    def _warn_of_outside_reading(self) -> None:
+        if not (self._is_plain or self._has_warned):
+            warnings.warn(
+                f"the Mix of {listed(self._sources)} is read through another dataset or a "
+                "DataLoader, so its weights, length and per_batch are ignored; give the plan the "
+                "Mix itself, and change its samples with Plan(transform=...), or wrap each source",
+                NotExact,
+                stacklevel=3,
+            )
+            self._has_warned = True
 
 
 class Zip:
@@ -157,6 +179,11 @@ def open_data(data: Any) -> Columns | Samples | Parts:
         leaves = leaves_of(data)
         return Parts(data, [Part(names, at, n, open_source(own)) for names, at, n, own in leaves])
     return open_source(data)
+
+
+def _is_in(mix: Mix, data: Any) -> bool:
+    sources = data._sources.values() if isinstance(data, Mix | Zip) else ()
+    return data is mix or any(_is_in(mix, source) for source in sources)
 
 
 def leading(data: Any) -> Any:
@@ -242,12 +269,12 @@ def _size(kind: str, name: str, data: Any) -> int:
         )
     try:
         size = len(open_data(data))
+        check_not_columns(data)
     except (TypeError, ValueError) as error:
         error.add_note(f"That is source {name!r} of the {kind}.")
         raise
     if not size:
         raise ValueError(f"source {name!r} has no samples; leave it out")
-    warn_if_columns(data, stacklevel=5)
     return size
 
 
@@ -285,6 +312,11 @@ def _tables(weights: Any, names: list[str]) -> dict[str, ByStep]:
 
 def _ratio(name: str, given: Any) -> int:
     ratio = real(f"the ratio of {name!r}", given, above=0)
+    if ratio > _MOST_RATIO:
+        raise ValueError(
+            f"the ratio of {name!r} is {given}; it must be at most {_MOST_RATIO:,}, as a batch "
+            "holds that many of its samples for each sample of the first source"
+        )
     if not ratio.is_integer():
         raise ValueError(
             f"the ratio of {name!r} is {given}; it must be an integer, so that every rank and "

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, ConcatDataset, Subset
 
+from paceline.data.sources.subsets import Subsets, under
 from paceline.timeline.checks import Indices
 
 
@@ -12,21 +13,21 @@ class Samples:
 
     on_device = False
 
-    def __init__(self, dataset: Any, subset: Indices | None) -> None:
+    def __init__(self, dataset: Any, subsets: Subsets) -> None:
         self.dataset = dataset
         self.listens = bool(_listeners(dataset))
         self.is_plain = type(dataset) in (list, tuple, range, dict)  # reading runs no user code
-        self._subset = subset
+        self._subsets = subsets
         # An inherited __getitems__ knows nothing of a subclass's __getitem__.
         owner = next(c for c in type(dataset).__mro__ if _reads(c) or c is object)
         self.reads_batches = callable(vars(owner).get("__getitems__"))
 
     def __len__(self) -> int:
-        return len(self.dataset if self._subset is None else self._subset)
+        return len(self._subsets[0] if self._subsets else self.dataset)
 
     def keys(self, indices: Indices) -> list[int]:
         """The arguments for the dataset's `__getitem__`."""
-        return (indices if self._subset is None else self._subset[indices]).tolist()  # type: ignore[no-any-return]
+        return under(self._subsets, indices).tolist()  # type: ignore[no-any-return]
 
     def stored(self, indices: Indices) -> list[Any]:
         """The samples of a plain container."""

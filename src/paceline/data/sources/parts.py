@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from paceline.data.collate import Allocate, fields, rebuild
-from paceline.data.sources.arrays import Columns
+from paceline.data.collate import Allocate
+from paceline.data.sources.arrays import Columns, gather, take
 from paceline.data.sources.datasets import Samples
+from paceline.data.sources.subsets import under
 from paceline.timeline.checks import Indices
 from paceline.timeline.weights import listed
 
@@ -62,19 +63,19 @@ class Parts:
         groups: list[Any] = list(self.split(indices))
         if len(groups) == 1:
             return groups[0][0].source.gather(indices - groups[0][0].first, allocate)
-        batches = [part.source.gather(indices[own] - part.first, None) for part, own in groups]
-        rows = np.concatenate([places for _, places in groups]).argsort()
-        tables: list[Any] = [
-            {None: batch} if part.source.is_bare else fields(batch)
-            for (part, _), batch in zip(groups, batches, strict=True)
-        ]
+        tables = [part.source.by_name() for part, _ in groups]
+        rows = [under(part.source.subsets, indices[own] - part.first) for part, own in groups]
+        order = np.concatenate([places for _, places in groups]).argsort()
         try:
             if any(table.keys() != tables[0].keys() for table in tables):
                 raise ValueError("the sources have different columns")
-            joined = {name: _joined([table[name] for table in tables], rows) for name in tables[0]}
+            columns = [
+                _joined([take(table[name], own) for table, own in zip(tables, rows, strict=True)])
+                for name in tables[0]
+            ]
         except (ValueError, TypeError, RuntimeError) as error:
             raise ValueError(f"{error}\n{self.advice(indices)}") from None
-        return joined[None] if None in joined else rebuild(batches[0], joined)
+        return groups[0][0].source.assembled([gather(c, order, allocate) for c in columns])
 
     def advice(self, indices: Indices) -> str:
         """For a batch of several sources that could not be made."""
@@ -85,12 +86,14 @@ class Parts:
         )
 
 
-def _joined(columns: list[Any], rows: Indices) -> Any:
-    if not any(map(torch.is_tensor, columns)):  # text or other objects
-        values = [value for column in columns for value in column]
-        return [values[row] for row in rows.tolist()]
-    joined = torch.cat(columns)
-    return joined.index_select(0, torch.from_numpy(rows).to(joined.device))
+def _joined(pieces: list[Any]) -> Any:
+    """One column's rows from several sources, end to end."""
+    if all(isinstance(piece, np.ndarray) for piece in pieces):
+        if len({piece.dtype for piece in pieces}) == 1:
+            return np.concatenate(pieces)
+        if not any(piece.dtype.kind in "biufc" for piece in pieces):  # text or other objects
+            return np.concatenate(pieces, dtype=object)
+    return torch.cat([torch.as_tensor(piece) for piece in pieces])
 
 
 def check_size(path: str, size: int, counted: int) -> None:

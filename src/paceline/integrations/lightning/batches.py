@@ -14,7 +14,7 @@ from paceline.timeline.timeline import UNKNOWN_LENGTH
 T = TypeVar("T")
 
 
-class Place(NamedTuple):
+class Readers(NamedTuple):
     """Who reads the batches."""
 
     pool: Callable[[], Pool]  # the trainer keeps its batches, and must pickle after a fit
@@ -25,7 +25,7 @@ class Place(NamedTuple):
 class Batches(ABC):
     """This rank's slice of each batch. Where that would be empty, it gets the first sample."""
 
-    def __init__(self, feed: Feed, epoch: int, place: Place) -> None:
+    def __init__(self, feed: Feed, epoch: int, place: Readers) -> None:
         self._feed, self._epoch = feed, epoch
         self._pool, self._rank, self._world_size = place
 
@@ -40,9 +40,7 @@ class Batches(ABC):
 
     def _read(self) -> Iterator[tuple[Slice, list[Any]]]:
         reader, pool = self._feed.reader, self._pool()
-        # A DataLoader's workers start anew in each epoch, so they see what a hook has changed.
-        if reader.rebound() or pool.stale(reader):
-            pool.reload(reader)
+        reader.check_length(self._epoch)
         specs = reading_ahead(self._specs(), reader.parts["dataset"])
         return pool.read(reader, (spec.for_rank(self._rank, self._world_size) for spec in specs))
 
@@ -56,7 +54,7 @@ class Batches(ABC):
 class TrainingBatches(Batches):
     """The steps from `start` on, or none. Its length is the whole epoch's, as Lightning expects."""
 
-    def __init__(self, feed: Feed, epoch: int, place: Place, start: int | None = 0) -> None:
+    def __init__(self, feed: Feed, epoch: int, place: Readers, start: int | None = 0) -> None:
         super().__init__(feed, epoch, place)
         self._start = start
         self.weights: dict[int, float] = {}  # by the step's index in its epoch, where it is not 1
@@ -99,7 +97,7 @@ class EvaluationBatches(Batches):
     A metric cannot be told to ignore a filler sample, as a gradient can.
     """
 
-    def __init__(self, feed: Feed, epoch: int, place: Place) -> None:
+    def __init__(self, feed: Feed, epoch: int, place: Readers) -> None:
         super().__init__(feed, feed.last_epoch(epoch), place)
 
     def _specs(self) -> Iterator[BatchSpec]:

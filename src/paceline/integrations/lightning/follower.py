@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from paceline.data.plan.feed import Feed
-from paceline.integrations.lightning.batches import Place, TrainingBatches
+from paceline.integrations.lightning.batches import Readers, TrainingBatches
 from paceline.integrations.lightning.position import (
     Position,
     align_loggers,
@@ -35,7 +35,7 @@ class Follower(Callback):
         """The plan's epoch that is under way or, if none is, the last that was."""
         return self.position.epoch - (self.position.ends_plan or self.position.closing)
 
-    def batches(self, trainer: Trainer, place: Place) -> TrainingBatches:
+    def batches(self, trainer: Trainer, place: Readers) -> TrainingBatches:
         """The rest of the epoch, with the trainer put where that starts."""
         position = self._sought = self.position
         seek(trainer, position)

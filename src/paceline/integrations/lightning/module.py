@@ -14,7 +14,7 @@ from paceline.integrations.lightning import saving
 from paceline.integrations.lightning.batches import (
     Batches,
     EvaluationBatches,
-    Place,
+    Readers,
     TrainingBatches,
 )
 from paceline.integrations.lightning.estimate import count_exactly
@@ -201,10 +201,10 @@ class PlanDataModule(LightningDataModule):
             return {name: batches(feed) for name, feed in feeds.items()}
         return list(map(batches, feeds)) if isinstance(feeds, list) else batches(feeds)
 
-    def _place(self) -> Place:
+    def _place(self) -> Readers:
         # Not trainer.world_size: the ranks of a tensor-parallel group share their data.
         given = (self.trainer and self.trainer.distributed_sampler_kwargs) or {}
-        return Place(self._shared_pool, given.get("rank", 0), given.get("num_replicas", 1))
+        return Readers(self._shared_pool, given.get("rank", 0), given.get("num_replicas", 1))
 
 
 def _feeds(name: str, plans: Plans) -> Feed | list[Feed] | dict[str, Feed] | None:

@@ -350,3 +350,26 @@ def test_memory_and_open_files_stay_flat(tmp_path):
             usage.append([(p.memory_info().rss, p.num_fds()) for p in family])
     growth = np.subtract(usage[2], usage[0]).max(axis=0)
     assert growth[0] < 5e6 and growth[1] <= 4  # a leak of batches would be 40 MB
+
+
+def test_a_worker_never_collects_its_parents_garbage():
+    freed_in = []
+
+    class Cycle:
+        def __del__(self):
+            freed_in.append(os.getpid())
+
+    def collect(_):
+        gc.collect()
+        return os.getpid() in freed_in, gc.isenabled()
+
+    plan = Plan([0], batch_size=1, transform=collect)
+    gc.disable()
+    try:
+        garbage = Cycle()
+        garbage.itself = garbage
+        del garbage
+        ((was_freed, collects),) = plan.loader(workers=1)
+    finally:
+        gc.enable()
+    assert collects and not was_freed

@@ -7,18 +7,19 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from itertools import count, islice, tee
+from itertools import count
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from paceline.data.collate import Allocate
-from paceline.data.read.changes import Snapshot
 from paceline.data.read.reader import Reader
-from paceline.data.read.workers.files import offsets_of_open_files
 from paceline.data.read.workers.main_guard import ADVICE
+from paceline.data.read.workers.open_files import offsets_of_open_files
 from paceline.data.read.workers.process import Task, Worker, forks
+from paceline.data.read.workers.staleness import Summary
 from paceline.data.read.workers.transport import PickledData, unpack
 from paceline.data.read.workers.worker import Setup
 from paceline.data.spec import BatchSpec, Slice
@@ -35,11 +36,15 @@ class WorkerTraceback(Exception):
     """Carries the traceback of an error in a worker, as the cause of that error in the parent."""
 
 
-class _Copy(NamedTuple):
+@dataclass
+class _Copy:
     """The workers' copy of a reader."""
 
     number: int
-    snapshot: Snapshot
+    summary: Summary  # of the data, when it was copied
+    batches_made: int  # in this process, by then
+    last: tuple[int, int] | None = None  # the epoch and the step that were last asked for
+    change: str | None = None  # for which it has taken the place of an earlier copy
 
 
 class Pool:
@@ -80,22 +85,37 @@ class Pool:
         """
         if self.size and not reader.on_device:
             return self._prefetch(reader, slices, while_waiting)
-        if reader.only_gathers:
-            return _gathered(reader, slices, allocate)
         return ((s, [reader.read(spec, allocate) for spec in s.microbatches]) for s in slices)
 
-    def stale(self, reader: Reader) -> str | None:
-        """An attribute, such as "dataset.level", that has changed since workers got their copy."""
-        copy = self._copies.get(reader)
-        return None if copy is None else copy.snapshot.changed()
+    def change_in(self, reader: Reader) -> str | None:
+        """What the workers' copy was last renewed for, such as "dataset.level", if that is sure."""
+        return copy.change if (copy := self._copies.get(reader)) else None
 
     def reload(self, reader: Reader) -> None:
         """Make all later batches from the data as it is now. It calls `reader.reload`."""
         reader.reload()
-        if self._copies.pop(reader, None):
-            self._drop([task for w in self._workers for task in w.tasks if task.reader is reader])
-            # A pickle would leave out what classes and modules hold.
-            self._introduce(reader, restart=forks())
+        if reader in self._copies:
+            self._renew(reader)
+
+    def _renew(self, reader: Reader) -> None:
+        del self._copies[reader]
+        self._drop([task for w in self._workers for task in w.tasks if task.reader is reader])
+        self._introduce(reader, restart=forks())  # a pickle would leave out what classes hold
+
+    def _is_renewed_for(self, reader: Reader, spec: BatchSpec) -> bool:
+        """In a new epoch, or on going back, give the workers the data again if it has changed."""
+        copy = self._copies[reader]
+        last, copy.last = copy.last, (spec.epoch, spec.step)
+        if last is None or (spec.epoch == last[0] and spec.step > last[1]):
+            return False
+        if (now := Summary(**reader.parts)).is_same_as(copy.summary):
+            return False
+        self._renew(reader)
+        if spec.epoch > last[0]:
+            # Reading, and set_epoch, may change a dataset's attributes as well as the loop may.
+            is_unread = copy.batches_made == Reader.batches_made and reader.has_fixed_size
+            self._copies[reader].change = now.changed_since(copy.summary, depth=is_unread)
+        return True
 
     def _prefetch(
         self, reader: Reader, slices: Iterator[Slice], while_waiting: Callable[[], object] | None
@@ -115,6 +135,8 @@ class Pool:
                     failure = error
                 if not queue:
                     break
+                if self._is_renewed_for(reader, queue[0][0].global_batch):
+                    continue
                 self._wait_for(queue[0][1], while_waiting)
                 yield _taken(*queue.popleft())
         finally:
@@ -149,7 +171,7 @@ class Pool:
             with suppress(Exception if forks() else ()):  # type: ignore[arg-type]
                 data = _pickled(reader)
         number = next(self._numbers)
-        self._copies[reader] = _Copy(number, Snapshot(**reader.parts))
+        self._copies[reader] = _Copy(number, Summary(**reader.parts), Reader.batches_made)
         if data is None or data.shared or (forks() and len(data.pickled) > _MOST_SENT):
             self._workers = self._workers or [Worker() for _ in range(self.size)]
             try:
@@ -245,16 +267,6 @@ class Pool:
         elif not task.is_dropped:
             warnings.warn(f"a worker died ({how}); a new one makes {task} again", stacklevel=1)
         self._restart([worker])
-
-
-def _gathered(
-    reader: Reader, slices: Iterator[Slice], allocate: Allocate | None
-) -> Iterator[tuple[Slice, list[Any]]]:
-    slices, ahead = tee(slices)
-    reading = reader.read_each((spec for own in ahead for spec in own.microbatches), allocate)
-    for _, first in reading:
-        own = next(slices)
-        yield own, [first, *(batch for _, batch in islice(reading, len(own.microbatches) - 1))]
 
 
 def _taken(own: Slice, task: Task) -> tuple[Slice, list[Any]]:

@@ -1,5 +1,6 @@
 """The parent's side of one worker: starting and ending its process, and its tasks and slots."""
 
+import gc
 import multiprocessing
 import signal
 import sys
@@ -55,7 +56,7 @@ class Worker:
         process = multiprocessing.Process(
             target=serve, args=(theirs, setup), name="paceline-worker", daemon=True
         )
-        with _signals_held(), theirs:
+        with _signals_held(), _collector_held(), theirs:
             try:
                 process.start()
             except (EOFError, ConnectionError) as error:  # the forkserver has died
@@ -101,6 +102,18 @@ def _signals_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def _collector_held() -> Iterator[None]:
+    """A forked child must not collect garbage before it has frozen what it inherits."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def forks() -> bool:

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from paceline.data import generators
-from paceline.data.contents import GENERATORS
-from paceline.data.read.changes import is_shared
+from paceline.data.contents import GENERATORS, is_shared
+from paceline.torch_private import typed_storage
 
 # Smaller arrays travel in the pickle, so labels that the user keeps do not hold on to a slot.
 _LEAST_SHARED = 16 * 1024
@@ -120,12 +120,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # torch cannot load its own pickle of a tensor of a newer dtype, such as uint16.
         if type(value) is torch.UntypedStorage and value.device.type == "cpu":
-            return _storage, (torch.empty(0, dtype=torch.uint8).set_(value),)
+            return typed_storage, (torch.empty(0, dtype=torch.uint8).set_(value),)
         return super().reducer_override(value)
-
-
-def _storage(memory: torch.Tensor) -> Any:
-    return memory._typed_storage()  # type: ignore[no-untyped-call]
 
 
 class _BatchPickler(_Pickler):

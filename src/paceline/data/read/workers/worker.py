@@ -1,6 +1,7 @@
 """What runs inside a worker process."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import pickle
@@ -14,13 +15,13 @@ from typing import Any, NamedTuple
 
 import torch
 from threadpoolctl import threadpool_limits
-from torch.utils.data._utils import worker as torch_worker
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data import get_worker_info
 
 from paceline.data.read.reader import Reader
-from paceline.data.read.workers.files import reopen
+from paceline.data.read.workers.open_files import reopen
 from paceline.data.read.workers.transport import Packer, PickledData, Slot, dumps
 from paceline.timeline.keys import key
+from paceline.torch_private import WorkerInfo, default_collate_fn_map, set_worker_info
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
@@ -53,6 +54,8 @@ class Failure(NamedTuple):
 
 def serve(connection: Connection, setup: Setup) -> None:
     """Make batches until the parent ends. Each task gets one answer, after a first "started"."""
+    gc.freeze()  # the parent's garbage may hold CUDA events or files, which only it may free
+    gc.enable()
     _leave_signals_to_parent()
     reopen(setup.offsets)
     messages: SimpleQueue[Any] = SimpleQueue()
@@ -106,11 +109,12 @@ def _collate_in_private_memory() -> None:
     stack = default_collate_fn_map[torch.Tensor]
 
     def privately(*args: Any, **kwargs: Any) -> Any:
-        info, torch_worker._worker_info = torch_worker._worker_info, None
+        info = get_worker_info()
+        set_worker_info(None)
         try:
             return stack(*args, **kwargs)
         finally:
-            torch_worker._worker_info = info
+            set_worker_info(info)
 
     default_collate_fn_map[torch.Tensor] = privately
 
@@ -132,11 +136,11 @@ def _answer(
 
 def _set_worker_info(reader: Reader, setup: Setup, epoch: int) -> None:
     """For `torch.utils.data.get_worker_info`. A stream is not split among workers, so has none."""
-    torch_worker._worker_info = None
+    set_worker_info(None)
     if (dataset := reader.dataset(epoch)) is not None:
         seed = key(reader.seed, "worker") % 2**62 + setup.id
-        torch_worker._worker_info = torch_worker.WorkerInfo(
-            id=setup.id, num_workers=setup.workers, seed=seed, dataset=dataset
+        set_worker_info(
+            WorkerInfo(id=setup.id, num_workers=setup.workers, seed=seed, dataset=dataset)
         )
 
 

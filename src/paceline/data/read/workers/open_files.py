@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
-from paceline.data.contents import Place, walk
+from paceline.data.contents import Reference, walk
 from paceline.data.read.reader import Reader
 
 _OPEN = "/proc/self/fd"
@@ -24,7 +24,7 @@ def offsets_of_open_files(readers: Iterable[Reader]) -> dict[int, int]:
 
     held: set[int] = set()
 
-    def visit(place: Place) -> None:
+    def visit(place: Reference) -> None:
         file = vars(place.value)["file"] if _is_temporary(place.value) else place.value
         if issubclass(type(file), io.IOBase):
             with suppress(OSError, ValueError):

@@ -176,3 +176,12 @@ def test_a_rank_reads_only_its_own_samples():
     data = Made(40, int)
     batches = list(Plan(data, batch_size=8).loader(rank=1, world_size=4))
     assert data.read == torch.cat(batches).tolist() and len(data.read) == 10
+
+
+def test_a_loader_goes_on_after_a_sample_that_raises():
+    plan = Plan([1, 0, 2], batch_size=1, sampler=InOrder(), transform=lambda n: 2 // n)
+    batches = iter(plan.loader())
+    next(batches)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert same(list(batches), [torch.tensor([1])])
