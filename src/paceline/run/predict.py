@@ -20,7 +20,7 @@ def predict(outputs: Iterable[Pass], feed: Feed, ranks: Ranks, epoch: int) -> An
     """Join what `fn` gave for each batch. Every rank gets it all."""
     own = [
         (_numbers(spec), _rows(value, spec))
-        for spec, amount, value in outputs
+        for spec, amount, value, *_ in outputs
         # Only the last stage of a pipeline has anything to give.
         if amount and (value is not None or ranks.replicas == ranks.size)
     ]

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from paceline.distributed.wrappers import unwrapped
+from paceline.distributed.wrappers import SchedulerWrapper, unwrapped
 from paceline.timeline.intervals import Interval, every, interval_for
 from paceline.timeline.not_exact import Warnings
 from paceline.timeline.timeline import UNKNOWN_LENGTH, Timeline
@@ -34,7 +34,7 @@ class _Ramp(NamedTuple):
         return self.position + ahead * (calls - self.calls) // (self.last_calls - self.calls)
 
 
-class Stretched:
+class Stretched(SchedulerWrapper):
     """A scheduler that follows `replan`, by spreading its rest over the rest of the run.
 
     The rate does not jump, and the last update has the rate that it would have had. While the plan
