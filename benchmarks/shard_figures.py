@@ -16,7 +16,7 @@ import torch
 
 from examples.readers import fashion_mnist
 from paceline import InOrder, Packed, Plan, Shards, Shuffle
-from paceline.data.shards.files import File
+from paceline.data.shards.shard_file import ShardFile
 from paceline.timeline.blocks import BlockShuffle
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -43,7 +43,7 @@ def on_ranks(make):
 
 
 def count_local_reads():
-    total, opened = multiprocessing.Value("q"), File.opened
+    total, opened = multiprocessing.Value("q"), ShardFile.opened
 
     @contextmanager
     def counted(file):
@@ -55,7 +55,7 @@ def count_local_reads():
         with opened(file) as read:
             yield counting
 
-    File.opened = counted
+    ShardFile.opened = counted
     return total
 
 

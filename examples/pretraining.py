@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from paceline import InOrder, Mix, Packed, Plan, Run, Shards, every
 
-Batch = dict[str, Tensor]  # input_ids, position_ids and labels
+Batch = dict[str, Tensor]  # with input_ids, position_ids and labels
 
 WEIGHTS = {"plays": 0.8, "reviews": 0.2}
 END = 256  # ends a document; the other tokens are bytes

@@ -1,7 +1,9 @@
 """Small shards, by the writers that people use, and a server that counts what is fetched."""
 
+import io
 import json
 import logging
+import tarfile
 import threading
 from contextlib import contextmanager
 
@@ -40,14 +42,22 @@ def write(folder, ending, files=3, each=40, size=100):
     return f"{folder}/*.{ending}"
 
 
+def tar_of(members, **options):
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w", **options) as archive:
+        for name, data in members.items():
+            (header := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(header, io.BytesIO(data))
+    return out.getvalue()
+
+
 def numbers(batches):
     return [int(n) for batch in batches for n in batch["n"]]
 
 
 class Traffic:
-    """What a server has sent of objects, and how many requests for them it is to cut short."""
+    """What a server has sent of objects, and how many requests it is to cut short or refuse."""
 
-    sent = failures = 0
+    sent = failures = refusals = 0
 
 
 @contextmanager
@@ -64,6 +74,10 @@ def counting_s3():
                 traffic.failures -= 1
                 respond("206 Partial Content", [("Content-Length", "1")])
                 return [b"?"]
+            if traffic.refusals:
+                traffic.refusals -= 1
+                respond("503 Service Unavailable", [("Content-Length", "0")])
+                return [b""]
             body = b"".join(s3(environ, respond))
             if environ["REQUEST_METHOD"] == "GET" and environ["PATH_INFO"].count("/") > 1:
                 traffic.sent += len(body)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
 from functools import partial
 from operator import setitem
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from torch.utils.data import default_collate
 
 # Offers memory to make a tensor of a batch in, to save a copy: a worker's slot, or pinned memory.
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor | None]
+
+IGNORED = -100  # the ignore_index of torch's cross_entropy
 
 
 def fields(value: Any) -> dict[Any, Any] | None:
@@ -125,41 +127,69 @@ def _by_field(samples: Sequence[Any], join: Callable[[Any, Sequence[Any]], Any])
     return rebuild([] if type(first) is tuple else first, joined)
 
 
-def pad_collate(pad_value: float | Mapping[Any, float] = 0) -> Callable[[Sequence[Any]], Any]:
-    """A `collate` that pads sequences at their end, to the longest in the batch.
+def pad_collate(
+    pad_value: float | Mapping[Any, float] | None = None,
+    *,
+    side: Literal["right", "left"] = "right",
+) -> Callable[[Sequence[Any]], Any]:
+    """A `collate` that pads sequences to the longest in the batch.
 
     A sequence is a tensor, an array or a list of numbers, anywhere in the sample.
 
     Args:
-        pad_value: A number, or a dict by field name or position. Fields that a dict leaves out
-            are padded with 0.
+        pad_value: A number, or a dict by field name or position. Where it gives none, class
+            indices named `labels` or `*_labels` are padded with -100, and all else with 0. A plain
+            number does not apply to an `attention_mask`.
+        side: Where the padding goes. A language model that generates text needs it on the "left".
 
     >>> pad_collate(-1)([([5, 6, 7], 0), ([8], 1)])
     [tensor([[ 5,  6,  7],
             [ 8, -1, -1]]), tensor([0, 1])]
+    >>> pad_collate({"ids": 9}, side="left")([{"ids": [5, 6]}, {"ids": [8]}])["ids"].tolist()
+    [[5, 6], [9, 8]]
     """
+    pad_value = {} if pad_value is None else pad_value
     for value in pad_value.values() if isinstance(pad_value, Mapping) else [pad_value]:
         if not (isinstance(value, Mapping) or hasattr(value, "__float__")):
             raise TypeError(f"pad_value holds {value!r}; it must be a number, or a dict of numbers")
-    return partial(_pad, pad_value)
+    if not (isinstance(side, str) and side in ("right", "left")):
+        raise ValueError(f'side is {side!r}; it must be "right" or "left"')
+    return partial(_pad, pad_value, side, None)
 
 
-def _pad(pad_value: Any, samples: Sequence[Any]) -> Any:
+def padding_of(name: Any) -> int:
+    """What a field of class indices is padded with, where the user gives no value."""
+    return IGNORED if str(name).rpartition("_")[2] == "labels" else 0
+
+
+def _pad(pad_value: Any, side: str, name: Any, samples: Sequence[Any]) -> Any:
+    """`name` is that of the field which `samples` are the values of."""
     by_name = isinstance(pad_value, Mapping)
-    if all(map(_is_sequence, samples)):
+    is_sequence = all(map(_is_sequence, samples))
+    if by_name:
+        names = {} if is_sequence else fields(samples[0]) or {}
+        if unknown := [each for each in pad_value if each not in names]:
+            has = f"the fields {list(names)}" if names else "no fields"
+            whose = "a sample" if name is None else f"a sample's {name!r}"
+            raise ValueError(f"pad_value names {unknown[0]!r}, but {whose} has {has}")
+    if is_sequence:
         rows = [
             torch.as_tensor(native(s).copy() if isinstance(s, np.ndarray) else s) for s in samples
         ]
         if rows[0].is_sparse and len({row.shape for row in rows}) == 1:
             return torch.stack(rows)
         dtype = max(rows, key=lambda row: (len(row) > 0, row.is_floating_point())).dtype
-        rows = [row.to(dtype) for row in rows]
-        return pad_sequence(rows, batch_first=True, padding_value=0 if by_name else pad_value)
+        if by_name:
+            pad_value = padding_of(name) if dtype in (torch.int64, torch.int32) else 0
+        return pad_sequence([row.to(dtype) for row in rows], True, pad_value, side)
     if isinstance(samples[0], list) and all(isinstance(part, str) for part in samples[0]):
         return list(samples)
-    return _by_field(
-        samples, lambda name, column: _pad(pad_value.get(name, 0) if by_name else pad_value, column)
-    )
+
+    def pad_field(name: Any, column: Sequence[Any]) -> Any:
+        own = 0 if str(name).endswith("attention_mask") else pad_value
+        return _pad(pad_value.get(name, {}) if by_name else own, side, name, column)
+
+    return _by_field(samples, pad_field)
 
 
 def _is_sequence(value: Any) -> bool:

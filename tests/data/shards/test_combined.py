@@ -4,7 +4,7 @@ import pytest
 from support.shards import numbers, write
 
 from paceline import Mix, Packed, Plan, Run, Shards, Zip
-from paceline.data.shards.files import Unreadable
+from paceline.data.shards.shard_file import Unreadable
 
 
 @pytest.mark.parametrize("kind", [Mix, Zip])

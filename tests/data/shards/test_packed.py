@@ -8,9 +8,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import Subset
+from torch.nn.functional import cross_entropy
+from torch.utils.data import Subset, default_collate
 
-from paceline import Packed, Plan, Shards
+from paceline import InOrder, Packed, Plan, Shards, pad_collate
 from paceline.data.shards import parquet
 
 _RANDOM = np.random.default_rng(0)
@@ -19,7 +20,10 @@ DOCUMENTS = [_RANDOM.integers(1, 999, n).tolist() for n in _RANDOM.integers(0, 1
 
 def contents(packed):
     samples = packed.__getitems__(range(len(packed)))
-    return [{name: values.tolist() for name, values in sample.items()} for sample in samples]
+    return [
+        {name: values.tolist() for name, values in sample.items() if name != "use_cache"}
+        for sample in samples
+    ]
 
 
 def as_shards(folder, documents, ending="parquet", group=7, **options):
@@ -106,18 +110,116 @@ def test_every_kind_of_documents_packs_as_a_list_does(kind, tmp_path):
             assert sorted(Plan(packed, batch_size=999).indices(0)) == list(range(len(listed)))
 
 
+def with_columns(folder, kind):
+    rows = [
+        {
+            "input_ids": ids,
+            "labels": [-100 if token % 3 == 0 else token + 1 for token in ids],
+            "completion_mask": [token % 2 for token in ids],
+            "assistant_masks": [token % 5 > 0 for token in ids],
+            "attention_mask": [1] * len(ids),
+            "weights": [token / 2 for token in ids],
+            "tags": [1] * len(DOCUMENTS[0]),
+            "text": "x" * len(ids),
+        }
+        for ids in DOCUMENTS
+    ]
+    table = pa.Table.from_pylist(rows)
+    if kind == "parquet":
+        pq.write_table(table, folder / "a.parquet", row_group_size=7)
+    (folder / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    makers = {"rows": lambda: rows, "table": lambda: table, "pandas": table.to_pandas}
+    return makers.get(kind, lambda: Shards(folder / f"a.{kind}"))()
+
+
+@pytest.mark.parametrize("kind", ["rows", "table", "pandas", "parquet", "jsonl"])
+@pytest.mark.parametrize("split", [True, False])
+def test_per_token_columns_are_carried_and_masks_apply_to_the_labels(kind, split, tmp_path):
+    samples = contents(Packed(with_columns(tmp_path, kind), 20, split=split))
+    assert len(samples) == len(Packed(DOCUMENTS, 20, split=split))
+    for sample, plain in zip(samples, contents(Packed(DOCUMENTS, 20, split=split)), strict=True):
+        ids = plain["input_ids"]
+        assert sample == plain | {
+            "labels": [
+                t + 1 if t > 0 and t % 2 and t % 3 and t % 5 else -100 for t in plain["labels"]
+            ],
+            "completion_mask": [token % 2 for token in ids],
+            "assistant_masks": [token % 5 > 0 for token in ids],
+            "weights": [token / 2 for token in ids],
+        }
+
+
+def test_padding_within_a_document_has_no_labels_and_is_refused_on_the_left():
+    padded = {"input_ids": [[5, 6, 0], [0, 7, 8]], "attention_mask": [[1, 1, 0], [0, 1, 1]]}
+    assert Packed(padded, 3)[0]["labels"].tolist() == [-100, 6, -100]
+    with pytest.raises(ValueError, match="padded on the left"):
+        Packed(padded, 3)[1]
+
+
+@pytest.mark.parametrize("name", ["Llama", "GPT2"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_hugging_face_model_gives_what_it_does_for_separate_documents(name, attention, tmp_path):
+    import transformers
+
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2)
+    config = getattr(transformers, f"{name}Config")(vocab_size=1000, initializer_range=0.5, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    model.eval()
+    rows = [
+        {"input_ids": ids, "completion_mask": [n > 1 for n in range(len(ids))]}
+        for ids in DOCUMENTS[:12]
+    ]
+    packed = Packed(rows, 40, split=False)
+    plan = Plan(packed, batch_size=len(packed), sampler=InOrder())
+    logits, losses = [], []
+    for index in range(len(packed)):
+        alone = [torch.tensor(DOCUMENTS[n]) for n in packed.documents(index)]
+        logits.append([model(ids[None]).logits[0] for ids in alone])
+        losses += [
+            cross_entropy(own[1:-1], ids[2:], reduction="none")
+            for own, ids in zip(logits[-1], alone, strict=True)
+        ]
+    samples = [packed[n] for n in range(len(packed))]
+    collates = default_collate, pad_collate(), transformers.default_data_collator
+    for batch in (*plan.loader(workers=1), *(collate(samples) for collate in collates)):
+        out = model(**batch)
+        torch.testing.assert_close(out.loss, torch.cat(losses).mean())
+        for row, own in zip(out.logits, map(torch.cat, logits), strict=True):
+            torch.testing.assert_close(row[: len(own)], own, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("overflow", ["truncate", "drop"])
+def test_a_long_document_is_truncated_or_dropped(overflow, tmp_path):
+    fitted = [ids[:9] if overflow == "truncate" or len(ids) <= 9 else [] for ids in DOCUMENTS]
+    for documents, column in [(DOCUMENTS, None), (as_shards(tmp_path, DOCUMENTS), "ids")]:
+        packed = Packed(documents, 9, column=column, split=False, overflow=overflow)
+        assert contents(packed) == contents(Packed(fitted, 9, split=False))
+        assert f"{sum(len(ids) > 9 for ids in DOCUMENTS)} {overflow}" in repr(packed)
+
+
+@pytest.mark.parametrize("options", [{}, {"split": False, "overflow": "drop"}])
+def test_sequences_and_documents_name_each_other(options):
+    documents = [[n + 1] * len(ids) for n, ids in enumerate(DOCUMENTS)]
+    packed = Packed(Subset(documents, range(119, -1, -1)), 7, **options)
+    held = [[120 - t for t in dict.fromkeys(s["input_ids"]) if t] for s in contents(packed)]
+    assert [packed.documents(index) for index in range(len(packed))] == held
+    for document in range(120):
+        assert packed.sequences(document) == [n for n, own in enumerate(held) if document in own]
+
+
 def test_a_flat_array_or_memory_map_is_one_document(tmp_path):
     np.arange(1, 24, dtype=np.uint16).tofile(tmp_path / "tokens.bin")
     expected = contents(Packed([list(range(1, 24))], 5))
     for tokens in (np.memmap(tmp_path / "tokens.bin", np.uint16, "r"), torch.arange(1, 24)):
         assert contents(Packed(tokens, 5)) == expected
     batch = Plan(Packed(tokens, 5), batch_size=2).batch(0)
+    assert batch.pop("use_cache").shape == ()
     assert {(values.shape, values.dtype) for values in batch.values()} == {((2, 5), torch.int64)}
 
 
 @pytest.mark.parametrize("split", [True, False])
 def test_an_epoch_of_packed_shards_fetches_each_row_group_once(split, tmp_path, monkeypatch):
-    options = dict(group=300, window=2, cache_size=70_000)
+    options = dict(group=300, window=2, cache_size=75_000)
     packed = Packed(as_shards(tmp_path, DOCUMENTS * 60, **options), 16, column="ids", split=split)
     for path in tmp_path.glob("cache/paceline/blocks/*/*"):
         path.unlink()
@@ -169,6 +271,12 @@ def test_a_document_that_has_changed_its_length_is_named():
         (pa.array(["text"]), {}, "holds string; it must hold lists of token ids"),
         (pa.array([[1], None]), {}, "holds a null"),
         (Subset(np.arange(9), range(4)), {}, "a flat array is one document"),
+        ([{"input_ids": [1, 2], "labels": [2]}], {}, "'labels' in document 0 does not have one"),
+        (pa.table({"input_ids": [[1]], "labels": [[]]}), {}, "'labels' in the table does not"),
+        ([{"input_ids": [1]}, {"input_ids": [1], "completion_mask": [1]}], {}, "all or none"),
+        ([[1]], {"overflow": "drop"}, "pass split=False"),
+        ([[1]], {"overflow": "cut"}, "overflow is 'cut'"),
+        ([[1] * 5], {"overflow": "drop", "split": False}, "no tokens once those above length=4"),
         ([[1]], {"split": "no"}, "split is 'no'"),
     ],
 )

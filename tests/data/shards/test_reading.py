@@ -1,17 +1,19 @@
 import gzip
 import multiprocessing
 import os
+import random
 import shutil
 import sys
 import threading
 import time
 from concurrent.futures import wait
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support.processes import on_ranks, started
-from support.shards import ENDINGS, counting_s3, numbers, write
+from support.shards import ENDINGS, counting_s3, numbers, tar_of, write
 from torch.utils.data import Subset
 
 from paceline import Packed, Plan, PlanChanged, Run, Shards, Shuffle
@@ -19,7 +21,7 @@ from paceline.data.contents import walk
 from paceline.data.read.changes import Snapshot
 from paceline.data.read_ahead import THREADS, in_background
 from paceline.data.shards import catalog, parquet, scan, tar
-from paceline.data.shards.files import Unreadable
+from paceline.data.shards.shard_file import Unreadable
 
 
 def epoch(data, **options):
@@ -92,7 +94,7 @@ def test_a_copy_of_the_files_resumes_a_run_and_changed_files_do_not(ending, tmp_
     shutil.copytree(tmp_path / "here", tmp_path / "there", copy_function=shutil.copy)
     assert first + trained(tmp_path / "run", plan("there"), 4) == whole[:64]
     write(tmp_path / "there", ending, size=102)
-    with pytest.raises(PlanChanged, match="sampler"):
+    with pytest.raises(PlanChanged, match=r"sampler|data"):
         trained(tmp_path / "run", plan("there"))
 
 
@@ -102,6 +104,52 @@ def test_only_a_file_that_has_changed_is_indexed_again(tmp_path, monkeypatch):
     monkeypatch.setattr(tar, "scan", lambda *a, **k: scanned.append(k["name"]) or real(*a, **k))
     write(tmp_path, "tar", files=1, each=10)
     assert len(Shards(pattern)) == 90 and scanned == [str(tmp_path / "00.tar")]
+
+
+def test_labels_that_change_under_the_same_parquet_footer_change_the_identity(tmp_path):
+    def written(labels):
+        pq.write_table(
+            pa.table({"label": labels}), path := tmp_path / "a.parquet", compression=None
+        )
+        return Shards(path)
+
+    labels = [0, 1] * 2500
+    before, after = written(labels), written(labels[:900] + [1, 0] * 50 + labels[1000:])
+    assert repr(before._order()) == repr(after._order())
+    assert before._identity() != after._identity()
+    assert before._checksums().keys() == {"a.parquet"} and before._checksums() != after._checksums()
+
+
+@pytest.mark.parametrize("ending", ["tar", "jsonl", "jsonl.gz"])
+def test_a_file_is_known_by_its_bytes_whatever_its_size_and_date(ending, tmp_path):
+    path = tmp_path / f"a.{ending}"
+
+    def replace(first, second):
+        rows = f'{{"txt": "{first}"}}\n{{"txt": "{second}"}}\n'.encode()
+        data = tar_of({"0.txt": first.encode(), "1.txt": second.encode()})
+        path.write_bytes({"tar": data, "jsonl": rows}.get(ending, gzip.compress(rows, 0, mtime=0)))
+        os.utime(path, (1, 1))
+        return Shards(path)
+
+    old, size = replace("a", "bcd"), path.stat().st_size
+    time.sleep(0.02)  # a tick of the file system's clock
+    new = replace("abc", "d")
+    assert path.stat().st_size == size
+    with pytest.raises(Unreadable, match="has changed"):
+        old[1]
+    path.touch(), path.chmod(0o600)
+    assert new[0]["txt"] in ("abc", b"abc")
+
+
+@pytest.mark.parametrize("ending", ["tar.gz", "jsonl.gz", "parquet"])
+def test_what_is_damaged_in_the_cache_is_made_again(ending, tmp_path):
+    expected = epoch(Shards(pattern := write(tmp_path, ending)))
+    for kept, path in enumerate([*cached(tmp_path), *tmp_path.glob("cache/*/index/*")]):
+        os.truncate(path, path.stat().st_size * (kept % 3) // 3)
+    assert epoch(Shards(pattern)) == expected
+    for path in cached(tmp_path) if ending != "parquet" else ():
+        path.write_bytes(bytes(path.stat().st_size - 8) + path.read_bytes()[-8:])
+    assert epoch(Shards(pattern)) == expected
 
 
 def test_one_process_builds_the_index_and_the_others_wait(tmp_path):
@@ -236,23 +284,24 @@ def test_a_remote_read_is_retried_and_a_lasting_failure_or_a_change_is_named(ser
         shards[80]
 
 
+@pytest.mark.parametrize("mode", ["legacy", "standard"])
+def test_a_retry_on_s3_draws_nothing_from_the_global_generator(mode, server, tmp_path, monkeypatch):
+    system, _, traffic = server
+    url, _ = uploaded(server, tmp_path, "jsonl")
+    monkeypatch.setenv("AWS_RETRY_MODE", mode)
+    type(system).clear_instance_cache()
+    before, traffic.refusals = random.getstate(), 2
+    shards = Shards(url)
+    traffic.refusals = 2
+    assert len(shards) == 120 and shards[0]["n"] == "0" and not traffic.refusals
+    assert random.getstate() == before
+
+
 @pytest.mark.parametrize("url", ["file://{}/*.jsonl", "zip://*.jsonl::{}/all.zip"])
 def test_other_urls_are_read(url, tmp_path):
     write(tmp_path / "data", "jsonl")
     shutil.move(shutil.make_archive(tmp_path / "all", "zip", tmp_path / "data"), tmp_path / "data")
     assert sorted(epoch(Shards(url.format(tmp_path / "data")))) == list(range(120))
-
-
-def test_a_web_server_without_range_requests_is_read_with_a_warning(tmp_path, monkeypatch):
-    write(tmp_path, "parquet", files=1)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
-        threading.Thread(target=web.serve_forever, args=(0.02,), daemon=True).start()
-        with pytest.warns(UserWarning, match="ignores range requests"):
-            url = f"http://127.0.0.1:{web.server_port}/00.parquet?signed=1"
-            assert Shards(url)[25]["n"] == "25"
-        web.shutdown()
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -13,15 +13,15 @@ from paceline.data.read_ahead import THREADS, Fetch, in_background
 from paceline.data.shards import jsonl, parquet, tar
 from paceline.data.shards.cache import BlockCache, Write, name_of
 from paceline.data.shards.catalog import Catalog
-from paceline.data.shards.files import Read
+from paceline.data.shards.compression import decompressed
 from paceline.data.shards.scan import read_map
+from paceline.data.shards.shard_file import Changed, Read, pieces
 from paceline.timeline.checks import Indices
 
 # The default window, which decides the sample order of stored runs.
 _WINDOW_BYTES = 256 * 2**20
 _FEWEST, _MOST = 8, 256
 _CACHED_WINDOWS = 4  # one in use, up to two fetched ahead, and one for a rank that lags
-_PIECE = 16 * 2**20  # the most bytes in one request
 _WASTE = 4  # a batch is wasteful if its new blocks hold so many times its samples
 
 
@@ -31,6 +31,7 @@ class Opened(NamedTuple):
     samples: Any
     read: Read | None  # None if its bytes are read where they lie
     file: int
+    number: int
 
 
 class Blocks:
@@ -40,8 +41,9 @@ class Blocks:
         self.catalog = catalog
         average = int(catalog.sizes.sum()) // len(catalog.sizes) + 1
         self.window = window or min(max(_WINDOW_BYTES // average, _FEWEST), _MOST)
-        folder = cache / "blocks" / name_of(catalog.patterns, catalog.columns)
-        self._cache = BlockCache(folder, size, _CACHED_WINDOWS * self.window)
+        self._cache = BlockCache(
+            cache / "blocks" / catalog.key, size, _CACHED_WINDOWS * self.window
+        )
         files = zip(catalog.files, catalog.compressions, strict=True)
         is_cached = [
             bool(file.url or packed or catalog.format == "Parquet") for file, packed in files
@@ -62,6 +64,11 @@ class Blocks:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": {}, "_fetches": {}}
 
+    @property
+    def exceeds_cache(self) -> bool:
+        """If so, a full shuffle fetches a whole block for every few samples."""
+        return self.cached_bytes > self._cache.size
+
     def block_of(self, indices: Any) -> Any:
         return self.catalog.bounds.searchsorted(indices, "right") - 1
 
@@ -75,15 +82,20 @@ class Blocks:
         """One row of each of these blocks."""
         by_file: dict[int, list[tuple[int, Any, int]]] = {}
         samples: list[Any] = [None] * len(blocks)
-        for place, ((block, read, file), row) in enumerate(zip(blocks, rows, strict=True)):
-            if read is None:
-                by_file.setdefault(file, []).append((place, block, row))
-            else:
-                samples[place] = block.get(row, read)
+        for at, (block, row) in enumerate(zip(blocks, rows, strict=True)):
+            if block.read is None:
+                by_file.setdefault(block.file, []).append((at, block.samples, row))
+                continue
+            try:
+                samples[at] = block.samples.get(row, block.read)
+            except Changed:  # perhaps only the copy in the cache
+                self._cache.discard(self._job(block.number)[0])
+                block = self._opened[block.number] = self.load(block.number)
+                samples[at] = block.samples.get(row, block.read)
         for file, wanted in by_file.items():  # one at a time, for descriptors are few
             with self.catalog.files[file].opened() as read:
-                for place, block, row in wanted:
-                    samples[place] = block.get(row, read)
+                for at, own, row in wanted:
+                    samples[at] = own.get(row, read)
         return samples
 
     def open(self, numbers: list[int]) -> dict[int, Opened]:
@@ -102,17 +114,19 @@ class Blocks:
     def load(self, number: int) -> Opened:
         """One block, without keeping it open."""
         catalog, block = self.catalog, self.catalog.block(number)
-        place = int(catalog.file_of[number])
-        name, read = catalog.files[place].name, None
+        which = int(catalog.file_of[number])
+        file, partition, read = catalog.files[which], catalog.partitions[which], None
         if self._is_cached[number]:
             data = self._cache.get(*self._job(number))
-            shift = 0 if catalog.compressions[place] else block.start
-            read = partial(_slice, memoryview(data), shift)
+            read = partial(
+                _slice, memoryview(data), 0 if catalog.compressions[which] else block.start
+            )
             if catalog.format == "Parquet":
-                return Opened(parquet.Rows(name, block, data), read, place)
-        own_map = read_map(catalog.indexes[place], block.map_start, block.map_stop)
-        kind = tar.Samples if catalog.format == "tar" else jsonl.Samples
-        return Opened(kind(name, block, own_map, catalog.columns), read, place)
+                return Opened(parquet.Rows(file.name, block, data, partition), read, which, number)
+        own_map = read_map(catalog.indexes[which], block.map_start, block.map_stop)
+        if catalog.format == "tar":
+            return Opened(tar.Samples(file, block, own_map, catalog.columns), read, which, number)
+        return Opened(jsonl.Samples(file, own_map, catalog.columns, partition), read, which, number)
 
     def prefetch(self, indices: Indices, used: int) -> list[Fetch]:
         """Start to fetch the blocks of these samples, except those that were lately asked for.
@@ -135,7 +149,7 @@ class Blocks:
         """In the default order, a batch that brings a new window is followed by some that don't."""
         before, self._wasted = self._wasted, self._wasted + blocks if blocks else 0
         is_endless = before <= _CACHED_WINDOWS * self.window < self._wasted
-        if is_endless and self.cached_bytes > self._cache.size:
+        if is_endless and self.exceeds_cache:
             warnings.warn(
                 f"the plan reads {self.catalog} in a scattered order, and the cache cannot hold "
                 "it all, so a whole block is fetched for every few samples; give the plan the "
@@ -147,20 +161,22 @@ class Blocks:
     def _job(self, number: int) -> tuple[str, Write]:
         """A block's name in the cache, and what writes it there."""
         catalog, block = self.catalog, self.catalog.block(number)
-        place = int(catalog.file_of[number])
-        file, index = catalog.files[place], catalog.indexes[place]
+        which = int(catalog.file_of[number])
+        file, index = catalog.files[which], catalog.indexes[which]
 
         def write(out: IO[bytes]) -> None:
             if catalog.format == "Parquet":
-                parquet.decode(file, block, index, catalog.columns or [], out)
-            elif catalog.compressions[place]:
-                catalog.decompress(place, out)
+                parquet.decode(file, block, index, catalog.asked, catalog.columns or [], out)
+            elif codec := catalog.compressions[which]:
+                try:
+                    out.writelines(decompressed(file, codec))
+                except ValueError as error:  # it could be decompressed when it was indexed
+                    raise file.changed() from error
             else:
                 with file.opened() as read:
-                    for at in range(block.start, block.stop, _PIECE):
-                        out.write(read(at, min(at + _PIECE, block.stop)))
+                    out.writelines(pieces(read, block.start, block.stop))
 
-        return f"{index.name}-{block.start}", write
+        return f"{name_of(file.address, catalog.contents[which])}-{block.start}", write
 
 
 def _slice(data: memoryview, shift: int, start: int, stop: int) -> bytes:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import IO, Any
@@ -15,11 +16,13 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from paceline.data.read_ahead import THREADS
-from paceline.data.shards.files import Unreadable
+from paceline.data.shards.shard_file import Unreadable
 from paceline.store.files import replacing
+from paceline.store.secrets import masked
 
 Write = Callable[[IO[bytes]], None]
 
+SEAL = 8  # bytes at the end of every file, which give its length
 _DEFAULT_SIZE = 4 * 2**30
 _POLL = 0.01  # seconds
 _QUIET = 2.0  # seconds of work or waiting that go without a word
@@ -36,24 +39,37 @@ def folder_of(cache: Any) -> Path:
     if cache is None:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paceline"
     if not isinstance(cache, str | os.PathLike) or "://" in str(cache):
-        raise TypeError(f"cache is {cache!r}; it must be a folder on a file system")
+        raise TypeError(f"cache is {masked(repr(cache))}; it must be a folder on a file system")
     return Path(cache).expanduser().absolute()
 
 
 def mapped(path: Path) -> Any:
     """A file as an Arrow buffer, which holds no descriptor open and outlives the file's name."""
     with pa.memory_map(str(path)) as file:
-        return file.read_buffer()
+        return file.read_buffer(max(file.size() - SEAL, 0))
+
+
+def _write(path: Path, write: Write) -> int:
+    with replacing(path, durable=True, binary=True) as file:
+        write(file)
+        file.write((size := file.tell()).to_bytes(SEAL, "little"))
+    return int(size)
+
+
+def _is_whole(path: Path) -> bool:
+    """Whether it is there, and was not cut short, as by a copy to a full disk."""
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        return file.seek(-SEAL, os.SEEK_END) == int.from_bytes(file.read(), "little")
+    return False
 
 
 def build(paths: Sequence[Path], write: Callable[[int, IO[bytes]], None], work: str) -> None:
-    """Make the files that are missing, with progress. `write` gets the place of one in `paths`."""
-    if all(path.exists() for path in paths):
+    """Make the files that are missing, with progress. `write` gets the number of one in `paths`."""
+    if all(map(_is_whole, paths)):
         return
 
-    def make(place: int) -> None:
-        with replacing(paths[place], durable=True, binary=True) as file:
-            write(place, file)
+    def make(number: int) -> None:
+        _write(paths[number], partial(write, number))
 
     with _explained(folder := paths[0].parent):
         folder.mkdir(parents=True, exist_ok=True)
@@ -64,7 +80,7 @@ def build(paths: Sequence[Path], write: Callable[[int, IO[bytes]], None], work: 
             print(f"paceline: waiting for another process that is {work}", file=sys.stderr)
             lock.acquire()
         try:
-            missing = [place for place, path in enumerate(paths) if not path.exists()]
+            missing = [number for number, path in enumerate(paths) if not _is_whole(path)]
             with ThreadPoolExecutor(THREADS) as pool:
                 made = pool.map(make, missing)
                 list(tqdm(made, f"paceline: {work}", len(missing), unit="file", delay=_QUIET))
@@ -101,16 +117,17 @@ class BlockCache:
             return
         self._folder.mkdir(parents=True, exist_ok=True)
         with suppress(Timeout), FileLock(lock).acquire(-1 if wait else 0, _POLL):
-            if not path.exists():
-                with replacing(path, durable=True, binary=True) as file:
-                    write(file)
-                    added = file.tell()
-                self._unchecked += added
+            if not _is_whole(path):
+                self._unchecked += _write(path, write)
             with suppress(OSError):  # whoever still waits for it will find the block
                 lock.unlink()
         if self._unchecked > self.size // 64:  # a listing takes longer than a small block
             self._unchecked = 0
             self._make_room()
+
+    def discard(self, name: str) -> None:
+        with suppress(OSError):
+            os.unlink(self._folder / name)
 
     def _make_room(self) -> None:
         blocks = []
@@ -122,9 +139,9 @@ class BlockCache:
                 elif status.st_mtime < time.time() - _ABANDONED:
                     os.unlink(entry.path)
         total = 0
-        for place, (_, size, path) in enumerate(sorted(blocks, reverse=True)):
+        for newer, (_, size, path) in enumerate(sorted(blocks, reverse=True)):
             total += size
-            if total > self.size and place >= self._least:
+            if total > self.size and newer >= self._least:
                 with suppress(OSError):
                     os.unlink(path)
 
@@ -133,7 +150,7 @@ def _touch(path: Path) -> bool:
     """Mark a block as wanted, and tell whether it is there."""
     with suppress(OSError):  # it is missing, or another user's
         os.utime(path)
-    return path.exists()
+    return _is_whole(path)
 
 
 @contextmanager

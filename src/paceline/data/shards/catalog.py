@@ -1,43 +1,54 @@
 """The files of a dataset and their blocks: telling the format, and indexing what is new."""
 
 import re
-from collections.abc import Iterator
 from functools import partial
+from os.path import commonprefix
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
 
 from paceline.data.shards import jsonl, parquet, tar
 from paceline.data.shards.cache import build, name_of
-from paceline.data.shards.files import File, Unreadable, as_stream, check_distinct, find
+from paceline.data.shards.compression import CODECS, decompressed
+from paceline.data.shards.finding import address_of, find
+from paceline.data.shards.partitions import partitions_of
 from paceline.data.shards.scan import BLOCK_BYTES, Block, finish, read_scan
+from paceline.data.shards.shard_file import ShardFile, as_stream
+from paceline.store.secrets import masked
 
-_VERSION = 1  # of the index files
-_FORMATS = {"tar": "tar", "tgz": "tar", "parquet": "Parquet", "pq": "Parquet"}
+_VERSION = 2  # of the index files
+_FORMATS = {"tar": "tar", "parquet": "Parquet", "pq": "Parquet"}
 _FORMATS |= dict.fromkeys(["jsonl", "ndjson", "json"], "JSON Lines")
-_PACKAGES = {"zst": "backports.zstd", "lz4": "lz4"}  # that fsspec needs for these
+_MOST_NAMED = 100  # files that `checksums` lists one by one
 
 
 class Catalog:
-    """Files in sorted order, and one table of all their blocks."""
+    """Files in sorted order, and one table of all their blocks.
+
+    Attributes:
+        asked: The columns that the user named, if any.
+        columns: Those that a sample has, where that is known without reading it.
+        identity: A checksum of all that is read. It names no path and no time, so that a copy of
+            the files can resume a run.
+        order_identity: The same, but of Parquet's footers alone. Stored runs hold it.
+    """
 
     def __init__(self, patterns: list[str], columns: list[str] | None, cache: Path) -> None:
-        found = [find(pattern) for pattern in patterns]
-        self.patterns = [pattern for pattern, _ in found]
-        self.files = sorted((file for _, files in found for file in files), key=lambda f: f.name)
-        check_distinct(self.files)
-        formats = {_kind_of(file)[0]: file.name for file in self.files}
+        patterns, self.files = find(patterns)
+        self._text = masked(patterns[0]) + f" and {len(patterns) - 1} more" * (len(patterns) > 1)
+        self.key = name_of(list(map(address_of, patterns)), columns)
+        kinds = list(map(_kind_of, self.files))
+        formats = {kind: file.name for (kind, _), file in zip(kinds, self.files, strict=True)}
         if len(formats) > 1:
             examples = " and ".join(formats.values())
             raise ValueError(f"the files are of several formats, as {examples} are; use a Mix")
-        (self.format,) = formats
-        self.compressions = [_kind_of(file)[1] for file in self.files]
+        (self.format,), self.compressions = formats, [codec for _, codec in kinds]
+        self.asked = self.columns = columns
+        settings = _VERSION, BLOCK_BYTES, self.format == "Parquet" and columns
         self.indexes = [
-            cache / "index" / name_of(_VERSION, BLOCK_BYTES, file.name, file.size, file.version)
+            cache / "index" / name_of(settings, file.address, file.size, file.version)
             for file in self.files
         ]
         build(self.indexes, self._write_index, f"indexing {self}")
@@ -51,71 +62,77 @@ class Catalog:
         self.file_of = np.repeat(np.arange(len(scans)), counts)
         self.bounds = np.append(0, self._table[:, 0].cumsum())
         self.sizes = self._table[:, 2] - self._table[:, 1]
-        # It names no path and no time, so that a copy of the files can resume a run.
-        self.identity = name_of(*(scan.checksum for scan in scans))[:12]
+
         known = dict.fromkeys(name for scan in scans for name in scan.fields)
-        if known and (missing := set(columns or ()) - {*known, "__key__"}):
+        folders = ["" if self.format == "tar" else _path_of(file) for file in self.files]
+        self.partitions = [
+            {key: own[key] for key in own if key not in known and key in (columns or own)}
+            for own in partitions_of(folders)
+        ]
+        added = ["__key__"] if self.format == "tar" else self.partitions[0]
+        if known and (missing := set(columns or ()) - {*known, *added}):
             raise ValueError(f"{self} has no column {min(missing)!r}; it has {list(known)}")
-        self.columns = columns
         if self.format == "Parquet":
-            self.columns = parquet.common_columns(self.files, scans, columns)
+            stored = columns and [name for name in columns if name in known]
+            self.columns = parquet.common_columns(self.files, scans, stored)
+        elif self.format == "tar" and not columns:
+            tar.check_names(self.files, scans)
+
+        self.order_identity = name_of(*(scan.checksum for scan in scans))[:12]
+        self.contents = [
+            name_of(scan.checksum, [block.checksum for block in scan.blocks], own)
+            for scan, own in zip(scans, self.partitions, strict=True)
+        ]
+        self.identity = name_of(*self.contents)[:12]
 
     def block(self, number: int) -> Block:
         return Block(*self._table[number].tolist())
 
-    def decompress(self, place: int, out: IO[bytes]) -> None:
-        """Write out all of a compressed file."""
-        file, codec = self.files[place], compr[self.compressions[place]]
-        with file.opened() as read:
-            out.writelines(_pieces(partial(codec, as_stream(read, file.size), mode="rb"), file))
+    def checksums(self) -> dict[str, str]:
+        """Of each file, by its name within their common folder; or of all, if they are many."""
+        paths = [file.name.split("/") for file in self.files]
+        shared = len(commonprefix([path[:-1] for path in paths]))  # noqa: RUF071 (lists)
+        names = ["/".join(path[shared:]) for path in paths]
+        if len(names) > min(len(set(names)), _MOST_NAMED):
+            return {"files": f"{len(names):,} files, {self.bounds[-1]:,} samples, {self.identity}"}
+        counts = np.bincount(self.file_of, np.diff(self.bounds), len(names))
+        each = zip(names, counts, self.contents, strict=True)
+        return {name: f"{int(count):,} samples, {checksum[:12]}" for name, count, checksum in each}
 
-    def _write_index(self, place: int, index: IO[bytes]) -> None:
-        file = self.files[place]
+    def _write_index(self, number: int, index: IO[bytes]) -> None:
+        file = self.files[number]
         scan = partial(tar.scan if self.format == "tar" else jsonl.scan, name=file.name)
-        if self.compressions[place]:  # it can be read only from its start, so it is one block
-            with TemporaryFile(dir=self.indexes[place].parent) as plain:
-                self.decompress(place, plain)
+        if codec := self.compressions[number]:  # it is read from its start, so it is one block
+            with TemporaryFile(dir=self.indexes[number].parent) as plain:
+                plain.writelines(decompressed(file, codec))
                 plain.seek(0)
                 found = scan(plain, index=index, block_bytes=float("inf"))
         else:
             with file.opened() as read:
                 if self.format == "Parquet":
-                    found = parquet.scan(read, file, index)
+                    found = parquet.scan(read, file, index, self.asked)
                 else:
                     found = scan(as_stream(read, file.size), index=index, block_bytes=BLOCK_BYTES)
         finish(index, found)
 
     def __str__(self) -> str:
-        more = len(self.patterns) - 1
-        return self.patterns[0] + f" and {more} more" * bool(more)
+        return self._text
 
 
-def _pieces(opener: Any, file: File) -> Iterator[bytes]:
-    done = 0
-    try:
-        with opener() as plain:
-            while piece := plain.read(2**20):
-                done += len(piece)
-                yield piece
-    except (Unreadable, MemoryError):
-        raise
-    except Exception as error:  # each codec has errors of its own
-        raise ValueError(
-            f"{file.name} is truncated or corrupt after {done:,} decompressed bytes ({error})"
-        ) from error
+def _path_of(file: ShardFile) -> str:
+    return re.sub(r"^(https?://[^?]*)\?.*", r"\1", file.path)
 
 
-def _kind_of(file: File) -> tuple[str, str | None]:
+def _kind_of(file: ShardFile) -> tuple[str, str | None]:
     """Its format and its compression, by the end of its name."""
-    name = re.sub(r"^(https?://[^?]*)\?.*", r"\1", file.path).lower()
-    compression = "gzip" if name.endswith(".tgz") else infer_compression(name)
-    *_, before, last = ["", *name.split(".")]
-    if last in _PACKAGES and not compression:
-        raise ImportError(f"to read {file.name}, run: pip install {_PACKAGES[last]}")
-    kind = _FORMATS.get(before if compression and last != "tgz" else last)
-    if kind is None or (kind == "Parquet" and compression):
+    *_, before, last = ["", *re.sub(r"\.tgz$", ".tar.gz", _path_of(file).lower()).split(".")]
+    codec = last if last in CODECS else None
+    kind = _FORMATS.get(before if codec else last)
+    if kind is None or (kind == "Parquet" and codec):
+        remedy = f"name its files as in zip://**/*.jsonl::{file.name}"
         raise ValueError(
             f"the format of {file.name} is unknown; Shards reads .parquet files, and .tar and "
-            ".jsonl files that are plain or compressed, so give a glob that matches only those"
+            ".jsonl files that are plain or compressed, so "
+            f"{remedy if codec == 'zip' else 'give a glob that matches only those'}"
         )
-    return kind, compression
+    return kind, codec

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from paceline.data.shards.files import Unreadable
+from paceline.data.shards.cache import SEAL
+from paceline.data.shards.shard_file import Unreadable
 
 # It decides the sample order of stored runs. Small blocks mix well; large ones fetch faster.
 BLOCK_BYTES = 2 * 2**20
@@ -18,6 +19,7 @@ class Block(NamedTuple):
     stop: int
     map_start: int  # the bytes of the index that say where its samples lie
     map_stop: int
+    checksum: int = 0  # of a row group; the maps of other blocks have one for each sample
 
 
 class Scan(NamedTuple):
@@ -26,6 +28,7 @@ class Scan(NamedTuple):
     blocks: list[Block]
     fields: dict[str, str]
     checksum: int
+    doubtful: str = ""  # members of a tar file that may not be meant as one sample
 
 
 def add_map(index: IO[bytes], data: bytes) -> tuple[int, int]:
@@ -42,12 +45,12 @@ def finish(index: IO[bytes], scan: Scan) -> None:
 def read_scan(path: Path) -> Scan:
     """The scan at the end of an index."""
     try:
-        end = path.stat().st_size - 8
+        end = path.stat().st_size - SEAL - 8
         size = int.from_bytes(read_map(path, end, end + 8), "little")
-        blocks, fields, checksum = json.loads(read_map(path, end - size, end))
+        blocks, *rest = json.loads(read_map(path, end - size, end))
     except (OSError, ValueError) as error:
         raise ValueError(f"the index {path} is corrupt; delete it to have it made again") from error
-    return Scan([Block(*block) for block in blocks], fields, checksum)
+    return Scan([Block(*block) for block in blocks], *rest)
 
 
 def read_map(path: Path, start: int, stop: int) -> bytes:

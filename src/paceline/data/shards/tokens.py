@@ -1,24 +1,32 @@
 """Tokenized documents in shards, as `Packed` reads them."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 
 from paceline.data.shards.blocks import Blocks, Opened
 from paceline.data.shards.cache import build, mapped, name_of
-from paceline.data.shards.files import Unreadable
+from paceline.data.shards.shard_file import Unreadable
 from paceline.data.sources.documents import (
+    IDS,
+    Columns,
+    CommonColumns,
     Span,
-    arrow_lengths,
-    arrow_values,
-    as_tokens,
+    arrow_columns,
     column_among,
-    document_in,
+    columns_in,
+    concatenated,
+    cut,
+    joined,
     parts_of,
     starts_of,
 )
 from paceline.timeline.checks import Indices
+
+_LENGTHS = " lengths"  # their name in the cache, beside the columns
 
 
 class ShardTokens:
@@ -34,76 +42,93 @@ class ShardTokens:
         self._is_arrow = catalog.format == "Parquet"
         self._column = column_among(catalog.columns, column) if catalog.columns else column
         self._firsts = catalog.file_of.searchsorted(range(len(catalog.files) + 1))  # by file
-        suffix = f"-{name_of(self._column, length)}"
-        self._paths = [path.with_name(path.name + suffix) for path in catalog.indexes]
+        folder, settings = catalog.indexes[0].parent, (catalog.columns, self._column, length)
+        self._paths = [
+            folder / name_of(settings, file.address, catalog.contents[number])
+            for number, file in enumerate(catalog.files)
+        ]
         build(self._paths, self._count, f"counting the tokens of {catalog}")
-        self.starts = np.zeros(catalog.bounds[-1] + 1, np.int64)
-        for place in range(len(catalog.files)):
-            start, stop = catalog.bounds[self._firsts[place : place + 2]]
-            self.starts[start + 1 : stop + 1] = self._stored(place)[start - stop :]
+        self.starts, common = np.zeros(catalog.bounds[-1] + 1, np.int64), CommonColumns()
+        for number, file in enumerate(catalog.files):
+            start, stop = catalog.bounds[self._firsts[number : number + 2]]
+            heads = self._stored(number)
+            self.starts[start + 1 : stop + 1] = heads.pop(_LENGTHS)
+            common.add(heads, file.name)
         self.starts.cumsum(out=self.starts)
-        self._cuts = self.starts[catalog.bounds]
+        self.types, self._cuts = common.types, self.starts[catalog.bounds]
         self._heads = starts_of(np.minimum(np.diff(self._cuts), length))
 
-    def read(self, spans: list[Span]) -> list[np.ndarray]:
-        parts = [list(parts_of(self._cuts, span)) for span in spans]
-        opened = self.blocks.open([n for own in parts for n, _, stop in own if stop > self._length])
+    def read(self, spans: list[Span]) -> list[Columns]:
+        parts = (each for span in spans for each in parts_of(self._cuts, span))
+        opened = self.blocks.open([number for number, _, stop in parts if stop > self._length])
 
         @cache
-        def values(number: int) -> Any:
-            chunks = list(map(arrow_values, opened[number].samples.table[self._column].chunks))
-            return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+        def whole(number: int) -> Columns:
+            chunks = [
+                columns for lengths, columns, _ in self._chunks(opened[number]) if lengths.any()
+            ]
+            return chunks[0] if len(chunks) == 1 else concatenated(chunks, self.types)
 
-        def part(number: int, start: int, stop: int) -> Any:
+        def part(number: int, start: int, stop: int) -> Columns:
             if stop <= self._length:
-                return self._head(number)[start:stop]
+                file = self.blocks.catalog.file_of[number]
+                at = self._heads[number] - self._heads[self._firsts[file]]
+                return cut(self._stored(file), at + start, at + stop, "the cache")
             if self._is_arrow:
-                return values(number)[start:stop]
+                return cut(whole(number), start, stop, "the cache")
             at = int(self._cuts[number])
             rows = list(parts_of(self.starts, (at + start, at + stop)))
-            documents = self._documents(number, opened[number], [row for row, _, _ in rows])
-            pieces = [each[a:b] for each, (_, a, b) in zip(documents, rows, strict=True)]
-            return np.concatenate(pieces)
+            documents = self._documents(opened[number], [row for row, _, _ in rows])
+            each = zip(documents, rows, strict=True)
+            return concatenated((cut(d, a, b, where) for (d, where), (_, a, b) in each), self.types)
 
-        return [np.concatenate([part(*each) for each in own], dtype=np.int64) for own in parts]
+        return [joined(self._cuts, span, part, self.types) for span in spans]
 
-    def _head(self, number: int) -> Indices:
-        place = self.blocks.catalog.file_of[number]
-        start, stop = self._heads[number : number + 2] - self._heads[self._firsts[place]]
-        return self._stored(place)[start:stop]
-
-    def _stored(self, place: int) -> Indices:
+    def _stored(self, file: int) -> Columns:
         try:
-            return np.frombuffer(mapped(self._paths[place]), np.int64)
+            batch = pa.ipc.open_stream(mapped(self._paths[file])).read_next_batch()
         except OSError as error:
             raise Unreadable(f"an index cannot be read ({error}); make the Packed again") from error
+        return {name: batch.column(name).values.to_numpy() for name in batch.column_names}
 
-    def _count(self, place: int, out: IO[bytes]) -> None:
-        """Write the first tokens of each of a file's blocks, and then all lengths."""
-        catalog, lengths = self.blocks.catalog, []
-        for number in range(*self._firsts[place : place + 2]):
-            block, room = self.blocks.load(number), self._length
-            if self._is_arrow:
-                chunks = block.samples.table.column(self._column).chunks
-                where = f"column {self._column!r} in {block.samples.where}"
-                counted = ((arrow_lengths(each, where), arrow_values(each)) for each in chunks)
-            else:
-                indices = range(*catalog.bounds[number : number + 2])
-                some = (indices[at : at + 1024] for at in range(0, len(indices), 1024))
-                read = (self._documents(number, block, each) for each in some)
-                counted = ((np.array(list(map(len, ds))), np.concatenate(ds)) for ds in read)
-            for own, values in counted:
-                lengths.append(own.astype(np.int64))
-                room -= out.write(values[:room].astype(np.int64).tobytes()) // 8
-        out.writelines(each.tobytes() for each in lengths)
+    def _count(self, file: int, out: IO[bytes]) -> None:
+        """Write a file's lengths, and the first tokens of its blocks, as one row of lists."""
+        lengths, heads, common = [np.empty(0, np.int64)], [], CommonColumns()
+        for number in range(*self._firsts[file : file + 2]):
+            room = self._length
+            for own, columns, where in self._chunks(self.blocks.load(number)):
+                common.add(columns, where)
+                lengths.append(own)
+                if room and own.any():  # a copy, so that the block can be let go
+                    heads.append({name: np.array(columns[name][:room]) for name in columns})
+                    room -= len(heads[-1][IDS])
+        stored = {IDS: lengths[0], _LENGTHS: np.concatenate(lengths)}
+        stored |= concatenated(heads, common.types)
+        row = pa.record_batch(
+            {n: pa.LargeListArray.from_arrays([0, len(each)], each) for n, each in stored.items()}
+        )
+        with pa.ipc.new_stream(out, row.schema) as writer:
+            writer.write_batch(row)
 
-    def _documents(self, number: int, block: Opened, indices: Any) -> list[np.ndarray]:
+    def _chunks(self, block: Opened) -> Iterator[tuple[Indices, Columns, str]]:
+        """A block, some documents at a time: their lengths, their columns and their place."""
+        if self._is_arrow:
+            for batch in block.samples.table.to_batches():
+                yield *arrow_columns(batch, self._column, block.samples.where), block.samples.where
+            return
+        indices = range(*self.blocks.catalog.bounds[block.number : block.number + 2])
+        for at in range(0, len(indices), 1024):
+            for columns, where in self._documents(block, indices[at : at + 1024]):
+                length = len(columns[IDS])
+                yield np.array([length]), cut(columns, 0, length, where), where
+
+    def _documents(self, block: Opened, indices: Any) -> list[tuple[Columns, str]]:
         catalog = self.blocks.catalog
-        first, name = int(catalog.bounds[number]), catalog.files[block.file].name
+        first, name = int(catalog.bounds[block.number]), catalog.files[block.file].name
         before = catalog.bounds[self._firsts[block.file]]
         samples = self.blocks.rows([block] * len(indices), [index - first for index in indices])
         places = [f"record {index - before + 1} of {name}" for index in indices]
         return [
-            as_tokens(document_in(sample, self._column, where), where).astype(np.int64)
+            (columns_in(sample, self._column, where), where)
             for sample, where in zip(samples, places, strict=True)
         ]

@@ -9,6 +9,7 @@ import numpy as np
 
 from paceline.data.read_ahead import Prefetch
 from paceline.store.extras import missing_extra
+from paceline.store.secrets import masked
 from paceline.timeline.blocks import BlockShuffle
 from paceline.timeline.checks import Indices, integer
 
@@ -24,7 +25,8 @@ class Shards:
 
     Args:
         paths: A path, a glob, an fsspec URL such as "s3://bucket/train-*.tar", or a list of these.
-            Files count in sorted order. Tar and JSON Lines may be compressed.
+            Files count in sorted order, and new ones are read through once, to index them. Tar and
+            JSON Lines may be compressed.
         columns: The columns, fields or extensions to read. By default, all.
         cache: The folder for the index, and for blocks that are remote, compressed or Parquet.
             By default, `~/.cache/paceline`.
@@ -80,7 +82,16 @@ class Shards:
 
     def _order(self) -> BlockShuffle:
         catalog = self._blocks.catalog
-        return BlockShuffle(catalog.bounds, self._blocks.window, catalog.identity)
+        return BlockShuffle(catalog.bounds, self._blocks.window, catalog.order_identity)
+
+    def _identity(self) -> str:
+        return self._blocks.catalog.identity
+
+    def _checksums(self) -> dict[str, str]:
+        return self._blocks.catalog.checksums()
+
+    def _is_slow_out_of_order(self) -> bool:
+        return self._blocks.exceeds_cache
 
     def _prefetcher(self) -> Prefetch | None:
         blocks = self._blocks
@@ -112,5 +123,6 @@ def _texts(name: str, given: Any) -> list[str]:
         raise ValueError(f"{name} is empty; it needs at least one entry")
     for entry in entries:
         if not isinstance(entry, str | os.PathLike):
-            raise TypeError(f"{name} holds {entry!r}; it must be a string, or a list of them")
+            held = masked(repr(entry))
+            raise TypeError(f"{name} holds {held}; it must be a string, or a list of them")
     return [os.fspath(entry) for entry in entries]
