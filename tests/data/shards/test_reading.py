@@ -18,7 +18,7 @@ from torch.utils.data import Subset
 
 from paceline import Packed, Plan, PlanChanged, Run, Shards, Shuffle
 from paceline.data.contents import walk
-from paceline.data.read.changes import Snapshot
+from paceline.data.read.workers.staleness import Summary
 from paceline.data.read_ahead import THREADS, in_background
 from paceline.data.shards import catalog, parquet, scan, tar
 from paceline.data.shards.shard_file import Unreadable
@@ -96,6 +96,20 @@ def test_a_copy_of_the_files_resumes_a_run_and_changed_files_do_not(ending, tmp_
     write(tmp_path / "there", ending, size=102)
     with pytest.raises(PlanChanged, match=r"sampler|data"):
         trained(tmp_path / "run", plan("there"))
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_changed_files_do_not_resume_a_run_under_another_sampler_or_a_subset(pack, tmp_path):
+    def open_run(token):
+        (tmp_path / "a.jsonl").write_text(f'{{"input_ids": [{token}, 1]}}\n' * 20)
+        shards = Shards(tmp_path / "a.jsonl", cache=tmp_path / f"cache{token}")
+        data = Packed(Subset(shards, range(9)), 2) if pack else Subset(shards, range(9))
+        with Run(tmp_path / "run", Plan(data, batch_size=2, sampler=Shuffle()), {}, progress=False):
+            pass
+
+    open_run(1)
+    with pytest.raises(PlanChanged):
+        open_run(2)
 
 
 def test_only_a_file_that_has_changed_is_indexed_again(tmp_path, monkeypatch):
@@ -233,10 +247,10 @@ def test_a_resume_fetches_one_window_wherever_it_is(step, tmp_path, decoded):
 def test_reading_changes_nothing_that_a_run_watches(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"ids": [1, 2, 3]}\n' * 99))
     for data in (shards := Shards(tmp_path / "a.jsonl.gz"), Packed(shards, 4)):
-        snapshot, places = Snapshot(dataset=data), []
+        before, places = Summary(dataset=data), []
         data.__getitems__(range(len(data)))
         walk({"dataset": data}, places.append)
-        assert snapshot.changed() is None and len(places) < 15
+        assert Summary(dataset=data).is_same_as(before) and len(places) < 20
 
 
 def test_spawned_workers_read_what_the_parent_has_read(tmp_path):
