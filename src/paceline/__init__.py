@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from paceline.data.sources.shards import Shards as Shards
     from paceline.data.sources.stream import Stream as Stream
     from paceline.fit_loop import fit as fit
+    from paceline.run.reporting.log import Mean as Mean
     from paceline.run.reporting.log import Sum as Sum
     from paceline.run.rules import EarlyStopping as EarlyStopping
     from paceline.run.rules import KeepBest as KeepBest
@@ -54,7 +55,7 @@ _MODULES = {
     "data.sources.shards": ["Shards"],
     "data.sources.stream": ["Stream"],
     "fit_loop": ["fit"],
-    "run.reporting.log": ["Sum"],
+    "run.reporting.log": ["Mean", "Sum"],
     "run.rules": [
         "EarlyStopping",
         "KeepBest",

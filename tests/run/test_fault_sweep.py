@@ -71,7 +71,7 @@ def script(path, steps=99, steer=lambda run, step: None, entered=lambda: None):
         for step in run.take(steps):
             mine["total"] = mine["total"] * 7 + int(step.batch.sum()) * run.knob("gain", 1)
             run.log(total=mine["total"], score=SCORES[step.index])
-            run.check(KeepBest("score"))
+            run.check(KeepBest("score", mode="min"))
             if step.index == 2:
                 run.replan(sampler=Weighted(np.arange(70.0)))
             steer(run, step)

@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import time
+import warnings
 
 import pytest
 import torch
@@ -18,9 +19,9 @@ from support.training import Crash, files_in, make_plan, make_state, on_step, tr
 
 import paceline
 from paceline import Control, InOrder, KeepBest, Plan, RequireFinite, Run
-from paceline.store import journal
 from paceline.store.branch import fork
 from paceline.store.commands import SentCommand
+from paceline.store.steering import events, settable
 
 
 def failing(number):
@@ -39,7 +40,7 @@ def test_every_fork_of_a_live_run_equals_its_parent_up_to_there(tmp_path):
             for step in run:
                 mine["step"] = step.index + 1
                 run.log(score=-((step.index + 1) // 5))
-                run.check(KeepBest("score"))
+                run.check(KeepBest("score", mode="min"))
                 time.sleep(0.002)
 
     with started(train_on):
@@ -57,7 +58,7 @@ def test_a_fork_finds_the_best_that_was_just_being_replaced(tmp_path):
     with Run(tmp_path / "a", plan, {}, checkpoint="4 steps", keep=9) as run:
         for step in run:
             run.log(score=-((step.index + 1) // 3))
-            run.check(KeepBest("score"))
+            run.check(KeepBest("score", mode="min"))
     (earlier,) = tmp_path.glob("a/superseded/best@6-*")
     earlier.rename(tmp_path / "a/snapshots/.replaced-best")
     assert fork(tmp_path / "a", tmp_path / "b", 8) == 8
@@ -67,7 +68,7 @@ def test_a_fork_finds_the_best_that_was_just_being_replaced(tmp_path):
 def test_a_rule_whose_best_snapshot_is_gone_takes_the_next_value_and_says_so(tmp_path, capsys):
     def rising(run, step):
         run.log(score=step.index)
-        run.check(KeepBest("score"))
+        run.check(KeepBest("score", mode="min"))
 
     train(tmp_path, rising, steps=4)
     shutil.rmtree(tmp_path / "snapshots")
@@ -170,8 +171,8 @@ def test_a_run_that_waits_for_a_hung_worker_saves_at_once(tmp_path, how):
 def test_training_outlasts_a_status_metrics_and_commands_that_keep_failing(tmp_path, monkeypatch):
     def outage(run, step):
         if step.index == 2:
-            monkeypatch.setattr("paceline.run.session._REPORT", 0)
-            monkeypatch.setattr("paceline.run.reporting.writer._PATIENCE", 0)
+            monkeypatch.setattr("paceline.run.between_steps._REPORT", 0)
+            monkeypatch.setattr("paceline.run.run_folder._PATIENCE", 0)
             for name in ("os.listdir", "paceline.store.metrics.write_at", "os.replace"):
                 monkeypatch.setattr(name, failing(errno.ESTALE))
             run.set(lr=None)
@@ -235,6 +236,7 @@ def test_a_dead_run_tells_the_checkpoint_that_it_will_go_on_from(tmp_path):
 JOINING = """
 import resource, signal, sys
 from pathlib import Path
+from paceline.store.steering import events, settable
 from paceline.store import metrics
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 writer = metrics.Writer(path := Path(sys.argv[1]), 0)
@@ -278,7 +280,7 @@ def test_a_file_system_without_flock_still_runs_and_steers(tmp_path, monkeypatch
             train(tmp_path)
 
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
-    with pytest.warns(UserWarning, match="has no flock"):
+    with warnings.catch_warnings(action="error"):
         train(tmp_path, on_step(2, look), steps=5)
         assert same(train(tmp_path), train(None))
 
@@ -309,14 +311,13 @@ def test_a_finished_run_loads_from_a_folder_that_is_read_only(tmp_path):
         assert same(child.result(), expected)
 
 
-def test_thirty_thousand_settings_take_linear_work(monkeypatch):
-    calls, covers = [], journal.covers
-    monkeypatch.setattr(journal, "covers", lambda *keys: calls.append(0) or covers(*keys))
-    entries = [dict(step=n, event="set", by="outside", values={"lr": n}) for n in range(30_000)]
-    entries.append(dict(step=10, event="set", by="outside", values={"lr": -1}))
-    ahead = journal.Pending("set", entries).ahead
-    assert [values["lr"] for values in ahead.values() if values] == [*range(10), -1]
-    assert len(calls) < 100_000
+def test_folding_many_settings_compares_few_keys(monkeypatch):
+    calls, covers = [], settable.covers
+    monkeypatch.setattr(settable, "covers", lambda *keys: calls.append(0) or covers(*keys))
+    sets = [events.Set(step=n, by="outside", values={"lr": n}) for n in range(3000)]
+    ahead = events.fold([*sets, events.Set(step=10, by="outside", values={"lr": -1})])
+    assert [each.values["lr"] for each in ahead.settings_ahead] == [*range(10), -1]
+    assert len(calls) < 10_000
 
 
 def test_a_save_does_not_read_the_earlier_snapshots(tmp_path, monkeypatch):

@@ -107,7 +107,7 @@ class Driver:
             record = parts[0] + parts[1] * dist.is_initialized(), self.run.knob("knob", 1)
             self.mine["total"] = checksum(self.mine["total"], record)
             self.run.log(total=self.mine["total"])
-            self.run.check(KeepBest("total"))
+            self.run.check(KeepBest("total", mode="min"))
             self.model.finish(record)
 
     def command(self, name, /, **arguments):

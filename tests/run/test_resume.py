@@ -165,7 +165,7 @@ def test_a_snapshots_name_cannot_be_a_path(tmp_path, name):
     [
         ("thesis.tex", "", "something other than a paceline run"),
         ("run.json", '{"accuracy": 1}', "not written by paceline"),
-        ("run.json", '{"format": 3}', "format 3, which is newer"),
+        ("run.json", '{"format": 4}', "format 4, which is newer"),
     ],
 )
 def test_a_folder_that_holds_something_else_is_refused_untouched(tmp_path, name, text, message):

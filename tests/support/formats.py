@@ -39,7 +39,7 @@ def format_1_run(path, steps):
             run.log(rate=run.rates()["lr"], knob=run.knob("knob", 1))
             state["optimizer"].step()
             state["scheduler"].step()
-            run.check(KeepBest("knob"))
+            run.check(KeepBest("knob", mode="min"))
     logged = [[row["rate"], row["knob"]] for row in run.history()]
     return order, state["mine"]["seen"].tolist(), logged
 

@@ -35,10 +35,11 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
 @click.argument("changes", nargs=-1, required=True, metavar="KEY=VALUE...")
 @timeout_option
 def replan(run: Path, changes: Sequence[str], timeout: float) -> None:
-    """Change batch_size, weights, epochs, steps or samples of a live run.
+    """Change batch_size, weights, epochs, steps or samples.
 
-    The change holds from the next step on. epochs, steps and samples replace all earlier bounds.
-    weights.code=0.3 changes the weight of one source of a Mix, and leaves the others.
+    The change holds from the next step on or, in a run that is not live, from its newest
+    checkpoint. epochs, steps and samples replace all earlier bounds. weights.code=0.3 changes the
+    weight of one source of a Mix, and leaves the others.
     """
     control = Control(run, timeout)
     values = {
@@ -60,7 +61,7 @@ def replan(run: Path, changes: Sequence[str], timeout: float) -> None:
 def skip(
     run: Path, steps: Sequence[list[range]], samples: Sequence[list[range]], timeout: float
 ) -> None:
-    """Put other samples in the place of bad ones, in any run, live or not."""
+    """Put other samples in the place of bad ones."""
     if not (steps or samples):
         raise click.UsageError("give --steps or --samples, as in --steps 4100-4110")
     listed, indices = ([part for given in option for part in given] for option in (steps, samples))
@@ -79,9 +80,10 @@ def skip(
 @click.option("--step", type=click.IntRange(min=0), help="By default, the newest checkpoint.")
 @timeout_option
 def rewind(run: Path, step: int | None, timeout: float) -> None:
-    """Go back to the newest checkpoint at or before a step, in any run, live or not.
+    """Go back to the newest checkpoint at or before a step.
 
-    Later checkpoints and metrics move to the run's folder `abandoned`.
+    Later checkpoints and metrics move to the run's folder `abandoned`. A run that is not live
+    needs no checkpoint for --step 0.
     """
     print(f"rewound to step {Control(run, timeout).rewind(step)}")
 

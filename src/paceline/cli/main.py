@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import click
 
-from paceline.cli import changing, results, steering, training, verify
+from paceline.cli import changing, diff, export, results, steering, training, verify
 from paceline.config.errors import ConfigError, is_refusal
+from paceline.store.secrets import masked
 from paceline.store.text import printable
 from paceline.store.version import __version__
 
@@ -22,6 +23,8 @@ class _InOrder(click.Group):
         *training.COMMANDS,
         *results.COMMANDS,
         verify.verify,
+        diff.diff,
+        export.export,
         *steering.COMMANDS,
         *changing.COMMANDS,
     ],
@@ -45,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise error.__cause__ from None
         sys.exit(130)
     except ConfigError as error:
-        print(f"paceline: {error}", file=sys.stderr)
+        print(f"paceline: {masked(str(error))}", file=sys.stderr)
         sys.exit(2)
     except Exception as error:
         if not is_refusal(error):
@@ -54,5 +57,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         text = text.replace('if_exists="restart"', "--restart")
         if isinstance(error, OSError) and error.filename:
             text = f"{error.filename}: {error.strerror}"
-        print(f"paceline: {printable(text)}", file=sys.stderr)
+        print(f"paceline: {printable(masked(text))}", file=sys.stderr)
         sys.exit(1)

@@ -15,6 +15,8 @@ from paceline.store.folder import Folder
 from paceline.store.text import printable
 
 _SLOW = 5.0  # seconds without a report, after which a live run is said to be in a long step
+_MOST_AHEAD = 8
+_NOT_FINITE = "the weights, since step %d; `paceline debug` finds the cause"
 _WHY = {
     "dead": "its process was killed or crashed; start it again to resume",
     "new": "it has not been started yet; run its script on this folder",
@@ -33,8 +35,10 @@ def as_text(status: Status) -> str:
     silence = time.time() - (status.updated or math.inf)
     if status.status == "running" and silence > _SLOW:
         process += f", alive but silent for {_clock(silence)}"
+    ahead = status.ahead[:_MOST_AHEAD]
     rows = {
         "reason": status.reason or _WHY.get(status.status, ""),
+        "not finite": "" if (since := status.not_finite_since) is None else _NOT_FINITE % since,
         "time": spent,
         "process": process,
         "checkpoint": "" if status.checkpoint is None else f"at step {status.checkpoint}",
@@ -44,6 +48,7 @@ def as_text(status: Status) -> str:
         "metrics": pairs(status.metrics),
         "rates": pairs(status.rates),
         "set": _settings(status),
+        "ahead": "; ".join(f"{exact(_flat(e['values']))} from step {e['step']}" for e in ahead),
         "knobs": exact({k: status.settings.get(k, v) for k, v in status.knobs.items()}),
     }
     lines = [f"{status.status} at step {status.next_step}{total}{epoch}"]
@@ -70,6 +75,11 @@ def exact(values: Mapping[str, Any]) -> str:
     """As `pairs`, with no number rounded."""
     is_rounded = (k for k, v in values.items() if isinstance(v, float) and float(f"{v:.5g}") != v)
     return pairs({**values, **{key: repr(values[key]) for key in is_rounded}})
+
+
+def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A change as it was typed."""
+    return {key: value for key, value in values.items() if key != "end"} | values.get("end", {})
 
 
 def _settings(status: Status) -> str:

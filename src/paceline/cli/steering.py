@@ -1,9 +1,7 @@
 """The commands that need only a run's folder."""
 
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from io import StringIO, TextIOWrapper
 from pathlib import Path
 
 import click
@@ -13,7 +11,6 @@ from paceline.cli.options import PATH, key_values, run_argument, timeout_option
 from paceline.store import branch
 from paceline.store.control import Control
 from paceline.store.extras import missing_extra
-from paceline.store.text import printable
 
 _new = click.argument("new", type=PATH)
 
@@ -68,9 +65,10 @@ def snapshot(run: Path, name: str | None, timeout: float) -> None:
 @click.argument("settings", nargs=-1, required=True, metavar="KEY=VALUE...")
 @timeout_option
 def set_(run: Path, settings: Sequence[str], timeout: float) -> None:
-    """Change lr, lr_scale, weight_decay or a knob of a live run.
+    """Change lr, lr_scale, weight_decay or a knob.
 
-    lr=1e-3 overrides the learning rate, and lr=none removes the override.
+    lr=1e-3 overrides the learning rate, and lr=none removes the override. A run that is not
+    live takes it from its newest checkpoint on.
     """
     control = Control(run, timeout)
     knobs = control.status().knobs
@@ -102,28 +100,6 @@ def replay(run: Path, new: Path) -> None:
 
 
 @click.command
-@run_argument
-@click.option("-o", "--output", type=PATH, help="A file. By default, standard output.")
-def export(run: Path, output: Path | None) -> None:
-    """Write the metrics of any run, live or dead, as CSV."""
-    control = Control(run)
-    if output is not None:
-        control.status()  # a folder that holds no run must not truncate the file
-        is_own = output.exists() and output.resolve().is_relative_to(control.path.resolve())
-        if is_own and output.suffix.lower() != ".csv":
-            raise FileExistsError(f"{output} is one of the run's own files; name a .csv file")
-        with open(output, "w", encoding="utf-8", newline="") as file:
-            control.export(file)
-    elif sys.stdout.isatty():
-        control.export(table := StringIO(newline=""))
-        print(*map(printable, table.getvalue().split("\r\n")), sep="\n", end="")
-    else:
-        if isinstance(sys.stdout, TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8", newline="")
-        control.export(sys.stdout)
-
-
-@click.command
 @click.argument("folder", type=PATH)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), help="0 takes any free port.")
@@ -136,4 +112,4 @@ def ui(folder: Path, host: str, port: int | None) -> None:
     serve(folder, host=host, port=PORT if port is None else port)
 
 
-COMMANDS = (status, pause, resume, stop, snapshot, set_, fork, replay, export, ui)
+COMMANDS = (status, pause, resume, stop, snapshot, set_, fork, replay, ui)

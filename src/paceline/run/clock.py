@@ -32,6 +32,10 @@ class Clock:
         timers = {text: asdict(timer) for text, timer in self._timers.items()}
         return {"seconds": self.seconds, "before": self._before, "timers": timers}
 
+    def fired(self) -> list[str]:
+        """The intervals that have fired so far."""
+        return [text for text, timer in self._timers.items() if timer.last >= 0]
+
     def resume(self) -> None:
         """Leave out the time since the last reading."""
         self.origin = time.monotonic() - self.seconds

@@ -9,7 +9,7 @@ from torch import nn
 from paceline.data.digest import digest
 from paceline.data.plan.feed import Feed
 from paceline.distributed.batches import RankBatch, RankBatcher
-from paceline.run.reporting.writer import FolderWriter
+from paceline.run.run_folder import RunFolder
 from paceline.store.files import read_json, write_json
 from paceline.timeline.not_exact import Warnings
 
@@ -19,8 +19,8 @@ _MOST_DIGESTS = 100
 class DataChecks:
     """Each warns at most once."""
 
-    def __init__(self, batcher: RankBatcher, writer: FolderWriter) -> None:
-        self._batcher, self._writer = batcher, writer
+    def __init__(self, batcher: RankBatcher, files: RunFolder) -> None:
+        self._batcher, self._files = batcher, files
         self._warnings = Warnings()
         self._compared: int | None = None  # after which load
 
@@ -45,7 +45,7 @@ class DataChecks:
 
     def after_checkpoint(self, batch: RankBatch, load: int | None) -> None:
         """Note the digest of the batch that follows a checkpoint. After a `load`, compare it."""
-        ranks, spec, folder = self._batcher.ranks, batch.spec, self._writer.folder
+        ranks, spec, folder = self._batcher.ranks, batch.spec, self._files.folder
         is_first, self._compared = load not in (None, self._compared), load or self._compared
         # Only batches that were planned, sliced and collated alike can be compared.
         indices = None if spec.indices is None else spec.items  # of all of a Zip's sources
@@ -54,10 +54,10 @@ class DataChecks:
         plans, contents = (
             zlib.crc32(repr(c).encode()) for c in zip(*ranks.gather(own), strict=True)
         )
-        if ranks.rank or folder is None or self._writer.read_only:
+        if folder is None or not self._files.is_writable:
             return
         name, before = f"{spec.step}:{self._batcher.microbatch_size}:{plans}", contents
-        with self._writer.tolerating("digests.json"):
+        with self._files.tolerating("digests.json"):
             digests = read_json(folder.digests)
             before = digests.pop(name, contents)
             write_json(folder.digests, dict([*digests.items(), (name, contents)][-_MOST_DIGESTS:]))

@@ -11,10 +11,10 @@ from paceline.distributed.device import Device
 from paceline.run.data_checks import DataChecks
 from paceline.run.run_state import RunState
 from paceline.run.session import Session
-from paceline.run.steering.requests import Request
 from paceline.run.step import StepContext
+from paceline.store.secrets import masked
+from paceline.store.steering.events import Skip
 from paceline.timeline.keys import key, onward
-from paceline.timeline.not_exact import NotExact
 
 _LONG_WAIT = 1.0  # seconds for one batch, after which commands are looked for
 _LAST_WAIT = 5.0  # seconds that an ending run waits for the batch whose digest it notes
@@ -48,7 +48,7 @@ class Fetcher:
         self.agreed: BaseException | None = None  # an error that every rank has raised
 
     def next(self) -> RankBatch | None:
-        """None if something has come up instead, and has been attended to. A collective."""
+        """None if something has come up instead, and has been handled. A collective."""
         current = self._current
         feed, step = current.plans.feed, current.next_step
         if self._expected != (feed, current.loads, step):
@@ -62,7 +62,7 @@ class Fetcher:
             if batch.spec.epoch != self._epoch:
                 self._epoch = batch.spec.epoch
                 self._checks.at_epoch_start(feed, step)
-            if step == self._session.last_save:
+            if step == self._session.checkpointer.started:
                 self._checks.after_checkpoint(batch, current.loads)
             self._expected = feed, current.loads, step + 1
             return batch
@@ -75,8 +75,8 @@ class Fetcher:
 
     def note_next(self) -> None:
         """The run has ended: note the digest of the batch with which a resume will start."""
-        current = self._current
-        if self._expected is None or current.at_end or self._session.last_save != current.next_step:
+        current, saved = self._current, self._session.checkpointer.started
+        if self._expected is None or current.at_end or saved != current.next_step:
             return
         if self._expected != (current.plans.feed, current.loads, current.next_step):
             self._restart()
@@ -89,19 +89,16 @@ class Fetcher:
         self._batches = self._batcher.batches(feed.specs(current.next_step))
         self.context = StepContext(feed, self._device, current.clock, current.state)
         self.keys = onward(key(feed.seed, "step", self._batcher.ranks.replica), current.next_step)
-        if (late := current.late_skip) is not None:
-            current.late_skip = None
-            text = f"step {late} was finished when run.skip named it, so it stays as it was trained"
-            warnings.warn(f"{text}; call run.rewind({late}) as well", NotExact, stacklevel=1)
 
     def _while_waiting(self) -> None:
         """A worker that hangs must not keep the run from saving, or from answering commands."""
         step, now = self._current.next_step, time.monotonic()
         if self._waiting[0] != step:
             self._waiting = step, now
-        # Attending costs what has been prefetched, which a stream must read its epoch again for.
+        # Handling one costs what has been prefetched, which a stream must read its epoch again for.
         is_long = now - self._waiting[1] > _LONG_WAIT and not self._is_stream
-        if now > self._deadline if self._deadline else self._session.is_needed(by_commands=is_long):
+        is_needed = self._session.between.is_needed
+        if now > self._deadline if self._deadline else is_needed(by_commands=is_long):
             self._waiting = -1, now
             raise _WaitEnded
 
@@ -109,22 +106,23 @@ class Fetcher:
         """Skip the samples that could not be read, as far as allowed, or raise."""
         current = self._current
         if any(failure.kind == _WaitEnded.__name__ for failure in failures):
-            self._session.attend()
+            self._session.between.handle()
             return
-        bad = {failure.index: failure.text for failure in failures}
-        if None in bad or current.skipped_errors + len(bad) > self._skip_errors:
+        bad = {failure.index: masked(failure.text) for failure in failures}
+        if None in bad or current.steering.skipped_errors + len(bad) > self._skip_errors:
             if None not in bad:
                 error.add_note(_remedy(self._skip_errors))
             self.agreed = error
             raise error
         for index, text in bad.items():
-            arguments = {"samples": [index], "error": text}
-            self._session.request(Request("skip", arguments, "error"), now=True)
+            skip = Skip.asked(samples=[index], error=text, by="error")
+            self._session.requests.waiting.rules.append(skip)
+            self._session.between.handle()
             if self._batcher.ranks.rank == 0:
                 warnings.warn(
                     f"sample {index} could not be read at step {current.next_step} ({text}), so "
-                    f"others take its place from now on; that is {current.skipped_errors} of "
-                    f"skip_errors={self._skip_errors}",
+                    f"others take its place from now on; that is "
+                    f"{current.steering.skipped_errors} of skip_errors={self._skip_errors}",
                     stacklevel=1,
                 )
 

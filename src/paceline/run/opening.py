@@ -1,21 +1,29 @@
-"""Where a run goes on from, and whether the script's plan may take it from there."""
+"""Opening a run's folder: whether it may be used, and whether the script's plan may go on there."""
 
+import errno
 import os
+import platform
 import warnings
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from paceline.followers.mirror import Mirror
-from paceline.run.run_state import Start
+import numpy as np
+import torch
+
+from paceline.run.run_folder import RunFolder
 from paceline.run.steering.plan_history import PlanHistory
-from paceline.store import checkpoints, restarting
-from paceline.store.checkpoints import CHANGES, Checkpoint, Index
-from paceline.store.files import read_json
-from paceline.store.folder import Folder
-from paceline.store.journal import Entry
+from paceline.store import configs, journal, restarting
+from paceline.store.configs import Config
+from paceline.store.files import retried, write_json
+from paceline.store.lock import Lock
+from paceline.store.steering import events
+from paceline.store.steering.events import Forked, Started
+from paceline.store.steering.held import HeldFolder, Start, start_of
+from paceline.store.version import __version__
 from paceline.timeline import weights
 from paceline.timeline.changes import BOUNDS, check_fits
 from paceline.timeline.fingerprint import Fingerprint, PlanChanged, difference
@@ -27,11 +35,11 @@ _RESTART = 'if_exists="restart"'
 _RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 
-def make_room(folder: Folder | None, mirror: Mirror | None, if_exists: str) -> Path | None:
+def make_room(files: RunFolder, if_exists: str) -> Path | None:
     """Unless the run is to resume, refuse an old one or move it aside. Say where it is now."""
-    if folder is None or if_exists == "resume":
+    if (folder := files.folder) is None or if_exists == "resume":
         return None
-    if mirror is not None and mirror.has_run():
+    if files.followers.mirror_has_run():
         raise FileExistsError(
             f'the mirror holds a run, and if_exists="{if_exists}" neither resumes nor deletes it; '
             "give the mirror a new URL, or resume the run"
@@ -54,7 +62,63 @@ def make_room(folder: Folder | None, mirror: Mirror | None, if_exists: str) -> P
     return restarting.move_aside(folder.path)
 
 
-def other_config(changes: str, step: int, live: bool, adopted: bool) -> str:
+def lock(files: RunFolder, stack: ExitStack) -> None:
+    """Lock a folder that is vacant or holds a run, or else note that it is read-only."""
+    folder = files.folder
+    assert folder is not None
+    if not folder.is_vacant():
+        folder.read_manifest()
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        files.lock = Lock(folder)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EROFS) or folder.is_vacant():
+            raise
+        error.add_note("A folder that is read-only can only load a run that has ended.")
+        files.read_only = error
+    else:
+        stack.callback(files.lock.release)
+
+
+def read(files: RunFolder, manifest: dict[str, Any]) -> tuple[Start, Fingerprint]:
+    """Where the run goes on from, and the plan that it has had. A new run gets this manifest."""
+    folder = files.folder
+    assert folder is not None
+    if files.read_only:
+        history = events.parsed(journal.read(folder.journal))
+        return start_of(folder, history), folder.read_manifest()["plan"]
+    if folder.is_vacant():
+        versions = {
+            "paceline": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+        }
+        folder.write_manifest({"id": os.urandom(8).hex(), **manifest, "versions": versions})
+    files.held = HeldFolder(folder)
+    return files.held.start(), files.held.manifest["plan"]
+
+
+def config_on_record(
+    files: RunFolder, config: Config, step: int, *, live: bool, reopen: bool
+) -> Config:
+    """Keep the config that the run began with, unless the user has said that it changes."""
+    if (folder := files.folder) is None:
+        return config
+    old = configs.read(folder)
+    changes = configs.changes(old, config) if step else ""
+    history = files.held.history if files.held else []
+    starts = [event for event in history if isinstance(event, Forked | Started)]
+    is_new_fork = bool(starts) and isinstance(starts[-1], Forked)
+    adopts = bool(config) and live and (reopen or is_new_fork or not changes)
+    if adopts and config != old:
+        retried(lambda: write_json(folder.hyperparameters, config, durable=True))
+    if changes:
+        warnings.warn(_other_config(changes, step, live, adopts), NotExact, stacklevel=1)
+    return config if adopts else old or config
+
+
+def _other_config(changes: str, step: int, live: bool, adopted: bool) -> str:
     """The warning for a script whose hyperparameters are not those of its folder."""
     effect = "the run has ended, so nothing is trained with it"
     if live:
@@ -69,49 +133,30 @@ def other_config(changes: str, step: int, live: bool, adopted: bool) -> str:
     )
 
 
-def newest(folder: Folder) -> tuple[Checkpoint, Index] | None:
-    """The newest valid checkpoint. A run whose checkpoints are gone never starts afresh."""
-    found = checkpoints.newest_valid(checkpoints.listed(folder))
-    if found is None and (step := read_json(folder.status).get("checkpoint")) is not None:
-        raise FileNotFoundError(
-            f"{folder.path} was saved at step {step}, but its checkpoints are gone; put them "
-            "back, or use a new folder to start from step 0"
-        )
-    return found
-
-
-def start_at(found: tuple[Checkpoint, Index] | None, entries: list[Entry]) -> Start:
-    if found is None:
-        return Start(entries=entries)
-    checkpoint, index = found
-    changes = read_json(checkpoint.path / CHANGES)["changes"] if CHANGES in index["files"] else []
-    return Start(checkpoint.path, index, changes, entries)
-
-
 def under_plan(
     start: Start, old: Fingerprint, new: Fingerprint, plans: PlanHistory, *, reopen: bool
 ) -> Start:
     """`start`, if the script's plan is the one that the run has had, or may take its place."""
     if (change := difference(old, new)) is None:
         return start
-    step, changes = start.index.get("step", 0), start.changes
-    learned = start.index.get("stream", [])
+    step, learned = start.index["step"], start.index["stream"]
+    steering = replace(start.steering, skips=())
     try:
-        timeline = plans.restored(changes, [], learned).timeline
+        timeline = plans.restored(steering, learned).timeline
     except ValueError as error:
         raise PlanChanged(
             f"{_CHANGED}: {change}; the run's own changes do not fit it: {error}"
         ) from None
-    if any("end" in each for each in changes):  # the script's new end wins over the moved one
+    if any("end" in each for each in steering.changes):  # the script's new end wins over that
         limits = plans.first.timeline.limits
         end: dict[str, Any] = {u: getattr(limits, u) for u in BOUNDS if getattr(limits, u)}
         try:
             check_fits(timeline, {"step": step, "end": end})
         except ValueError as error:
             raise PlanChanged(f"{_CHANGED}: {change}; {error}") from None
-        changes = [*changes, {"step": step, "end": end}]
-        timeline = plans.restored(changes, [], learned).timeline
-    altered = first_altered(old, new, timeline, step, start.index.get("samples", 0))
+        steering = steering.with_change(step, {"end": end})
+        timeline = plans.restored(steering, learned).timeline
+    altered = first_altered(old, new, timeline, step, start.index["samples"])
     if altered is not None or not reopen:
         remedy = "no finished step would change, so reopen=True lets the run go on with it"
         if altered is not None:
@@ -121,7 +166,7 @@ def under_plan(
                 f"or {_RESTART}"
             )
         raise PlanChanged(f"{_CHANGED}: {change}; {remedy}")
-    replanned = {key for each in changes for key in each} - {"step", "end"}
+    replanned = {key for each in steering.changes for key in each} - {"step", "end"}
     for key in (k for k in sorted(replanned) if _values(old, k) != _values(new, k)):
         warnings.warn(
             f"from step {step} the script's plan differs in {key}, but what replan gave "
@@ -129,7 +174,7 @@ def under_plan(
             NotExact,
             stacklevel=1,
         )
-    return replace(start, changes=changes, new_plan=True)
+    return replace(start, steering=replace(steering, skips=start.steering.skips), new_plan=True)
 
 
 def _values(fingerprint: Fingerprint, key: str) -> set[str]:

@@ -3,12 +3,13 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import torch
+from torch.utils.data import get_worker_info
 
 from paceline.checkpoint import state as states
 from paceline.checkpoint.user_state import UserState
@@ -17,37 +18,44 @@ from paceline.data.plan.feed import Feed
 from paceline.data.plan.plan import Plan, feed_of, plan_of
 from paceline.data.read.workers.main_guard import check_main_guard
 from paceline.data.read.workers.pool import TIMEOUT, Pool
+from paceline.data.spec import BatchSpec
 from paceline.distributed.batches import RankBatcher, Weigh
 from paceline.distributed.data_group import members_of
 from paceline.distributed.device import Device
 from paceline.distributed.ranks import Ranks
-from paceline.followers.mirror import Mirror
-from paceline.rerun.trial import Trial
+from paceline.run import reruns
 from paceline.run.data_checks import DataChecks, check_stream_is_not_in
 from paceline.run.evaluate import Pass, Score, chosen_epoch, evaluate, evaluating, passes
 from paceline.run.fetching import Fetcher
+from paceline.run.followers import Followers, Sink
 from paceline.run.predict import predict
 from paceline.run.reporting.log import Log
+from paceline.run.reporting.metrics_writer import stored_rows
 from paceline.run.reporting.showing import encoded
-from paceline.run.reporting.sinks import Sink, Sinks
-from paceline.run.reporting.writer import FolderWriter
-from paceline.run.rules import KeepBest, RewindOnSpike, Rule, RuleInput, TimeLimit, memory_key
+from paceline.run.rule_checker import RuleChecker
+from paceline.run.rules import Rule
 from paceline.run.run_state import RunState
-from paceline.run.session import Session
+from paceline.run.session import Options, Session
 from paceline.run.steering.plan_history import PlanHistory
-from paceline.run.steering.requests import Request
 from paceline.run.steering.signals import exit_for
 from paceline.run.step import Step
 from paceline.store import configs, skipping
-from paceline.store.checkpoints import check_name
 from paceline.store.folder import Folder, PathLike
+from paceline.store.metrics import Row, extend
 from paceline.store.shown import Shown
-from paceline.timeline import changes as plan_changes
+from paceline.store.steering import events
+from paceline.store.steering.events import Command, Pause, Replan, Rewind, Set, Skip, Snapshot, Stop
 from paceline.timeline.checks import ENDLESS, flag, function, integer, real
 from paceline.timeline.intervals import Interval, interval_for
-from paceline.timeline.not_exact import Warnings
+from paceline.timeline.not_exact import NotExact
 
 T = TypeVar("T")
+
+_NOT_A_DATASET = (
+    "a Run is not a dataset: a loader reads ahead, so steps would count as finished before they "
+    "are trained. Iterate over it in your own loop or, for Hugging Face's Trainer, use "
+    "paceline.integrations.transformers.train(trainer, path)"
+)
 
 
 class Run:
@@ -123,51 +131,52 @@ class Run:
             raise ValueError(
                 f'if_exists is {if_exists!r}; it must be "resume", "restart" or "error"'
             )
-        self._trial = Trial.from_environment()
-        if self._trial is not None:  # `paceline verify` leaves the script's own outputs alone
-            (path, workers), sinks = self._trial.options(path, workers), ()
-            mirror, config, if_exists = None, None, "resume"
+        folder = None if path is None else Folder.at(path)
+        self._rerun = rerun = reruns.current()
+        if rerun is not None:  # `verify` and `debug` leave the script's own outputs alone
+            own = folder.path if folder else None
+            given = rerun.options(reruns.Options(own, workers, if_exists))
+            folder, workers = Folder.at(given.path) if given.path else None, given.workers
+            sinks, mirror, config, if_exists = (), None, None, given.if_exists  # type: ignore[assignment]
         states.check(state)
-        self._folder = folder = None if path is None else Folder.at(path)
-        if mirror is not None and folder is None:
-            raise ValueError("mirror copies the run's folder, and path is None; give a local path")
         keep = None if keep is None else integer("keep", keep)
-        copy = None if mirror is None or folder is None else Mirror(mirror, folder, keep)
-        config = {} if config is None else configs.as_data(config)
-        self._writer, self._log = FolderWriter(folder, Sinks(sinks), copy, config), Log()
+        self._device = Device(device, state)
+        self._options = Options(
+            folder,
+            Followers(sinks, mirror, folder, keep),
+            {} if config is None else configs.as_data(config),
+            keep,
+            flag("reopen", reopen),
+            if_exists,
+            progress is None or flag("progress", progress),
+            self._device.target,
+            rerun,
+        )
         user = UserState(state, function("rebuild", rebuild))
-        self._current = RunState(PlanHistory(plan, folder), user)
-        self._session = Session(self._current, self._log, self._writer)
+        self._current, self._log = RunState(PlanHistory(plan, folder), user), Log()
         self._checkpoint = None if checkpoint is None else interval_for("checkpoint", checkpoint)
         timeout = real("worker_timeout", worker_timeout, above=0)
         self._pool = Pool(integer("workers", workers, least=0), timeout)
-        self._device = Device(device, state)
         if microbatch_size is not None:
             microbatch_size = integer("microbatch_size", microbatch_size)
         self._microbatch_size, self._weigh = microbatch_size, function("weigh", weigh)
-        self._opening: dict[str, Any] = {
-            "keep": keep,
-            "reopen": flag("reopen", reopen),
-            "if_exists": if_exists,
-            "progress": progress is None or flag("progress", progress),
-        }
         self._skip_errors = integer("skip_errors", skip_errors, least=0)
         if self._skip_errors:
             feed_of(plan).check_skip({"step": ENDLESS})
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             members_of(data_group)  # several ranks hear of a bad one together, when they enter
         self._data_group = data_group
-        self._warnings = Warnings()
         self._stack: ExitStack | None = None
         self._thread: threading.Thread | None = None  # that entered it
         self._step: Step | None = None  # that is not finished yet
         self._draft: Feed | None = None  # with what that step has asked to change
-        self._unseen: dict[str, bool] = {}  # whether each rule's metric has still to be logged
+        self._is_repeating = False  # that step, for `paceline debug`
+        self._late_skip: int | None = None  # a finished step that the loop has asked to skip
 
     @property
     def path(self) -> Path | None:
         """The run's folder."""
-        return None if self._folder is None else self._folder.last_path
+        return self._options.folder.last_path if self._options.folder else None
 
     @property
     def plan(self) -> Plan:
@@ -189,11 +198,18 @@ class Run:
         """One of "running", "paused", "finished", "stopped", "interrupted" and "failed"."""
         return self._current.lifecycle.status
 
+    @property
+    def not_finite_since(self) -> int | None:
+        """The step since which the weights hold a NaN or an infinity, if they do.
+
+        They are looked at after a step that logs such a value, and at each checkpoint.
+        """
+        return self._current.not_finite_since
+
     def __enter__(self) -> Self:
         if self._thread is not None:
             raise RuntimeError("a Run can be entered only once; make a new one to go on")
-        self._thread = threading.current_thread()
-        current, session = self._current, self._session
+        self._thread, current = threading.current_thread(), self._current
         check_main_guard()
         check_stream_is_not_in(self.state, current.feed)
         with ExitStack() as stack:
@@ -202,72 +218,85 @@ class Run:
             self._ranks = Ranks()
             stack.callback(self._ranks.close)
             self._ranks.arrange(self._data_group, self.state)
-            session.open(stack, self._ranks, **self._opening)
+            self._session = session = Session(stack, current, self._log, self._ranks, self._options)
             stack.enter_context(self._pool)
             self._stack = stack.pop_all()
         batcher = self._batcher(current.feed, self._pool, self._microbatch_size, self._weigh)
-        checks = DataChecks(batcher, self._writer)
+        checks = DataChecks(batcher, session.files)
         self._fetcher = Fetcher(current, session, batcher, self._device, checks, self._skip_errors)
+        self._rules = RuleChecker(
+            current, self._log, session.between.shared, self._ask, has_folder=bool(self.path)
+        )
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        stack, fetcher = self._entered(), self._fetcher
-        self._stack = self._draft = None
+        if self._rerun is not None:
+            self._rerun.leave(self, error)
+        self._close(error)
+        if error is not None:
+            return
+        if self.status in ("finished", "stopped"):
+            self._rules.warn_of_idle_rules()
+        if (number := self._session.ending_signal()) is not None:
+            raise exit_for(number)
+
+    def _close(self, error: BaseException | None) -> None:
+        if (stack := self._stack) is None:
+            return
+        fetcher, self._stack, self._draft = self._fetcher, None, None
         agreed = self._ranks.size == 1 or error is fetcher.agreed
         with stack:
             stack.callback(fetcher.discard)
             mid_step = self._step is not None
             self._session.close(error, mid_step=mid_step, agreed=agreed, then=fetcher.note_next)
-        if self._trial is not None:
-            self._trial.leave(self, error)
-        if error is not None:
-            return
-        for metric in (metric for metric, unseen in self._unseen.items() if unseen):
-            if self.status == "finished":
-                warnings.warn(f"a rule watched {metric!r}, which was never logged", stacklevel=2)
-        if (number := self._session.ending_signal()) is not None:
-            raise exit_for(number)
 
     def __iter__(self) -> Iterator[Step]:
         return self._watched(self._steps(-1))
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(_NOT_A_DATASET)
 
     def take(self, n: int) -> Iterator[Step]:
         """Iterate over the next `n` steps only, finishing the last. It can be called again."""
         return self._watched(self._steps(integer("n", n, least=0)))
 
-    def _watched(self, steps: Iterator[Step]) -> Iterator[Step]:
-        return steps if self._trial is None else self._trial.watch(self, steps)
-
     def _steps(self, count: int) -> Iterator[Step]:
         self._entered()
+        if get_worker_info() is not None:
+            raise TypeError(_NOT_A_DATASET)
         if self._step is not None:
             raise RuntimeError(
                 f"step {self._step.index} was left unfinished, by a break or an inner loop; "
                 "use run.take(n) to train in stretches"
             )
-        session, current, fetcher = self._session, self._current, self._fetcher
-        life, seed, checkpoint = current.lifecycle, self._device.seed, self._checkpoint
+        between, current, fetcher = self._session.between, self._current, self._fetcher
         current.schedules.follow(current.feed.timeline, current.next_step)
-        session.start_loop(self)
-        while count and life.status == "running":
+        between.report()
+        while count and current.lifecycle.status == "running":
+            if self._late_skip is not None:
+                self._warn_of_late_skip(self._late_skip)
             if (batch := fetcher.next()) is None:
                 continue
-            step = self._step = Step(fetcher.context, batch)
+            step = self._step = current.schedules.step = Step(fetcher.context, batch)
             # Settings from outside apply here, after the loop's own, live and on a resume alike.
-            if step.index in (ahead := current.pending_settings.ahead):
-                current.settings.apply(ahead.pop(step.index))
-            seed(next(fetcher.keys))
+            if current.steering.settings_ahead:
+                current.follow(current.steering.settings_due(step.index), current.feed)
+            self._key = next(fetcher.keys)
+            self._device.seed(self._key)
             yield step
             if current.settings.used:
                 self._log_rates()
             self._step = self._draft = None
-            session.finish_step(save=checkpoint is not None and step.due(checkpoint))
+            between.finish_step(save=self._checkpoint is not None and step.due(self._checkpoint))
             count -= 1
         current.user.loop_left(current.next_step)
-        session.report()
+        between.report()
 
     def log(self, /, **values: Any) -> None:
-        """Add numbers, 0-d tensors or `Sum`s to this step's row or, between steps, to the last."""
+        """Add numbers or 0-d tensors to this step's row or, between steps, to the last.
+
+        A name that is logged several times in a step gets the mean, or the total of `Sum`s.
+        """
         if (step := self._step) is not None:
             self._log.add(step.index, step.epoch, step.weight, values)
             return
@@ -291,11 +320,17 @@ class Run:
 
     def history(self) -> list[dict[str, Any]]:
         """The rows logged so far, from before a restart too."""
-        return self._session.history(with_unwritten=self._stack is not None)
+        if self._thread is None:
+            return stored_rows(self._options.folder)
+        rows = self._session.metrics.rows()
+        if self._stack is not None and self._ranks.size == 1:  # several combine theirs later
+            self._log.fetch()
+            extend(rows, [dict(row) for row, _ in self._log.rows])
+        return rows
 
     def rates(self) -> dict[str, float]:
         """The learning rates that `optimizer.step()` would use now, with what was `set`."""
-        return self._current.settings.rates()
+        return self._current.settings.rates(self._current.steering.settings)
 
     def evaluate(
         self,
@@ -306,33 +341,35 @@ class Run:
         weigh: Weigh | None = None,
         grad: bool = False,
     ) -> dict[str, float]:
-        """The exact mean, over samples (or `weigh`) and ranks, of the batch means that `fn` gives.
+        """The exact mean, over all samples and ranks, of the batch means that `fn` gives.
 
-        A `Sum` is added up instead. The state's modules are in eval mode meanwhile. Every rank must
-        call it. `epoch` picks one of a plan with several, and `grad=True` keeps gradients enabled.
+        The state's modules are in eval mode meanwhile, and their buffers stay as they were. Every
+        rank must call it.
+
+        Args:
+            fn: A function from a batch to a dict of means. A `Sum` is added up instead, and what a
+                torchmetrics metric has returned is computed over the whole set.
+            plan: The batches to evaluate.
+            epoch: Which epoch, if the plan has several.
+            weigh: How much a batch counts, such as its tokens. By default, as in the run.
+            grad: Whether to keep gradients enabled.
 
         >>> with Run(None, Plan(torch.arange(9), batch_size=3), {}) as run:
         ...     run.evaluate(lambda x: {"mean": x.mean()}, Plan(torch.arange(5.0), batch_size=4))
         {'mean': 2.0}
         """
-        outputs = self._passes(fn, plan, epoch, function("weigh", weigh))
-        if weigh is None and self._weigh is not None:
-            self._warnings.once(
-                "weigh",
-                f"at step {self.next_step}, the evaluation is a mean over samples, though the run "
-                "has weigh= and trains on a mean over what that counts, such as tokens; pass "
-                "weigh= to run.evaluate or fit too (for samples, a function that counts those)",
-            )
+        outputs = self._passes(fn, plan, epoch, function("weigh", weigh) or self._weigh)
         with evaluating(self.state, self._device, grad=flag("grad", grad)):
             return evaluate(outputs, self._ranks)
 
     def predict(
         self, fn: Callable[[Any], Any], plan: Plan, *, epoch: int | None = None, grad: bool = False
     ) -> Any:
-        """What `fn` gives for each sample of the plan, once, in the order of the dataset's indices.
+        """What `fn` gives for each sample, in the order of the sampler's `indices` or the dataset.
 
-        `fn(batch)` returns a tensor, or a tuple or dict of them, with a row for each sample. Every
-        rank must call it, and gets all rows on the CPU. All else is as in `evaluate`.
+        `fn(batch)` returns a tensor or a list with a row for each sample, or a tuple or dict of
+        those. A list may hold text, or rows of different lengths. Every rank must call it, and gets
+        all rows on the CPU. All else is as in `evaluate`.
 
         >>> with Run(None, Plan(torch.arange(9), batch_size=3), {}) as run:
         ...     run.predict(lambda x: x * x, Plan(torch.arange(5), batch_size=2))
@@ -350,50 +387,16 @@ class Run:
         if not callable(fn):
             raise TypeError(f"fn is {fn!r}; it must be a function of a batch")
         feed = feed_of(plan)
-        self._session.note_collective()
         in_place = feed.reader.only_gathers or self._stack is None  # quicker than any worker
         batcher = self._batcher(feed, Pool(0, TIMEOUT) if in_place else self._pool, None, weigh)
         return passes(fn, feed, chosen_epoch(feed, epoch), batcher, self._device)
 
     def check(self, *rules: Rule) -> None:
         """Apply stop rules to what this step has logged so far. Every rank must call it."""
-        if (step := self._step) is None:
+        if self._stack is None or self._step is None:
             raise RuntimeError("run.check looks at a step's values; call it inside the loop")
-        if wrong := [rule for rule in rules if not isinstance(rule, Rule)]:
-            raise TypeError(f"rules holds {wrong[0]!r}; pass rules one by one, as in check(*rules)")
-        current = self._current
-        row = self._log.row(step.index)
-        watched = {rule.metric for rule in rules if not isinstance(rule, TimeLimit)}
-        if not watched.isdisjoint(row):
-            self._log.fetch()
-        if watched:
-            own = {name: value for name, value in row.items() if name in watched}
-            row = self._session.shared(own, step.weight)
-        ask = partial(self._request, "rule")
-        # The others must not act on a step that is about to be taken back.
-        for rule in sorted(rules, key=lambda rule: not isinstance(rule, RewindOnSpike)):
-            value = current.clock.seconds if isinstance(rule, TimeLimit) else row.get(rule.metric)
-            name = memory_key(rule)
-            if isinstance(rule, RewindOnSpike) and name not in current.rules:
-                self._check_can_skip_and_rewind()
-            if isinstance(rule, KeepBest):
-                rule._check_memory(current.rules.get(name, {}))
-            if not isinstance(rule, TimeLimit):
-                self._unseen[rule.metric] = value is None and name not in current.rules
-            if value is not None:
-                memory = current.rules.setdefault(name, {})
-                given = RuleInput(
-                    ask, step.index, step.epoch, value, memory, current.spikes, self.state
-                )
-                if rule._apply(given):
-                    return
-
-    def _check_can_skip_and_rewind(self) -> None:
-        if self.path is None:
-            raise ValueError(
-                "RewindOnSpike needs checkpoints, and the run has no folder; give a path"
-            )
-        self._current.feed.check_skip({"step": ENDLESS})
+        if not self._is_repeating:
+            self._rules.check(rules, self._step)
 
     def knob(self, name: str, default: T) -> T:
         """The current value of a setting of your own, which `set` can change from outside."""
@@ -403,23 +406,22 @@ class Run:
         """Hold the run when this step is finished, until it is resumed or stopped from outside."""
         if self.path is None:
             raise ValueError("a run without a folder cannot be paused, for nothing could resume it")
-        self._request("loop", "pause")
+        self._request(Pause())
 
     def stop(self, reason: str | None = None) -> None:
         """Save and end the run when this step is finished. Only `reopen=True` lets it go on."""
-        self._request("loop", "stop", reason=reason and str(reason))
+        self._request(Stop(reason=reason and str(reason)))
 
     def snapshot(self, name: str | None = None) -> None:
         """Save, when this step is finished, a checkpoint that `keep` never prunes."""
-        check_name(name)
-        self._request("loop", "snapshot", name=name)
+        self._request(Snapshot.asked(name))
 
     def set(self, /, **values: Any) -> None:
         """Change `lr`, `lr_scale`, `weight_decay` or knobs from the next step on.
 
         Pass None to remove the override.
         """
-        self._request("loop", "set", **self._current.settings.checked(values))
+        self._request(Set(values=self._current.settings.settable().checked(values)))
 
     def replan(self, **changes: Any) -> None:
         """Change the plan from the next step on, as `Plan.replan` does. `run.plan` follows.
@@ -434,11 +436,7 @@ class Run:
         >>> run.plan.total_steps
         4
         """
-        values, current = plan_changes.checked(changes), self._current
-        draft = (self._draft or current.feed).changed({"step": self._following("replan"), **values})
-        current.schedules.check(draft.timeline)
-        self._draft = draft if self._step is not None else None
-        self._request("loop", "replan", **values)
+        self._change("replan", Replan.asked(**changes))
 
     def skip(self, steps: Any = (), samples: Any = ()) -> None:
         """From the next step on, give these `steps` other samples, and replace these `samples`.
@@ -446,14 +444,10 @@ class Run:
         Substitutes are seeded draws from the same epoch, so every count and step number stays.
         `samples` are dataset indices. A finished step is skipped only after a `rewind`.
         """
-        if values := skipping.as_data(steps, samples):
-            skip, feed = (
-                {"step": self._following("skip"), **values},
-                self._draft or self._current.feed,
-            )
-            feed.check_skip(skip)
-            self._draft = feed.skipping([skip]) if self._step is not None else None
-            self._request("loop", "skip", **values)
+        if given := skipping.as_data(steps, samples):
+            self._change("skip", Skip.asked(**given))
+            if "steps" in given and not self._is_repeating:
+                self._late_skip = given["steps"][0][0]
 
     def rewind(self, step: int | None = None) -> None:
         """When this step is finished, go back to the newest checkpoint at or before `step`.
@@ -462,9 +456,9 @@ class Run:
         this step has asked of `set` and `replan`.
         """
         self._following("rewind")
-        self._request(
-            "loop", "rewind", step=None if step is None else integer("step", step, least=0)
-        )
+        rewind = Rewind(to=None if step is None else integer("step", step, least=0))
+        self._session.checkpointer.check_has(rewind.to)
+        self._request(rewind)
 
     def reload_data(self) -> None:
         """From the next step on, make batches from the data as it is now, in the workers too.
@@ -485,10 +479,64 @@ class Run:
             raise ValueError(f"cannot {command}: the run is {self.status}; {remedy}")
         return self.next_step + (self._step is not None)
 
-    def _request(self, by: str, command: str, /, **arguments: Any) -> None:
+    def _change(self, name: str, command: Command) -> None:
+        """Within a step, raise at once what the plan refuses, and let `run.plan` show the rest."""
+        current, step = self._current, self._following(name)
+        if self._step is not None:
+            before = current.steering
+            after = replace(command, step=step).applied(before)
+            self._draft = current.plan_under(after, self._draft)
+        self._request(command)
+
+    def _request(self, command: Command) -> None:
+        """Have it carried out when the step is finished or, between steps, now."""
         self._entered()
-        between_steps = self._step is None and threading.current_thread() is self._thread
-        self._session.request(Request(command, arguments, by), now=between_steps)
+        if self._is_repeating:
+            return
+        self._session.requests.waiting.loop.append(command)
+        if self._step is None and threading.current_thread() is self._thread:
+            self._session.between.handle()
+            self._session.checkpointer.wait()
+
+    def _ask(self, name: str, /, **arguments: Any) -> None:
+        """A rule's request."""
+        self._session.requests.waiting.rules.append(events.command_named(name, arguments))
+
+    def _warn_of_late_skip(self, step: int) -> None:
+        self._late_skip = None
+        if not self._current.feed.skips.has_step(step):
+            text = f"step {step} was finished when run.skip named it, so it stays as it was trained"
+            warnings.warn(f"{text}; call run.rewind({step}) as well", NotExact, stacklevel=3)
+
+    def _watched(self, steps: Iterator[Step]) -> Iterator[Step]:
+        if self._rerun is None:
+            return steps
+        self._entered()
+
+        def logged() -> Row:
+            self._log.fetch()
+            return dict(self._log.row(self.next_step))
+
+        def timers() -> list[str]:
+            return self._current.clock.fired()
+
+        access = reruns.Access(self._ranks, self._repeat, logged, timers, self._close)
+        return self._rerun.steps(self, steps, access)
+
+    @contextmanager
+    def _repeat(self, spec: BatchSpec) -> Iterator[Step]:
+        """The step in progress once more, with these samples. The run takes no note of it."""
+        current, kept = self._current, (self._step, self._draft, self._log)
+        batcher = self._batcher(current.feed, Pool(0, TIMEOUT), self._microbatch_size, self._weigh)
+        step = Step(self._fetcher.context, next(batcher.batches(iter([spec]))))
+        self._step, self._log, self._is_repeating = step, Log(), True
+        self._device.seed(self._key)
+        try:
+            yield step
+        finally:
+            current.settings.undo()
+            self._step, self._draft, self._log = kept
+            self._is_repeating = False
 
     def _batcher(
         self, feed: Feed, pool: Pool, size: int | None, weigh: Weigh | None
@@ -499,9 +547,10 @@ class Run:
     def _log_rates(self) -> None:
         """An overridden rate is seen only inside `optimizer.step()`, so the run logs it itself."""
         settings = self._current.settings
-        row = self._log.row(self.next_step)
+        row = dict(self._log.row(self.next_step))
         for name, rate in settings.used.items():
-            self.log(**{name if row.get(name, rate) == rate else f"{name}_used": rate})
+            if row.get(name) != rate:
+                self.log(**{f"{name}_used" if name in row else name: rate})
         settings.used.clear()
         settings.undo()
 

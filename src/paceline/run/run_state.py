@@ -1,32 +1,19 @@
 """Where a run is, and all that it remembers beside the user's state."""
 
 from copy import deepcopy
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from paceline.checkpoint.user_state import UserState
 from paceline.data.plan.feed import Feed
 from paceline.distributed.ranks import Ranks
 from paceline.run.clock import Clock
-from paceline.run.lifecycle import Lifecycle
 from paceline.run.schedules import Schedules
 from paceline.run.steering.plan_history import PlanHistory
 from paceline.run.steering.settings import Settings
-from paceline.store import journal
-from paceline.store.journal import Entry, Pending
-from paceline.timeline.changes import Change
-
-
-@dataclass(frozen=True)
-class Start:
-    """Where a run goes on from, after a restart or a rewind."""
-
-    checkpoint: Path | None = None
-    index: dict[str, Any] = field(default_factory=dict)
-    changes: list[Change] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)  # the journal
-    new_plan: bool = False  # whether the script's plan is another than the checkpoint's
+from paceline.store.secrets import masked
+from paceline.store.steering.held import Start
+from paceline.store.steering.in_force import Steering
+from paceline.store.steering.lifecycle import Lifecycle
 
 
 class RunState:
@@ -40,17 +27,21 @@ class RunState:
         self.clock = Clock()
         self.settings = Settings(self.state)
         self.schedules = Schedules(self.state, plans.first.timeline)
-        self.pending_settings, self.pending_changes = Pending("set"), Pending("replan")
-        # What outlasts a rewind is counted in the journal.
-        self.skipped_errors = 0
-        self.spikes: list[int] = []  # the steps at which a rule has rewound
-        self.late_skip: int | None = None  # a finished step that the loop has skipped in vain
+        self.not_finite_since: int | None = None
         self.loads = 0  # how often it has gone to a checkpoint
 
     @property
     def feed(self) -> Feed:
         """That of the plan in force."""
         return self.plans.feed
+
+    @property
+    def steering(self) -> Steering:
+        return self.plans.steering
+
+    @property
+    def spikes(self) -> tuple[int, ...]:
+        return self.steering.spikes
 
     @property
     def at_end(self) -> bool:
@@ -61,8 +52,20 @@ class RunState:
         because = f" ({self.lifecycle.reason})" if self.lifecycle.reason else ""
         return f"{self.lifecycle.status} at step {self.next_step}{because}"
 
+    def plan_under(self, steering: Steering, feed: Feed | None = None) -> Feed:
+        """With its newest change or skips. A ValueError says why it cannot be made."""
+        feed = self.plans.advanced(feed or self.feed, self.steering, steering)
+        if steering.changes is not self.steering.changes:
+            self.schedules.check(feed.timeline)
+        return feed
+
+    def follow(self, steering: Steering, feed: Feed) -> None:
+        """Put these settings in force, and this feed, which is the plan under their changes."""
+        self.plans.follow(steering, feed)
+        self.settings.follow(steering.settings)
+
     def index(self, ranks: Ranks) -> dict[str, Any]:
-        """The contents of checkpoint.json. A collective."""
+        """Its part of checkpoint.json. A collective."""
         step, timeline = self.next_step, self.feed.timeline
         return {
             "step": step,
@@ -71,8 +74,8 @@ class RunState:
             "stopped": self.lifecycle.stopped_itself,
             "reason": self.lifecycle.reason,
             "ranks": ranks.size,
-            "settings": dict(self.settings.values),
-            "knobs": dict(self.settings.knobs),
+            "settings": dict(self.steering.settings),
+            "knobs": masked(self.settings.knobs),
             "rules": deepcopy(self.rules),
             "clock": self.clock.saved(),
             "stream": self.feed.learned(step),
@@ -82,10 +85,10 @@ class RunState:
 
     def load(self, start: Start, ranks: Ranks, *, reopen: bool) -> None:
         """Go to a checkpoint with the user's state, and take up what the journal has ahead."""
-        index, entries = start.index, start.entries
-        self.plans.restore(start.changes, journal.skips(entries), index.get("stream", []))
-        if start.checkpoint is not None:
-            self.user.load(start.checkpoint, index, ranks, reopen=reopen, new_plan=start.new_plan)
+        index = start.index
+        self.follow(start.steering, self.plans.restored(start.steering, index["stream"]))
+        if start.path is not None:
+            self.user.load(start.path, index, ranks, reopen=reopen, new_plan=start.new_plan)
             self.next_step, self.rules = index["step"], index["rules"]
             # A rewind does not give back the time that was spent.
             spent = (
@@ -93,11 +96,6 @@ class RunState:
             )
             self.clock = Clock(**index["clock"] | spent)
             self.settings.knobs = index["knobs"] | self.settings.knobs
-            self.settings.values.clear()
-            self.settings.apply(index["settings"])
-            self.schedules.ramps = index.get("schedules", {})
-        self.pending_settings = Pending("set", entries, self.next_step)
-        self.pending_changes = Pending("replan", entries, self.next_step)
-        self.skipped_errors = sum(e["event"] == "skip" and e["by"] == "error" for e in entries)
-        self.spikes = [e["spike"] for e in entries if e["event"] == "rewind" and "spike" in e]
-        self.late_skip, self.loads = None, self.loads + 1
+            self.schedules.ramps = index["schedules"]
+            self.not_finite_since = index["not_finite_since"]
+        self.loads += 1

@@ -4,15 +4,18 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from paceline.store import arrays, checkpoints, journal, metrics, shown
+from paceline.store import arrays, checkpoints, journal, metrics, provenance, shown
 from paceline.store.checkpoints import Checkpoint, aliases
 from paceline.store.files import sync
 from paceline.store.folder import Folder, PathLike
 from paceline.store.journal import Entry
+from paceline.store.steering import events
+from paceline.store.steering.events import Forked, Reopened, Replayed, ValueChange
+from paceline.store.steering.offline import StoredRun
 
 _ATTEMPTS = 50  # a live run can replace or prune a checkpoint between its listing and its opening
 
@@ -23,51 +26,59 @@ class _Changed(Exception):
 
 def replay(source: PathLike, target: PathLike) -> None:
     """Give `target` the changes of `source` and no checkpoint."""
-    _branch(Folder.at(source), Folder.at(target), None)
+    _retried(source, target, None, until=None)
 
 
 def fork(source: PathLike, target: PathLike, step: int) -> int:
     """Give `target` the run of `source` up to `step`. Return the step that it will start from."""
+    return _retried(source, target, step, until=step)
+
+
+def copy_for_rerun(source: PathLike, target: PathLike, step: int) -> int:
+    """A fork from the newest checkpoint up to `step`, or else a replay, with all later changes."""
+    has_one = any(each.step <= step for each in checkpoints.listed(Folder.at(source)))
+    return _retried(source, target, step if has_one else None, until=None)
+
+
+def _retried(source: PathLike, target: PathLike, step: int | None, until: int | None) -> int:
     for _ in range(_ATTEMPTS):
-        try:
-            return _branch(Folder.at(source), Folder.at(target), step)
-        except _Changed:
-            continue
+        with suppress(_Changed):
+            return _branch(Folder.at(source), Folder.at(target), step, until)
     raise RuntimeError(f"{source} saves too often to be forked; pause it first")
 
 
-def _branch(source: Folder, target: Folder, step: int | None) -> int:
+def _branch(source: Folder, target: Folder, step: int | None, until: int | None) -> int:
+    """Start from a checkpoint up to `step`, if given, and keep the changes before `until`."""
     source.read_manifest()
     if target.path.exists() and (not target.path.is_dir() or any(target.path.iterdir())):
         raise FileExistsError(f"{target.path} is not empty; choose a new folder")
     with _drafted(target) as draft:
         start = None if step is None else _copy_until(source, draft, step)
-        manifest, history = source.read_manifest(), journal.read(source.journal)
-        journal.check_known(history, source.journal)
+        manifest, history = source.read_manifest(), events.parsed(journal.read(source.journal))
         # The plan is the one that the checkpoint was trained under.
         order = start.order if start else (-1, 0)
-        reopenings = [each for each in history if each["event"] == "reopen"]
-        ahead = [each for each in reopenings if (each["step"], each["serial"]) > order]
-        changes = list(filter(journal.applies_again, history))
-        entries = [e for e in changes + journal.skips(history) if step is None or e["step"] < step]
-        entries += [each for each in reopenings if each not in ahead]
-        details: dict[str, Any] = {
-            "parent": Path(os.path.relpath(source.path, target.path)).as_posix()
-        }
-        if ahead:
-            manifest |= ahead[0]["before"]
-            details["reopened_at"] = [each["step"] for each in ahead]
-        own = journal.entry(step or 0, "replay" if step is None else "fork", **details)
-        journal.Journal(draft.journal).commit(*entries, own)
-        _copy_arrays(source, draft, entries)
-        earlier = (
-            source.config.with_stem(f"config-before-step-{ahead[0]['step']}") if ahead else None
+        reopenings = [each for each in history if isinstance(each, Reopened)]
+        later = [each for each in reopenings if (each.step, each.serial) > order]
+        changes = [e.as_entry() for e in history if isinstance(e, ValueChange) and e.lasts]
+        entries = [*changes, *events.fold(history).skips]
+        entries = [each for each in entries if until is None or each["step"] < until]
+        entries += [each.as_entry() for each in reopenings if each not in later]
+        own = (Replayed if step is None else Forked)(
+            step=step or 0,
+            parent=Path(os.path.relpath(source.path, target.path)).as_posix(),
+            reopened_at=[each.step for each in later] or None,
         )
+        journal.Journal(draft.journal).commit(*entries, own.as_entry())
+        _copy_arrays(source, draft, entries)
+        earlier = source.config.with_stem(f"config-before-step-{later[0].step}") if later else None
         if (config := earlier if earlier and earlier.exists() else source.config).exists():
             shutil.copyfile(config, draft.config)
         if source.hyperparameters.exists() and config != earlier:
             shutil.copyfile(source.hyperparameters, draft.hyperparameters)
+        if later:
+            manifest |= {"layout": None} | later[0].before
         draft.write_manifest({key: value for key, value in manifest.items() if key != "id"})
+        StoredRun(draft).report()
     return start.step if start else 0
 
 
@@ -114,6 +125,7 @@ def _copy_until(source: Folder, target: Folder, step: int) -> Checkpoint:
     if source.times.exists():  # the fork's own first line will cancel those beyond its start
         shutil.copyfile(source.times, target.times)
     shown.copy(source, target, start.step)
+    provenance.copy(source, target, start.step)
     return start
 
 

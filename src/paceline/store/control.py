@@ -1,28 +1,23 @@
 """Watching and steering a run from outside, through its folder alone."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from paceline.store import (
-    checkpoints,
-    configs,
-    journal,
-    lock,
-    metrics,
-    offline,
-    skipping,
-)
+from paceline.store import checkpoints, configs, journal, lock, metrics, provenance, skipping
 from paceline.store.checkpoints import aliases
 from paceline.store.commands import Answer, SentCommand
 from paceline.store.files import read_json
 from paceline.store.folder import Folder, PathLike
 from paceline.store.metrics import spreadsheet
+from paceline.store.secrets import masked
+from paceline.store.steering import events
+from paceline.store.steering.lifecycle import LIVE as LIVE
+from paceline.store.steering.offline import StoredRun
+from paceline.store.steering.settable import refuse_secrets
 
-LIVE = ("running", "paused")
 _POLL = 0.005
 
 
@@ -36,7 +31,7 @@ class Status:
 
     status: str
     next_step: int
-    total_steps: int | None = None
+    total_steps: int | None = None  # with the changes that are ahead
     epoch: int | None = None
     reason: str | None = None  # why it ended
     checkpoint: int | None = None  # the step that was saved last
@@ -50,17 +45,23 @@ class Status:
     rates: dict[str, float] = field(default_factory=dict)  # as the next step will use them
     # What `set` has put in force. None frees one group from what is set for its optimizer.
     settings: dict[str, Any] = field(default_factory=dict)
+    # The `step`, `event` and `values` of each `set` and `replan` that will apply again later.
+    ahead: list[dict[str, Any]] = field(default_factory=list)
     knobs: dict[str, Any] = field(default_factory=dict)  # their defaults
+    groups: dict[str, dict[str, float]] = field(default_factory=dict)  # the script's own values
     optimizers: dict[str, int] = field(default_factory=dict)  # and how many groups each has
     plan: dict[str, Any] = field(default_factory=dict)  # in force: batch size, sampler, skips
     mirror: dict[str, Any] | None = None  # how far the copy is, and what holds it up
+    not_finite_since: int | None = None  # the step since which the weights are NaN or infinite
 
 
 class Control:
     """Watches and steers the run in a folder, from any process that can reach its files.
 
     Commands wait for the run's answer, and return the step at which they took effect. They raise
-    ValueError if refused, RuntimeError if no run is live, and TimeoutError after `timeout` seconds.
+    ValueError if refused, and TimeoutError after `timeout` seconds. `set`, `replan`, `skip` and
+    `rewind` also work on a run that is not live, from its newest checkpoint on. The others then
+    raise RuntimeError.
 
     Args:
         path: The run's folder.
@@ -105,6 +106,7 @@ class Control:
     def set(self, /, **values: Any) -> int:
         """Change `lr`, `lr_scale`, `weight_decay` or knobs. Pass None to remove an override."""
         plain = {key: v.item() if hasattr(v, "item") else v for key, v in values.items()}
+        refuse_secrets(plain)  # before it is written as a command
         return self._send("set", _as_json(plain))
 
     def replan(self, **changes: Any) -> int:
@@ -112,18 +114,21 @@ class Control:
         return self._send("replan", _as_json(changes))
 
     def skip(self, steps: Any = (), samples: Any = ()) -> int:
-        """Give these steps other samples, and replace these dataset indices, live or not."""
+        """Give these steps other samples, and replace these dataset indices."""
         if not (given := skipping.as_data(steps, samples)):
             raise ValueError("skip was given no steps and no samples")
-        return self._send("skip", given, lambda s: offline.skip(self._folder, given, s.total_steps))
+        return self._send("skip", given)
 
-    def rewind(self, step: int | None = None) -> int:
-        """Go back to the newest checkpoint at or before `step`, live or not. Return its step."""
+    def rewind(self, step: int | None = None, *, exact: bool = False, skip_steps: Any = ()) -> int:
+        """Go back to the newest checkpoint at or before `step`, and return that one's step.
+
+        With `exact`, only a checkpoint of that very step will do. `skip_steps` are skipped along
+        with the rewind: either both are made, or neither.
+        """
         if (step := _as_json(step)) is not None and (type(step) is not int or step < 0):
             raise ValueError(f"step is {step!r}; it must be an integer, 0 or more")
-        return self._send(
-            "rewind", {"step": step}, lambda s: offline.rewind(self._folder, step, s.next_step)
-        )
+        spans = skipping.as_data(skip_steps, ()).get("steps", [])
+        return self._send("rewind", {"step": step, "exact": exact, "skip_steps": spans})
 
     def status(self) -> Status:
         """How the run stands, as of its last report: at most half a second and one step ago."""
@@ -144,12 +149,17 @@ class Control:
     def journal(self) -> list[dict[str, Any]]:
         """Every entry, with its `step`, `event` and `time`, in the order of writing."""
         self._folder.read_manifest()
-        return journal.read(self._folder.journal)
+        return masked(journal.read(self._folder.journal))
 
     def config(self) -> dict[str, Any]:
         """The hyperparameters that `Run(config=)` or `paceline train` has recorded, if any."""
         self._folder.read_manifest()
-        return configs.read(self._folder)
+        return masked(configs.read(self._folder))
+
+    def provenance(self) -> list[provenance.Record]:
+        """What each start was made of, if it differed from the last: code, packages and so on."""
+        self._folder.read_manifest()
+        return provenance.read(self._folder)
 
     def checkpoints(self) -> list[checkpoints.Checkpoint]:
         """The checkpoints and snapshots, newest first: `step`, `name`, `snapshot` and `path`."""
@@ -157,7 +167,10 @@ class Control:
         return aliases.listed(self._folder)
 
     def epochs(self) -> list[dict[str, Any]]:
-        """The plan, as runs of equal `epochs` with their `steps`, `samples` and `batch_size`."""
+        """The plan, as runs of equal `epochs` with their `steps`, `samples` and `batch_size`.
+
+        It includes the changes that are ahead.
+        """
         keys = ("epochs", "steps", "samples", "batch_size")
         return [{key: row[key] for key in keys} for row in self._folder.read_manifest()["epochs"]]
 
@@ -184,7 +197,7 @@ class Control:
         elif holder and holder["token"] and holder["token"] != report.get("token"):
             report |= {**holder, "status": "running", "reason": None}  # it is still loading
         known = {each.name for each in fields(Status)}
-        status = Status(**{name: value for name, value in report.items() if name in known})
+        status = Status(**{name: value for name, value in masked(report).items() if name in known})
         return status, holder.get("token") if holder and status.status in LIVE else None
 
     def _cancel(self) -> None:
@@ -200,18 +213,30 @@ class Control:
             raise OSError(f"the run in {self.path} cannot answer, as its disk is full")
         return {"step": answer["step"], **answer["found"]}
 
-    def _send(
-        self,
-        command: str,
-        arguments: dict[str, Any],
-        if_not_live: Callable[[Status], int] | None = None,
-    ) -> int:
+    def _samples(self, step: int) -> dict[str, Any]:
+        return self._ask("samples", {"step": step})
+
+    def _preview(self, /, **changes: Any) -> dict[str, Any]:
+        """The plan that `replan` would give now, or the ValueError with which it is refused."""
+        if self._status_and_token()[1] is None:
+            return StoredRun(self._folder).preview(events.Replan.asked(**changes))
+        return self._ask("preview", changes)
+
+    def _replan(self, changes: dict[str, Any], revision: int) -> int:
+        """Refused unless the plan still has the `revision` of the preview."""
+        return self._send("replan", {**changes, "revision": revision})
+
+    def _send(self, name: str, arguments: dict[str, Any]) -> int:
+        """Have the live run carry out a command or, if there is none, its folder."""
         status, token = self._status_and_token()
-        if token is None and if_not_live is not None:
-            return if_not_live(status)
-        if token is None:
-            raise RuntimeError(f"cannot {command}: the run in {self.path} {_gone(status)}")
-        return int(self._exchange(token, command, arguments)["step"])
+        if token is not None:
+            return int(self._exchange(token, name, arguments)["step"])
+        if not events.works_offline(name):
+            raise RuntimeError(f"cannot {name}: the run in {self.path} {_gone(status)}")
+        try:
+            return StoredRun.steer(self._folder, events.command_named(name, arguments, "outside"))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{name} was refused: {error}") from None
 
     def _exchange(self, token: str, command: str, arguments: dict[str, Any]) -> Answer:
         sent = SentCommand(self._folder.commands, token, command, arguments, self._timeout)

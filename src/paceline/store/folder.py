@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from paceline.store import migrate
 from paceline.store.files import write_json
+from paceline.store.migrate import FORMAT
 from paceline.store.scratch import moved
-
-FORMAT = 2  # the newest. A folder stays in format 1 until it uses something that needs 2
+from paceline.store.secrets import masked
 
 PathLike = str | os.PathLike[str]
 
@@ -52,6 +53,7 @@ class Folder:
     abandoned = _Entry("abandoned")
     arrays = _Entry("arrays")
     digests = _Entry("digests.json")
+    debug = _Entry("debug")
     times = _Entry("times.jsonl")
     commands = _Entry("commands")
     lock = _Entry("lock")
@@ -71,8 +73,8 @@ class Folder:
         # pathlib turns "s3://bucket" into "s3:/bucket".
         if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):
             raise ValueError(
-                f"{os.fspath(path)!r} is a URL, but a run's folder must be on a file system; "
-                "give a local path, and Run(..., mirror=URL) to keep a copy there"
+                f"{masked(os.fspath(path))!r} is a URL, but a run's folder must be on a file "
+                "system; give a local path, and Run(..., mirror=URL) to keep a copy there"
             )
         return Folder(moved(Path(path).expanduser().absolute()))
 
@@ -131,10 +133,10 @@ class Folder:
                 f"{self.path} has format {manifest['format']}, which is newer than format {FORMAT} "
                 "that this paceline reads; upgrade paceline"
             )
-        return manifest
+        return migrate.manifest(manifest)
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
-        write_json(self.manifest, {"format": 1, **manifest}, durable=True)
+        write_json(self.manifest, {**manifest, "format": FORMAT}, durable=True)
 
     def _is_at(self, path: Path) -> bool:
         try:

@@ -10,7 +10,7 @@ def as_data(steps: Any, samples: Any) -> dict[str, Any]:
     spans: list[list[int]] = []
     for part in _parts(steps):
         if isinstance(part, range) and part.step == 1:
-            spans += [[_natural("steps", part.start), part.stop]] if part else []
+            spans += [[natural("steps", part.start), part.stop]] if part else []
         else:
             spans += [[step, step + 1] for step in _naturals("steps", part)]
     merged: list[list[int]] = []
@@ -45,10 +45,10 @@ def _parts(given: Any) -> list[Any]:
 def _naturals(name: str, part: Any) -> list[int]:
     if isinstance(part, range) and len(part) > 10**8:
         raise ValueError(f"{name} has {len(part):,} entries; at most 100,000,000 can be listed")
-    return [_natural(name, each) for each in (part if isinstance(part, range) else [part])]
+    return [natural(name, each) for each in (part if isinstance(part, range) else [part])]
 
 
-def _natural(name: str, value: Any) -> int:
+def natural(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         hint = "; np.flatnonzero turns a mask into indices" * isinstance(value, bool)
         raise TypeError(f"{name} holds {value!r}; it must hold integers{hint}")

@@ -224,7 +224,7 @@ def test_rewinding_on_spikes_equals_skipping_them_from_the_start(tmp_path):
     others = [
         RequireFinite("watched"),
         KeepBest("watched", mode="max"),
-        EarlyStopping("watched", 1),
+        EarlyStopping("watched", 1, mode="min"),
     ]
     rules = [*others, RewindOnSpike("watched", window=5)]
     expected = spiky(tmp_path / "clean", values, others, skipped=list(values))
@@ -261,7 +261,7 @@ def test_spikes_that_skipping_does_not_cure_raise_after_so_many_tries(tmp_path):
 def best_of(path, values, **options):
     def then(run, step):
         run.log(score=values[step.index])
-        run.check(KeepBest("score"))
+        run.check(KeepBest("score", mode="min"))
 
     return train(path, then, **options)
 

@@ -1,78 +1,70 @@
 """The plan in force: the one that the script gave, after the run's changes and skips."""
 
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from paceline.data.plan.feed import Feed, Learned
 from paceline.data.plan.plan import Plan, feed_of, plan_of
 from paceline.store import arrays
 from paceline.store.folder import Folder
-from paceline.timeline.changes import Change
-from paceline.timeline.skips import Skip
+from paceline.store.steering.in_force import Steering
+from paceline.timeline.timeline import Timeline
 
 
 class PlanHistory:
-    """Checkpoints hold the `changes`, and the journal the skips, which outlast a rewind."""
+    """A plan never changes: each change makes a new feed.
+
+    The feed knows nothing of the changes that are ahead. If it did, the steps before them would
+    not repeat as they were made, since intervals and schedules look at the plan's end.
+    """
 
     def __init__(self, plan: Plan, folder: Folder | None) -> None:
         self.plan = self._first_plan = plan
         self.feed = self.first = feed_of(plan)
-        self.changes: list[Change] = []
+        self.steering = Steering()
         self._load = partial(arrays.loaded, folder)
-        self._last_sampler: int | None = None  # the place in `changes` of the last that has one
+        self._expected: tuple[object, Timeline] | None = None  # and what it was made from
 
-    @property
-    def has_sampler(self) -> bool:
-        """Whether any change has given one."""
-        return self._last_sampler is not None
-
-    def restored(self, changes: list[Change], skips: list[Skip], learned: Learned) -> Feed:
+    def restored(self, steering: Steering, learned: Learned) -> Feed:
         """The feed of a checkpoint."""
-        feed = self.first.replanned(changes, self._load).knowing(learned)
-        return feed.skipping([self._load(skip) for skip in skips]) if skips else feed
+        feed = self.first.replanned(list(steering.changes), self._load).knowing(learned)
+        skips = [self._load(skip) for skip in steering.skips]
+        return feed.skipping(skips) if skips else feed
 
-    def restore(self, changes: list[Change], skips: list[Skip], learned: Learned) -> None:
-        self._follow(self.restored(changes, skips, learned))
-        self.changes = list(changes)
-        self._last_sampler = max((n for n, c in enumerate(changes) if "sampler" in c), default=None)
+    def advanced(self, feed: Feed, before: Steering, after: Steering) -> Feed:
+        """The feed with the change or the skips that are new. A ValueError says why not."""
+        if after.changes is not before.changes:
+            feed = feed.changed(after.changes[-1], self._load)
+        for skip in map(self._load, after.skips[len(before.skips) :]):
+            feed.check_skip(skip)
+            feed = feed.skipping([skip])
+        return feed
 
-    def with_change(self, change: Change) -> Feed:
-        """The feed that a change would give. A ValueError says why it cannot be made."""
-        return self.feed.changed(self._load(change))
+    def follow(self, steering: Steering, feed: Feed) -> None:
+        self.steering = steering
+        if feed is not self.feed:
+            self.plan, self.feed = self._first_plan if feed is self.first else plan_of(feed), feed
 
-    def change(self, change: Change) -> None:
-        """Make a change that `with_change` has accepted."""
-        timeline, step = self.feed.timeline, change["step"]
-        self._follow(self.feed.replanned([change], self._load))
-        if "sampler" in change and self._last_sampler is not None:
-            unused = self.changes[self._last_sampler]
-            if timeline.epochs_touched(unused["step"]) == timeline.epochs_touched(step):
-                # No epoch began under it, so its arrays can be pruned.
-                self.changes[self._last_sampler] = {
-                    k: v for k, v in unused.items() if k != "sampler"
-                }
-        if self.changes and self.changes[-1]["step"] == step:
-            change = self.changes.pop() | change
-        self.changes.append(change)
-        if "sampler" in change:
-            self._last_sampler = len(self.changes) - 1
+    def forget_unused_sampler(self) -> None:
+        """If no epoch began under the sampler before the newest, let its arrays be pruned."""
+        changes, touched = list(self.steering.changes), self.feed.timeline.epochs_touched
+        earlier = (n for n in reversed(range(len(changes) - 1)) if "sampler" in changes[n])
+        n = next(earlier, None)
+        if n is not None and touched(changes[n]["step"]) == touched(changes[-1]["step"]):
+            changes[n] = {key: value for key, value in changes[n].items() if key != "sampler"}
+            self.steering = replace(self.steering, changes=tuple(changes))
 
-    def skip(self, skip: Skip) -> None:
-        self._follow(self.feed.skipping([self._load(skip)]))
+    def with_ahead(self, feed: Feed, steering: Steering) -> Feed:
+        """What will happen: the feed with the changes ahead, but for any that it cannot take."""
+        for step, values in steering.changes_ahead:
+            with suppress(ValueError):
+                feed = feed.changed({"step": step, **values}, self._load)
+        return feed
 
-    def summary(self, step: int) -> dict[str, Any]:
-        """For `status`."""
-        timeline, skips = self.feed.timeline, self.feed.skips
-        segment = timeline.segment_at(step)
-        return {
-            "batch_size": segment.batch_size or None,
-            "sampler": str(segment.shape.sampler),
-            "weights": self.feed.weights(step),
-            "epochs": timeline.known_epochs,
-            "changed_at": self.changes[-1]["step"] if self.changes else None,
-            "skipped_steps": skips.step_count,
-            "skipped_samples": len(skips.samples),
-        }
-
-    def _follow(self, feed: Feed) -> None:
-        self.plan, self.feed = self._first_plan if feed is self.first else plan_of(feed), feed
+    def expected(self) -> Timeline:
+        """The timeline with the changes ahead."""
+        given = self.feed.timeline, self.steering.changes_ahead
+        if self._expected is None or self._expected[0] != given:
+            self._expected = given, self.with_ahead(self.feed, self.steering).timeline
+        return self._expected[1]

@@ -1,9 +1,7 @@
-"""What `set` changes: overrides of the optimizers' rates and weight decay, and knobs."""
+"""Settings at work: overrides of the optimizers' rates and weight decay, and the loop's knobs."""
 
-import math
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -13,15 +11,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from paceline.store.journal import FIELDS, covers, merge
+from paceline.store.steering.settable import FIELDS, Settable, kind_of
 
 
 class Settings:
-    """Keys are "optimizer.lr", "optimizer.0.lr" and so on, or the name of a knob."""
+    """An override is in place only during `optimizer.step()`, so no scheduler sees it."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
-        self.values: dict[str, Any] = {}  # None removes what a wider key has set
+        self.values: Mapping[str, Any] = {}
         self.knobs: dict[str, Any] = {}  # their defaults
         self.used: dict[str, float] = {}  # the overridden rates of the current step
         self._hooks: list[Any] = []
@@ -35,23 +33,21 @@ class Settings:
         if name not in self.knobs or self.knobs[name] != default:
             if not isinstance(name, str) or not name or name.rpartition(".")[2] in FIELDS:
                 raise ValueError(f"{name!r} cannot name a knob; {FIELDS} are the optimizers' own")
-            if _kind(default) is None:
+            if kind_of(default) is None:
                 raise TypeError(f"knob {name!r} has the default {default!r}; use a number or text")
-            self.knobs[name] = _kind(default)(default)
+            self.knobs[name] = kind_of(default)(default)
         value = self.values.get(name)
         return default if value is None else value
 
-    def checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The values under their full keys. If any makes no sense, a ValueError says why."""
-        if not values:
-            raise ValueError("nothing was given to set")
-        return dict(
-            (key, self._knob_value(key, value)) if key in self.knobs else self._override(key, value)
-            for key, value in values.items()
-        )
+    def settable(self) -> Settable:
+        optimizers = {
+            name: [[f for f in FIELDS if group.get(f) is not None] for group in each.param_groups]
+            for name, each in self.optimizers().items()
+        }
+        return Settable(optimizers, dict(self.knobs))
 
-    def apply(self, values: dict[str, Any]) -> None:
-        merge(self.values, values)
+    def follow(self, values: Mapping[str, Any]) -> None:
+        self.values = values
         # These hooks see every optimizer, so also one that joins the state in mid-step.
         if not self._hooks and any(key.rpartition(".")[2] in FIELDS for key in self.values):
             self._hooks = [
@@ -71,24 +67,12 @@ class Settings:
         while self._undo:
             _put_back(self._undo.popitem()[1])
 
-    def rates(self, pending: dict[str, Any] | None = None) -> dict[str, float]:
-        """The rate that each group would use now, or after `pending` is applied."""
-        values = dict(self.values) if pending else self.values
-        merge(values, pending or {})
+    def rates(self, values: Mapping[str, Any]) -> dict[str, float]:
+        """The rate that each group would use under these settings."""
         return {
             label: float(_effective(values, name, number, group).get("lr", group["lr"]))
             for label, name, number, group in self._groups()
             if group.get("lr") is not None
-        }
-
-    def in_force(self, pending: dict[str, Any]) -> dict[str, Any]:
-        """What is set, after `pending`. None stays only where it frees a group from a wider key."""
-        merge(values := dict(self.values), pending)
-        wider = [key for key in values if key.endswith(FIELDS) and values[key] is not None]
-        return {
-            key: value
-            for key, value in values.items()
-            if value is not None or any(covers(each, key) for each in wider)
         }
 
     def script_values(self) -> dict[str, dict[str, float]]:
@@ -134,53 +118,9 @@ class Settings:
         else:
             _put_back(self._undo.pop(id(optimizer), []))
 
-    def _knob_value(self, key: str, value: Any) -> Any:
-        kind, given = _kind(self.knobs[key]), _kind(value)
-        if value is None:
-            return None
-        if given is float and math.isnan(value):
-            raise ValueError(f"{key} is nan; it must be a value that can be compared")
-        if kind is given or (kind, given) == (float, int):
-            return kind(value)
-        if (kind, given) == (int, float) and float(value).is_integer():
-            return int(value)
-        words = {bool: "true or false", int: "an integer", float: "a number", str: "text"}
-        raise ValueError(
-            f"{key} is {value!r}; like its default, {self.knobs[key]!r}, it must be {words[kind]}"
-        )
-
-    def _override(self, key: str, value: Any) -> tuple[str, float | None]:
-        target, _, field = key.rpartition(".")
-        optimizers = self.optimizers()
-        if field not in FIELDS:
-            known = [*FIELDS, *self.knobs]
-            close = get_close_matches(field.lower(), known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(known)}"
-            raise ValueError(f"{key!r} is not a setting or a knob of this run; {hint}")
-        if not optimizers:
-            raise ValueError(f"{key} needs an optimizer, and the state has none")
-        if not target and len(optimizers) > 1:
-            choices = " or ".join(f"{name}.{field}" for name in optimizers)
-            raise ValueError(f"{key} is ambiguous, as there are several optimizers; use {choices}")
-        target = target or next(iter(optimizers))
-        groups = {name: optimizer.param_groups for name, optimizer in optimizers.items()}
-        groups |= {f"{name}.{number}": [group] for _, name, number, group in self._groups()}
-        if target not in groups:
-            raise ValueError(f"{key} names no optimizer or group; there are {', '.join(groups)}")
-        if any(group.get(field.removesuffix("_scale")) is None for group in groups[target]):
-            raise ValueError(f"{target} has no {field.removesuffix('_scale')} to override")
-        if value is not None and not (_kind(value) in (int, float) and 0 <= value < 1e308):
-            raise ValueError(f"{key} is {value!r}; it must be a finite number, not negative")
-        return f"{target}.{field}", None if value is None else float(value)
-
-
-def _kind(value: Any) -> Any:
-    kinds = ((bool, bool), (Integral, int), (Real, float), (str, str))
-    return next((plain for kind, plain in kinds if isinstance(value, kind)), None)
-
 
 def _effective(
-    values: dict[str, Any], name: str, number: int, group: dict[str, Any]
+    values: Mapping[str, Any], name: str, number: int, group: dict[str, Any]
 ) -> dict[str, float]:
     """The fields of one group that are overridden. A pin wins over a scale."""
     if not values:

@@ -9,7 +9,9 @@ running <-> paused
 
 import signal
 
-from paceline.store.control import LIVE
+from paceline.store.secrets import masked
+
+LIVE = ("running", "paused")
 
 
 class Lifecycle:
@@ -35,13 +37,13 @@ class Lifecycle:
         """Whether it has ended, and that is not on disk yet."""
         return not (self.live or self.saved)
 
-    def pause(self) -> bool:
-        """Say whether it was running."""
-        return self._move("running", "paused")
+    def pause(self) -> None:
+        if self.live:
+            self._status = "paused"
 
-    def resume(self) -> bool:
-        """Say whether it was paused."""
-        return self._move("paused", "running")
+    def resume(self) -> None:
+        if self.live:
+            self._status = "running"
 
     def finish(self) -> None:
         """The plan has no step left."""
@@ -52,7 +54,7 @@ class Lifecycle:
         """A stop wins over an interruption at the same step, and the loop's own over any other."""
         if not (self._status in ("finished", "failed") or self.stopped_itself or self.saved):
             self._status, self.stopped_itself = "stopped", by_loop
-            self.reason = reason or ("by its own loop" if by_loop else "from outside")
+            self.reason = masked(reason) or ("by its own loop" if by_loop else "from outside")
 
     def leave(self, error: BaseException | None) -> None:
         """The block is left between two steps, so the run can still be saved."""
@@ -77,11 +79,6 @@ class Lifecycle:
         if error is not None:
             self.reason = _described(error)
 
-    def _move(self, before: str, after: str) -> bool:
-        if moves := self._status == before:
-            self._status = after
-        return moves
-
 
 def _described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return masked(f"{type(error).__name__}: {error}".removesuffix(": "))

@@ -1,0 +1,1 @@
+"""The journal's events, and what they do to a run, live or not."""
