@@ -3,6 +3,7 @@
 tests/test_torch_private.py checks each of them.
 """
 
+import inspect
 import sys
 from collections.abc import Mapping
 from datetime import timedelta
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.data._utils import worker
 from torch.utils.data._utils.collate import default_collate_fn_map as default_collate_fn_map
 from torch.utils.data._utils.worker import WorkerInfo as WorkerInfo
@@ -51,6 +53,17 @@ def child_of(module: Any, name: str) -> nn.Module | None:
     return getattr(module, "_modules", {}).get(name)
 
 
+def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Those of its own buffers that its state dict holds."""
+    own = module.named_buffers(recurse=False)
+    return {name: each for name, each in own if name not in module._non_persistent_buffers_set}
+
+
+def input_hooks(module: nn.Module) -> list[Any]:
+    """Those of `register_forward_pre_hook`, by which tensor parallelism lays out the inputs."""
+    return list(module._forward_pre_hooks.values())
+
+
 def is_compiled(module: Any) -> bool:
     return isinstance(module, imported("torch._dynamo.eval_frame", "OptimizedModule"))
 
@@ -64,8 +77,10 @@ def set_layer_versions(state_dict: Any, versions: dict[str, Any]) -> None:
     state_dict._metadata = versions
 
 
-def has_own_loading(module: nn.Module) -> bool:
+def has_own_loading(module: nn.Module | None) -> bool:
     """Whether it may resize its buffers to fit a state dict, as quantization's observers do."""
+    if module is None:
+        return True
     is_usual = type(module)._load_from_state_dict is nn.Module._load_from_state_dict
     return not is_usual or bool(module._load_state_dict_pre_hooks)
 
@@ -100,6 +115,20 @@ def next_autograd_number() -> int:
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
 
 
+def autograd_number(node: Any) -> int:
+    """The sequence number that an autograd node got when it was made."""
+    return int(node._sequence_nr())
+
+
+def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Those arguments of an operation such as `aten.add_.Tensor` that it writes to."""
+    if not (schema := op._schema).is_mutable:
+        return []
+    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    written = (each for each in schema.arguments if each.alias_info and each.alias_info.is_write)
+    return [given[each.name] for each in written if each.name in given]
+
+
 def default_store() -> Any:
     """The store through which the ranks have met."""
     return dist.distributed_c10d._get_default_store()
@@ -117,6 +146,17 @@ def chosen_timeout() -> timedelta | None:
 def is_fsdp_managed(module: nn.Module) -> bool:
     """Whether `fully_shard` has taken over its parameters, perhaps through a module around it."""
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def gathers_its_batch(module: nn.Module) -> bool:
+    """Whether it was parallelized with `input_layouts=Shard(0)`, for ranks with other samples."""
+    for hook in filter(inspect.isfunction, input_hooks(module)):
+        held = inspect.getclosurevars(hook).nonlocals
+        layouts = getattr(held.get("self"), "input_layouts", None)
+        layouts = layouts or next(iter(getattr(held.get("input_fn"), "args", ())), None)
+        if isinstance(layouts, tuple) and "Shard(dim=0)" in map(repr, layouts):
+            return True
+    return False
 
 
 def is_replicated(module: nn.Module) -> bool:

@@ -1,7 +1,10 @@
+from copy import deepcopy
 from functools import partial
+from itertools import permutations
 
 import pytest
 import torch
+from support import same
 from support.resuming import assert_resumes
 from support.training import make_plan, make_state
 from torch import optim
@@ -89,3 +92,45 @@ def test_a_longer_schedule_starts_from_the_scripts_tensor_rate(tmp_path):
 
     last_rate(tmp_path, 2, 4)
     assert last_rate(tmp_path, 4, 1) == last_rate(None, 4, 5)
+
+
+def adam_on(order, plan):
+    model = make_state(plan)["model"]
+    named = dict(model.named_parameters())
+    groups = [{"params": [(name, named[name]) for name in group]} for group in order]
+    return dict(model=model, optimizer=optim.Adam(groups, lr=0.01))
+
+
+def test_each_parameter_gets_its_own_moments_in_whatever_order_it_is_given(tmp_path):
+    orders = permutations(["1.bias", "0.bias", "1.weight", "4.weight"])
+    state = assert_resumes(tmp_path, lambda plan: adam_on([next(orders), ["4.bias"]], plan), body)
+    own = state["optimizer"].state_dict()
+    assert own["param_groups"][0]["param_names"] == ["1.bias", "1.weight", "4.weight", "0.bias"]
+    saved = torch.load(tmp_path / "checkpoints/step-000012/state.pt")
+    state["optimizer"].load_state_dict(saved["optimizer"])
+    torch.testing.assert_close(
+        state["optimizer"].state_dict()["state"], own["state"], rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("order", [[["1.bias"], ["0.bias"]], [["1.weight"], ["1.bias"]]])
+def test_an_optimizer_with_other_groups_is_refused_by_name(tmp_path, order):
+    with Run(tmp_path, make_plan(), adam_on([["0.bias"], ["1.bias"]], make_plan())):
+        pass
+    with pytest.raises(ValueError, match=r"model\.0\.bias was in parameter group 0 of"):
+        Run(tmp_path, make_plan(), adam_on(order, make_plan())).__enter__()
+
+
+def test_a_rewind_keeps_the_memory_of_moments_and_gradients(tmp_path):
+    state = in_dtype(torch.float32, optim.Adam, make_plan())
+    weight = state["model"][0].weight
+    with Run(tmp_path, make_plan(), state, checkpoint="2 steps") as run:
+        for step in run.take(3):
+            body(run, step)
+            if step.index == 1:
+                expected = deepcopy(state["optimizer"].state[weight])
+        held = state["optimizer"].state[weight] | {"grad": weight.grad}
+        run.rewind(2)
+        now = state["optimizer"].state[weight] | {"grad": weight.grad}
+        assert all(now[key] is held[key] for key in held)
+        assert same(held, expected | {"grad": torch.zeros_like(weight)})

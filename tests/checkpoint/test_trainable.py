@@ -79,6 +79,18 @@ def test_frozen_weights_that_the_loop_writes_to_are_saved_from_then_on(tmp_path,
     assert "0.weight" in saved_in(tmp_path) and "0.bias" not in saved_in(tmp_path)
 
 
+def test_a_few_rows_that_are_changed_through_data_are_saved(tmp_path):
+    def stretch():
+        torch.manual_seed(0)
+        table = nn.Embedding(5000, 16).requires_grad_(False)
+        with Run(tmp_path, make_plan(), {"model": Trainable(table)}) as run:
+            for _ in run.take(1):
+                table.weight.data[-4:, 3] += 1
+        return table.weight
+
+    assert same(stretch()[-4:, 3] + 1, stretch()[-4:, 3])
+
+
 def test_tied_weights_are_left_out_under_both_names():
     model = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 4))
     model[1].weight = model[0].weight.requires_grad_(False)
@@ -107,7 +119,7 @@ def test_going_back_to_before_a_weight_was_first_trained_is_refused(tmp_path):
             run.rewind(0)
 
 
-def test_large_frozen_weights_are_read_once_and_never_copied(tmp_path, monkeypatch):
+def test_large_frozen_weights_are_digested_once_and_never_copied(tmp_path, monkeypatch):
     sizes, digest = [], trainable.digest
     monkeypatch.setattr(trainable, "digest", lambda t: sizes.append(t.numel()) or digest(t))
     for _ in range(2):
@@ -150,6 +162,13 @@ def test_it_resumes_on_two_ranks_and_loads_on_one(tmp_path):
 
             made = partial(make, wrap=without_batch_norm)
             assert_resumes(tmp_path / wrap.__name__, made, stops=(3,), microbatch_size=2)
+
+        for added in (0, 1):  # only rank 1's shard is changed, and both ranks must notice
+            layer = shard(nn.Linear(2, 2).requires_grad_(False))
+            nn.init.zeros_(layer.weight), nn.init.zeros_(layer.bias)
+            with Run(tmp_path.with_suffix(".edit"), make_plan(), {"m": Trainable(layer)}):
+                assert layer.weight.full_tensor().tolist() == [[0, 0], [added, added]]
+                layer.weight.data.to_local().add_(rank)
 
     on_ranks(2, resume)
     for path in tmp_path.iterdir():

@@ -1,5 +1,4 @@
 import os
-import threading
 from functools import partial
 
 import pytest
@@ -13,7 +12,6 @@ from torch.nn.functional import cross_entropy
 from paceline import Plan, Run, fit
 from paceline.checkpoint import copies
 from paceline.checkpoint.checksums import Checksums
-from paceline.data import gather_ahead
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -40,22 +38,7 @@ def test_pinned_memory_is_not_used_again_before_its_copy_is_done(options, transf
         assert same(torch.cat([part[name] for part in kept]).cpu(), expected)
 
 
-def test_the_helper_thread_gathers_straight_into_pinned_memory_that_outlasts_its_copy(monkeypatch):
-    x, busy = torch.randn(512, 2**14), torch.ones(4096, 4096, device="cuda")
-    plan, pin, pinned = Plan(x, batch_size=8, epochs=2), torch.Tensor.pin_memory, []
-    monkeypatch.setattr(
-        torch.Tensor, "pin_memory", lambda batch: (pinned.append(batch.is_pinned()), pin(batch))[1]
-    )
-    monkeypatch.setattr(gather_ahead, "_SLOW", 0)
-    with Run(None, plan, {}, device="cuda") as run:
-        kept = [(busy @ busy, step.batch)[1] for step in run.take(100)]
-        assert any(thread.name.startswith("paceline-gather") for thread in threading.enumerate())
-    assert pinned == [True] * 100
-    assert same([batch.cpu() for batch in kept], [x[plan.indices(step)] for step in range(100)])
-
-
-def test_an_edit_reaches_the_device_at_the_next_step(monkeypatch):
-    monkeypatch.setattr(gather_ahead, "_SLOW", 0)
+def test_an_edit_reaches_the_device_at_the_next_step():
     x, y = torch.randn(64, 2**14), torch.zeros(64)
     with Run(None, Plan((x, y), batch_size=4, epochs=2), {}, device="cuda") as run:
         for step in run:
@@ -73,7 +56,7 @@ def test_arrays_on_the_device_are_gathered_there():
 
 
 def test_a_step_with_its_copy_and_its_log_does_not_wait_for_the_device(monkeypatch):
-    monkeypatch.setattr("paceline.run.session._REPORT", 1e9)
+    monkeypatch.setattr("paceline.run.between_steps._REPORT", 1e9)
     total = torch.zeros((), device="cuda")
     with Run(None, Plan(torch.ones(20), batch_size=2), {}, device="cuda") as run:
         for step in run:

@@ -54,3 +54,9 @@ def test_a_tensor_goes_back_to_its_gpu_or_else_to_the_ranks_own(
 def test_pinned_memory_is_counted_as_torch_rounds_it():
     copier, megabytes = Copier(), [257, 513, 256, 200, 1]
     assert [copier.may_pin(n * 2**20) for n in megabytes] == [True, False, True, True, False]
+
+
+@pytest.mark.parametrize("name", ["cuda:99", "xpu:99", "hpu", "gpu"])
+def test_a_device_that_is_not_there_is_refused_in_one_line(name):
+    with pytest.raises(ValueError, match=rf"^device is '{name}'.* give 'cpu'.*\Z"):
+        device.Device(name, {})

@@ -1,6 +1,7 @@
 """Tensor, pipeline, expert and sharded data parallelism, on gloo ranks that the tests share."""
 
 import errno
+import math
 import shutil
 import time
 import tracemalloc
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from support import same
 from support.parallel import (
     DATA,
@@ -29,8 +31,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import paceline
-from paceline import NotExact, Plan, Run
+from paceline import Plan, Run
 from paceline.checkpoint import saving
+from paceline.checkpoint.exporting import export_weights
+from paceline.distributed.ranks import Ranks
+from paceline.distributed.wrappers import share_buffers
+from paceline.store import checkpoints
 
 KINDS = {
     "tensor": (2, partial(Whole, split, 2)),
@@ -61,6 +67,8 @@ def test_weights_logs_evaluation_and_predictions_are_those_of_one_process(on, tm
     assert_like_one_process(by_rank)
     paceline.load(tmp_path, {"model": (model := network())})
     assert same(dict(model.state_dict()), by_rank[0][0] | by_rank[1][0])
+    export_weights(tmp_path, file := tmp_path / "model.safetensors")
+    torch.testing.assert_close(load_file(file), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -124,6 +132,90 @@ def test_a_model_that_spans_ranks_is_refused_with_no_data_group_or_the_wrong_one
 
     on(size, refused)
     assert not list(tmp_path.iterdir())
+
+
+def test_stages_of_one_shape_are_told_apart_by_their_values(on):
+    def refused(rank):
+        import torch.distributed.pipelining
+
+        torch.manual_seed(rank)
+        with pytest.raises(ValueError, match="other parameters on rank 1 than on rank 0"):
+            Run(None, PLAN, {"stage": nn.Linear(6, 6)}).__enter__()
+
+    on(2, refused)
+
+
+@pytest.mark.parametrize("kind", ["FSDP2", "ZeRO"])
+def test_each_parameter_gets_its_moments_in_any_order_on_any_rank(on, tmp_path, kind):
+    def stretch(path, steps, turn, rank):
+        def optimizer(parameters, **options):
+            given, by = list(parameters), turn + rank * (kind == "FSDP2")
+            return (torch.optim.Adam if kind == "FSDP2" else zero)(
+                given[by:] + given[:by], **options
+            )
+
+        return train(path, Whole(sharded if kind == "FSDP2" else replicated), steps, optimizer)[0]
+
+    on(2, partial(stretch, tmp_path, 2, 1))
+    assert same(on(2, partial(stretch, tmp_path, 2, 3)), on(2, partial(stretch, None, 4, 0)))
+
+
+def test_each_rank_checksums_only_what_it_writes_and_one_shard_makes_a_save_not_finite(
+    on, tmp_path
+):
+    def read(rank):
+        model, names, real = sharded(network(), mesh_of(1)), [], checkpoints.file_checksum
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(checkpoints, "file_checksum", lambda p: names.append(p.name) or real(p))
+            with Run(tmp_path, PLAN, {"model": model, "mine": {"rank": rank}}):
+                model.up.weight.data.to_local()[0, 0] = math.nan if rank else 0
+        return sorted(names)
+
+    assert on(2, read) == [[".metadata", "__0_0.distcp", "state.pt"], ["__1_0.distcp", "rank-1.pt"]]
+    assert checkpoints.verify(tmp_path / "checkpoints/step-000000")["finite"] is False
+
+
+def test_an_object_that_entries_share_is_one_object_on_every_rank(on, tmp_path):
+    def stretch(rank):
+        current, mine = {"count": 0}, {"replay": [], "rank": rank % 2}
+        with Run(tmp_path, PLAN, dict(current=current, mine=mine)) as run:
+            for _ in run.take(1):
+                mine["replay"].append(current)
+        return [each is current for each in mine["replay"]]
+
+    on(4, stretch)
+    assert on(4, stretch) == [[True, True]] * 4
+
+
+def test_values_of_any_size_are_gathered(on):
+    def gathered(rank):
+        ranks = Ranks()
+        found = [ranks.gather(b"x" * size * rank) for size in range(480, 520)]
+        ranks.close()
+        return found
+
+    assert on(2, gathered) == [[[b"", b"x" * size] for size in range(480, 520)]] * 2
+
+
+def test_a_failure_to_connect_names_gloos_interface(on):
+    def refused(rank):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GLOO_SOCKET_IFNAME", "no-such")
+            with pytest.raises(RuntimeError, match=r"no-such.*set GLOO_SOCKET_IFNAME"):
+                Run(None, PLAN, {}).__enter__()
+
+    on(2, refused)
+
+
+def test_a_transposed_buffer_is_shared(on):
+    def buffer(rank):
+        model = DDP(nn.BatchNorm1d(1))
+        model.module.register_buffer("table", (torch.arange(6.0).view(2, 3) + rank).T)
+        model.modules_buffers.append(model.module.table)
+        share_buffers({"model": model})
+        return model.module.table.tolist()
+
+    assert on(2, buffer) == [[[0, 3], [1, 4], [2, 5]]] * 2
 
 
 def test_models_whose_ranks_do_take_their_own_samples_are_accepted(on):
@@ -190,7 +282,7 @@ def test_local_experts_and_their_flags_come_back_on_each_rank(on, tmp_path):
     sizes = [(max(tmp_path.glob("checkpoints/*")) / n).stat().st_size for n in files_of(tmp_path)]
     assert sizes[0] < sizes[1] / 3  # rank 1 leaves out the shared layer
     model = nn.Sequential(nn.Linear(6, 200), nn.Linear(200, 1, bias=False)).double()
-    with pytest.warns(NotExact, match="different values under the same names in 'model'"):
+    with pytest.raises(ValueError, match=r"different values for '1\.weight' in 'model'"):
         paceline.load(tmp_path, {"model": model})
     with pytest.raises(ValueError, match="held different parameters"):
         Run(tmp_path, PLAN, {"model": model, "optimizer": {}}).__enter__()

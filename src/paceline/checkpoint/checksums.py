@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from paceline.checkpoint.copies import identity_of
 from paceline.data.digest import digest
 
 _CHUNK = 2**18  # numbers at a time, which bounds the memory that it takes
@@ -62,3 +61,12 @@ def hashed(value: Any) -> bytes:
 def _factors() -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randint(2**63 - 1, (_CHUNK,), generator=generator, device="cpu")
+
+
+def identity_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    """Equal for two views of the same values. None unless the tensor is an ordinary dense one."""
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        return None
+    form = tensor.shape, tensor.stride(), tensor.dtype
+    # `z.conj()` has the memory of `z`, but other values.
+    return tensor.device, tensor.data_ptr(), tensor.is_conj(), tensor.is_neg(), *form

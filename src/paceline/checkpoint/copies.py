@@ -1,18 +1,24 @@
-"""A private copy of encoded state in main memory, for a thread to write while training goes on."""
+"""Copies of the state: for a thread to write while training goes on, and to go back to."""
 
 import io
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
-from paceline.checkpoint import codec
+from paceline.checkpoint import codec, in_place, parameter_order
+from paceline.checkpoint import state as states
+from paceline.checkpoint.checksums import identity_of
+from paceline.checkpoint.flags import Flags
+from paceline.distributed.device import home_of
+from paceline.distributed.wrappers import named_parameters_in
 
 _MOST_PINNED = 2**30  # bytes
 
 
 class Copier:
-    """The memory of one copy serves the next, which halves the time of copying."""
+    """Copies into main memory. That of one copy serves the next, which halves the time."""
 
     def __init__(self) -> None:
         self._memory: dict[codec.Path, torch.Tensor] = {}
@@ -66,10 +72,33 @@ class Copier:
         return torch.empty_like(tensor, device="cpu")
 
 
-def identity_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    """Equal for two views of the same values. None unless the tensor is an ordinary dense one."""
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        return None
-    form = tensor.shape, tensor.stride(), tensor.dtype
-    # `z.conj()` has the memory of `z`, but other values.
-    return tensor.device, tensor.data_ptr(), tensor.is_conj(), tensor.is_neg(), *form
+class StateCopy:
+    """The state as it is now, which can be put back any number of times, to make a step again.
+
+    Each rank copies its own, and tensors stay on their devices.
+    """
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state, self._entries = state, dict(state)
+        self._encoded = _cloned(states.encode(state))
+        self._objects = in_place.contents(state)
+        self._order = parameter_order.names_in(state)
+        self._flags = Flags(state)
+        parameters = [p for p in named_parameters_in(state).values() if not is_lazy(p)]
+        self._gradients = {p: None if p.grad is None else p.grad.clone() for p in parameters}
+
+    def restore(self) -> None:
+        """Into the same objects, with their modes and gradients."""
+        state = self._state
+        state.clear()
+        state.update(self._entries)
+        encoded = parameter_order.as_live(_cloned(self._encoded), self._order, state)
+        decoder = codec.Decoder(self._objects.values(), home_of(state), lambda _, tensor: tensor)
+        states.restore(state, decoder.decode(encoded), self._objects, self._objects)
+        self._flags.restore({})
+        for parameter, gradient in self._gradients.items():
+            parameter.grad = None if gradient is None else gradient.clone()
+
+
+def _cloned(encoded: Any) -> Any:
+    return codec.mapped(encoded, lambda _, v: v.copy() if isinstance(v, np.ndarray) else v.clone())

@@ -7,33 +7,33 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from paceline.checkpoint import codec
 from paceline.checkpoint.checksums import Checksums, hashed
 from paceline.checkpoint.optimizers import parameters_of
 from paceline.distributed.ranks import Ranks
 from paceline.distributed.wrappers import is_dtensor, named_parameters_in
+from paceline.torch_private import tree_leaves
 
 
 def taken_out(entries: dict[str, Any], ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The entries with a `Shard` for each DTensor, and copies of those by name. A collective."""
+    """The entries with a `Sharded` for each DTensor, and copies of those by name. A collective."""
     found: dict[codec.Path, Any] = {}
     codec.mapped(entries, lambda path, v: found.setdefault(path, v) if is_dtensor(v) else v)
     # Pipeline stages have other tensors at the same place, and those need other names.
-    labels, shards = labels_of(found, ranks), {}
+    labels, copies = labels_of(found, ranks), {}
 
-    def shard(path: codec.Path, tensor: Any) -> Any:
+    def stand_in(path: codec.Path, tensor: Any) -> Any:
         if path not in found:
             return tensor
         name, placements = "/".join(map(repr, path)) + labels[path], _summed(tensor.placements)
         if placements != list(tensor.placements):
             tensor = tensor.redistribute(placements=placements)
-        shards[name] = tensor.to("cpu", copy=True)
+        copies[name] = tensor.to("cpu", copy=True)
         layout = [_dimensions(tensor), list(map(repr, placements))]
-        return codec.Shard(name, list(tensor.shape), tensor.dtype, layout).encoded()
+        return codec.Sharded(name, list(tensor.shape), tensor.dtype, layout).encoded()
 
-    return codec.mapped(entries, shard) if found else entries, shards
+    return codec.mapped(entries, stand_in) if found else entries, copies
 
 
 def labels_of(tensors: dict[Any, Any], ranks: Ranks) -> dict[Any, str]:
@@ -84,19 +84,19 @@ class Spreader:
         placements = _summed(like.placements)
         return distribute_tensor(tensor, like.device_mesh, placements, src_data_rank=None)
 
-    def empty(self, where: codec.Path, shard: codec.Shard) -> torch.Tensor:
-        """Memory into which to load a tensor that was saved in shards."""
-        like = self._counterpart(where, torch.Size(shard.shape))
+    def empty(self, where: codec.Path, saved: codec.Sharded) -> torch.Tensor:
+        """Memory into which to load a tensor that was saved as a DTensor."""
+        like = self._counterpart(where, torch.Size(saved.shape))
         layout = None
         if is_dtensor(like):
             layout = like.device_mesh, _summed(like.placements)
-        elif like is None and shard.layout is not None:
-            layout = self._layout(*shard.layout)
+        elif like is None and saved.layout is not None:
+            layout = self._layout(*saved.layout)
         if layout is None:
-            return torch.empty(shard.shape, dtype=shard.dtype)
+            return torch.empty(saved.shape, dtype=saved.dtype)
         from torch.distributed.tensor import empty
 
-        return empty(shard.shape, dtype=shard.dtype, device_mesh=layout[0], placements=layout[1])
+        return empty(saved.shape, dtype=saved.dtype, device_mesh=layout[0], placements=layout[1])
 
     def _counterpart(self, where: codec.Path, shape: torch.Size) -> Any:
         """The live tensor that a saved one belongs with. A fresh optimizer has only parameters."""

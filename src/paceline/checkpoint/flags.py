@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from paceline.checkpoint.optimizers import can_take
 from paceline.distributed.wrappers import named_modules_in, named_parameters_in
 
 
@@ -55,5 +56,11 @@ def reset_gradients(state: Mapping[str, Any], names: list[str]) -> None:
     """
     zeroed = set(names)
     for name, parameter in named_parameters_in(state).items():
-        if not is_lazy(parameter):
-            parameter.grad = torch.zeros_like(parameter) if name in zeroed else None
+        if is_lazy(parameter):
+            continue
+        if name not in zeroed:
+            parameter.grad = None
+        elif can_take(parameter.grad, parameter):  # a CUDA graph may have captured it
+            parameter.grad.detach().zero_()  # type: ignore[union-attr]
+        else:
+            parameter.grad = torch.zeros_like(parameter)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from paceline.checkpoint import metrics, script, weights
 from paceline.distributed.wrappers import Wrapper, named_modules_in, named_parameters_in
+from paceline.torch_private import EXTRA_STATE, has_own_loading
 
 Layout = dict[str, str]
 
@@ -29,9 +30,7 @@ def layout(state: Mapping[str, Any]) -> Layout:
             for number, group in enumerate(value.param_groups):
                 place = f"{name}.param_groups[{number}]"
                 found[place] = f"a group of {len(group['params'])}"
-                found |= {
-                    f"{place}['params'][{n}]": names[p] for n, p in enumerate(group["params"])
-                }
+                found |= {f"{names[p]} in {place}": "a parameter" for p in group["params"]}
     return found | {name: _form(parameter) for parameter, name in names.items()}
 
 
@@ -41,18 +40,10 @@ def _tensors(entry: str, module: nn.Module) -> Iterator[tuple[str, str]]:
     for key, value in weights.plain(inner, keep_vars=True).items():
         name = f"{entry}.{key}"
         owner, _, field = name.rpartition(".")
-        if not torch.is_tensor(value) or field == "_extra_state":
+        if not torch.is_tensor(value) or field == EXTRA_STATE:
             continue
-        if isinstance(value, nn.Parameter) or not _loads_itself(owners.get(owner)):
+        if isinstance(value, nn.Parameter) or not has_own_loading(owners.get(owner)):
             yield name, _form(value)
-
-
-def _loads_itself(module: nn.Module | None) -> bool:
-    """Whether it may resize its buffers to fit, as the observers of quantization do."""
-    return module is None or bool(
-        type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-        or module._load_state_dict_pre_hooks
-    )
 
 
 def _form(tensor: torch.Tensor) -> str:

@@ -2,23 +2,26 @@
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
 
-from paceline.checkpoint import codec, rank_files, weights
+from paceline.checkpoint import codec, in_place, rank_files, weights
 from paceline.checkpoint.checksums import Checksums, hashed
 from paceline.checkpoint.saving import wait_for_saves
 from paceline.checkpoint.state import check, decode, read, restore
 from paceline.checkpoint.trainable import DIGESTS, Trainable
 from paceline.store import checkpoints
-from paceline.store.checkpoints import aliases
+from paceline.store.checkpoints import Index, aliases
 from paceline.store.folder import Folder, PathLike
 from paceline.timeline.checks import integer
 from paceline.timeline.not_exact import NotExact
+from paceline.torch_private import layer_versions, set_layer_versions
+
+T = TypeVar("T")
 
 
 def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) -> int:
@@ -37,40 +40,44 @@ def load(path: PathLike, state: Mapping[str, Any], at: int | str | None = None) 
     (3, {'last': 2})
     """
     check(state)
+    index, saved = from_checkpoint(path, at, lambda path, index: _entries(path, index, state))
+    kept = rank_files.index_of(index, _own_rank(index) or 0)["kept"]
+    restore(state, saved, in_place.contents(state), kept)
+    return index["step"]
+
+
+def from_checkpoint(
+    path: PathLike, at: int | str | None, reader: Callable[[Path, Index], T]
+) -> tuple[Index, T]:
+    """The index of a run's checkpoint, and what `reader` makes of that checkpoint."""
     if not isinstance(at, str | None):
         at = integer("at", at, least=0)
     folder = Folder.at(path)
     folder.read_manifest()
     # A loop that goes back to its best snapshot must not get the one before, by being too quick.
     wait_for_saves(folder)
-    for attempts_left in (2, 1, 0):
+    while True:
         saved = aliases.listed(folder)
+        wanted = [each for each in saved if at is None or at in (each.step, each.name)]
         try:
-            found = checkpoints.newest_valid(
-                c for c in saved if at is None or at in (c.step, c.name)
-            )
-            entries = found and _entries(found[0].path, found[1], state)
-            break
-        except (FileNotFoundError, ValueError):
-            # A live run may have pruned or replaced it meanwhile.
-            if not attempts_left or saved == aliases.listed(folder):
+            if found := checkpoints.newest_valid(wanted):
+                return found[1], reader(found[0].path, found[1])
+        except (FileNotFoundError, RuntimeError, ValueError):
+            if all(each in aliases.listed(folder) for each in wanted[:1]):
                 raise
-    if found is None:
-        held = ", ".join(repr(c.name or c.step) for c in saved) or "none"
-        wanted = "checkpoint" if at is None else f"checkpoint or snapshot {at!r}"
-        raise FileNotFoundError(f"{folder.path} has no {wanted} (it has: {held})")
-    index = found[1] | rank_files.own_index(found[1], _own_rank(found[1]) or 0)
-    restore(state, entries or {}, index["kept"])
-    return found[0].step
+            continue  # a live run has pruned or replaced it meanwhile
+        held = ", ".join(repr(each.name or each.step) for each in saved) or "none"
+        what = "checkpoint" if at is None else f"checkpoint or snapshot {at!r}"
+        raise FileNotFoundError(f"{folder.path} has no {what} (it has: {held})")
 
 
-def _own_rank(index: checkpoints.Index) -> int | None:
+def _own_rank(index: Index) -> int | None:
     """This process's, if it is one of as many ranks as saved parameters of their own."""
     is_one = dist.is_available() and dist.is_initialized() and any(index["weights"])
     return dist.get_rank() if is_one and dist.get_world_size() == index["ranks"] else None
 
 
-def _entries(path: Path, index: checkpoints.Index, state: Mapping[str, Any]) -> dict[str, Any]:
+def _entries(path: Path, index: Index, state: Mapping[str, Any]) -> dict[str, Any]:
     """A module gets what it has from all the ranks, so a pipeline's stages load into one model."""
     own = _own_rank(index)
     saved = read(path, index, state, own or 0)
@@ -80,36 +87,42 @@ def _entries(path: Path, index: checkpoints.Index, state: Mapping[str, Any]) -> 
         if isinstance(value, nn.Module):
             keys = set(weights.plain(value.module if isinstance(value, Trainable) else value))
             entry = saved.get(name, {})
-            if own is not None and keys <= {*entry, *entry.get(DIGESTS, ())}:
-                continue
-            saved[name], differs = _joined(keys, [entry, *theirs])
-        else:
-            differs = own is None and name in saved and _differ(saved[name], *theirs)
-        if differs:
+            if own is None or not keys <= {*entry, *entry.get(DIGESTS, ())}:
+                saved[name] = joined(name, [entry, *theirs], keys)
+        elif own is None and name in saved and _differ(saved[name], *theirs):
             warnings.warn(
-                f"the ranks that saved {path} had different values under the same names in "
-                f"{name!r}, and only the lowest rank's are loaded; to get each rank's own, call "
-                f"load on all of {index['ranks']} ranks",
+                f"the ranks that saved {path} had different values in {name!r}, and only rank 0's "
+                f"are loaded; to get each rank's own, call load on all of {index['ranks']} ranks",
                 NotExact,
-                stacklevel=3,
+                stacklevel=5,
             )
-    return decode(saved, path, index, state)
+    if missing := [name for name in state if name not in saved]:
+        raise KeyError(f"state has {missing[0]!r}, but {path} holds only {index['entries']}")
+    return decode(saved, path, state)
 
 
-def _joined(keys: set[str], parts: list[Any]) -> tuple[Any, bool]:
-    """One state dict with these keys, and whether the parts disagree on any."""
-    joined: Any = OrderedDict()
-    joined._metadata, differs = {}, False
+def joined(name: str, parts: Iterable[Any], keys: Container[str] | None = None) -> Any:
+    """One state dict from those of several ranks, with all their keys or only these."""
+    whole: Any = OrderedDict()
     for part in parts:
-        joined._metadata = getattr(part, "_metadata", {}) | joined._metadata
-        for key in keys & part.keys():
-            differs = differs or (key in joined and _differ(joined[key], part[key]))
-            joined.setdefault(key, part[key])
-        if frozen := {key: each for key, each in part.get(DIGESTS, {}).items() if key in keys}:
-            joined[DIGESTS] = frozen | joined.get(DIGESTS, {})
-    return joined, differs
+        set_layer_versions(whole, layer_versions(part) | layer_versions(whole))
+        for key, value in part.items():
+            if key == DIGESTS:
+                frozen = {k: digest for k, digest in value.items() if keys is None or k in keys}
+                whole[key] = frozen | whole.get(key, {})
+            elif (keys is None or key in keys) and _differ(whole.setdefault(key, value), value):
+                raise ValueError(
+                    f"the ranks had different values for {key!r} in {name!r}, so they do not make "
+                    "up one model; call paceline.load on as many ranks as saved it, or give each "
+                    "stage's layers the names that they have in the whole model"
+                )
+    return whole
 
 
-def _differ(*values: Any) -> bool:
+def _differ(first: Any, *others: Any) -> bool:
     checksums = Checksums()
-    return len({hashed(codec.mapped(v, lambda _, leaf: checksums.of(leaf))) for v in values}) > 1
+
+    def checksum(value: Any) -> bytes:
+        return hashed(codec.mapped(value, lambda _, leaf: checksums.of(leaf)))
+
+    return any(other is not first and checksum(other) != checksum(first) for other in others)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from paceline.distributed.wrappers import imported, named_modules_in
+from paceline.distributed.wrappers import named_modules_in
+from paceline.torch_private import imported
 
 ENTRY = "__torchmetrics__"  # beside the user's entries in a checkpoint
 

@@ -13,12 +13,37 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Loading casts the state to each parameter's dtype, which rounds float32 sums to bf16."""
+def load(optimizer: Optimizer, saved: dict[str, Any], *, recast: bool) -> None:
+    """`load_state_dict`, but into the tensors that it has, which a CUDA graph may have captured.
+
+    torch casts the state to each parameter's dtype, which rounds float32 sums to bf16. That is
+    undone, unless the script has `recast` the model.
+    """
+    parameters = parameters_of(optimizer)
+    before = {p: dict(optimizer.state[p]) for p in parameters if p in optimizer.state}
+    optimizer.load_state_dict(saved)
     numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
-    for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):
-        if parameter in optimizer.state and number in saved.get("state", ()):
+    used: set[int] = set()
+    for number, parameter in zip(numbers, parameters, strict=False):
+        if parameter not in optimizer.state or number not in saved.get("state", ()):
+            continue
+        if not recast:
             optimizer.state[parameter] = _uncast(optimizer.state[parameter], saved["state"][number])
+        for key, old in before.get(parameter, {}).items():
+            if id(old) not in used and can_take(old, new := optimizer.state[parameter].get(key)):
+                used.add(id(old))
+                old.detach().copy_(new)
+                optimizer.state[parameter][key] = old
+
+
+def can_take(live: Any, saved: Any) -> bool:
+    """Whether both are dense tensors of one shape and dtype."""
+    return (
+        torch.is_tensor(live)
+        and torch.is_tensor(saved)
+        and live.layout is saved.layout is torch.strided
+        and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+    )
 
 
 def _uncast(loaded: Any, saved: Any) -> Any:

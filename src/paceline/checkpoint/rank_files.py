@@ -6,10 +6,10 @@ a pipeline stage or a replay buffer does. In those, a `Same` stands for what a l
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from copy import deepcopy
-from functools import cache, partial
+from functools import cache, reduce
+from operator import getitem
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -17,13 +17,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from paceline.checkpoint import codec
+from paceline.checkpoint import codec, in_place
 from paceline.checkpoint.checksums import Checksums, hashed
 from paceline.checkpoint.dtensors import labels_of
 from paceline.distributed.ranks import Ranks
 from paceline.distributed.wrappers import is_dtensor, modules_in, named_parameters_in
 from paceline.store.checkpoints import Index
 from paceline.store.checkpoints.index import RanksIndex
+from paceline.torch_private import layer_versions
 
 
 def file_of(rank: int) -> str:
@@ -58,16 +59,19 @@ def divide(
         return entries, index
 
     def unless_same(path: codec.Path, value: Any) -> Any:
-        return codec.Same(0) if first.get(path) == leaves[path] else value
+        is_same = not isinstance(value, codec.Same) and first.get(path) == checksums.of(value)
+        return codec.Same(0) if is_same else value
 
-    written = {}
-    for name, entry in entries.items():
-        lowest = next(r for r, theirs in enumerate(everyone) if theirs.get(name) == own[name])
-        if lowest == ranks.rank:
-            written[name] = codec.mapped(entry, unless_same, (name,))
-        elif lowest:
-            written[name] = codec.Same(lowest)
-    return written, index
+    def writer_of(name: str) -> int:
+        """Plain entries may share objects, so they all go into one file."""
+        names = plain if name in plain else [name]
+        alike = (all(theirs.get(n) == own[n] for n in names) for theirs in everyone)
+        return next(rank for rank, is_alike in enumerate(alike) if is_alike)
+
+    plain = [name for name, value in state.items() if in_place.is_plain(value)]
+    writers = {name: rank for name in entries if (rank := writer_of(name))}
+    written = {n: entries[n] if r == ranks.rank else codec.Same(r) for n, r in writers.items()}
+    return codec.mapped(written, unless_same), index
 
 
 def _differing(
@@ -132,9 +136,10 @@ def source(index: Index, ranks: Ranks) -> int:
     return parts.index(ranks.part_of[ranks.rank]) if keeps_parts else 0
 
 
-def own_index(index: Index, rank: int) -> Any:
-    """Where a rank's part of checkpoint.json differs from rank 0's."""
-    return next((each["index"] for each in index["by_rank"] if rank in each["ranks"]), {})
+def index_of(index: Index, rank: int) -> Index:
+    """With what was noted of this rank's state in the place of rank 0's."""
+    own = next((each["index"] for each in index["by_rank"] if rank in each["ranks"]), {})
+    return cast(Index, index | own)
 
 
 def peers(index: Index, rank: int) -> list[int]:
@@ -145,21 +150,25 @@ def peers(index: Index, rank: int) -> list[int]:
 
 def read(path: Path, rank: int, names: Iterable[str]) -> dict[str, Any]:
     """Those of these entries that a rank saved, still encoded."""
-    load = partial(torch.load, map_location="cpu", weights_only=True)
-    if not (rank and (path / file_of(rank)).exists()):
-        saved = load(path / file_of(0))
-        return {name: saved[name] for name in names if name in saved}
-    # Mapped, as a rank may need little of another's file.
-    file = cache(lambda rank: load(path / file_of(rank), mmap=True))
+    file = cache(lambda rank: _file(path, rank))
+    memo: codec.Memo = {}
 
     def resolved(place: codec.Path, value: Any) -> Any:
         if not isinstance(value, codec.Same):
-            return value
-        found = file(value.rank)
-        for key in place:
-            found = found[key]
-        return codec.mapped(found, resolved, place)
+            return value.clone()  # a live tensor must not lie in a file that will be pruned
+        return codec.mapped(reduce(getitem, place, file(value.rank)), resolved, place, memo)
 
     saved = file(0) | file(rank)
-    # A live tensor must not lie in a file that will be pruned.
-    return deepcopy(codec.mapped({n: saved[n] for n in names if n in saved}, resolved))  # type: ignore[no-any-return]
+    return dict(codec.mapped({n: saved[n] for n in names if n in saved}, resolved, (), memo))
+
+
+def models_in(path: Path, rank: int) -> list[str]:
+    """The entries in a rank's own file that are the state dicts of modules."""
+    return [name for name, entry in _file(path, rank).items() if layer_versions(entry)]
+
+
+def _file(path: Path, rank: int) -> Any:
+    """Mapped into memory, as little of it may be needed."""
+    if rank and not (path / file_of(rank)).exists():
+        return {}
+    return torch.load(path / file_of(rank), "cpu", weights_only=True, mmap=True)

@@ -14,11 +14,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from paceline.checkpoint import zero
+from paceline.checkpoint.lengths import LENGTHS, lengths
 from paceline.checkpoint.optimizers import tensor_settings
 from paceline.distributed.wrappers import unwrapped
 from paceline.timeline.not_exact import NotExact
+from paceline.torch_private import scheduler_milestones, scheduler_parts, warm_up_steps
 
-_LENGTHS = ("total_steps", "T_max", "total_iters")
 _NO_SETTINGS = {"self", "params", "optimizer", "last_epoch"}
 
 
@@ -49,13 +50,13 @@ def _of_group(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
 
 def _of_scheduler(name: str, scheduler: LRScheduler) -> dict[str, Any]:
     own = vars(scheduler)
-    keys = [*_arguments(type(scheduler)), *_LENGTHS]
+    keys = [*_arguments(type(scheduler)), *LENGTHS]
     found = {f"{name}.{key}": own[key] for key in keys if key in own}
-    if phases := own.get("_schedule_phases"):  # all that OneCycleLR keeps of this argument
-        found[f"{name}.pct_start"] = round((phases[0]["end_step"] + 1) / own["total_steps"], 9)
-    if "_milestones" in own:
-        found[f"{name}.milestones"] = own["_milestones"]
-    for number, part in enumerate(own.get("_schedulers", ())):
+    if (warm_up := warm_up_steps(scheduler)) is not None:
+        found[f"{name}.pct_start"] = round(warm_up / own["total_steps"], 9)
+    if milestones := scheduler_milestones(scheduler):
+        found[f"{name}.milestones"] = milestones
+    for number, part in enumerate(scheduler_parts(scheduler)):
         found |= _of_scheduler(f"{name}.{number}", part)
     return found
 
@@ -86,7 +87,7 @@ def warn_of_edits(
             remedy = "to change it, set it on the object inside the run's `with` block"
             if key.endswith((".lr", ".weight_decay")):
                 remedy = f"`paceline set {path} {key}={value}` sets another while the run is live"
-            elif key.endswith(_LENGTHS):
+            elif key.endswith(LENGTHS):
                 remedy = "reopen=True takes the script's length"
             warnings.warn(
                 f"the script gives {key}={value}, but the run began with {first[key]}, "
@@ -141,7 +142,7 @@ def resized(
         if isinstance(scheduler := unwrapped(value), LRScheduler)
         and not isinstance(scheduler, ReduceLROnPlateau)
         and (
-            _lengths(name, value.state_dict()) != _lengths(name, saved[name])
+            lengths(value.state_dict()) != lengths(saved[name])
             or (first is not None and _may_follow_plan(name, scheduler, first))
         )
     ]
@@ -149,20 +150,13 @@ def resized(
 
 def _may_follow_plan(name: str, scheduler: Any, first: dict[str, Any]) -> bool:
     """A length can hide in a closure, as in transformers' schedules, or under any name."""
-    parts = getattr(scheduler, "_schedulers", ())
+    parts = scheduler_parts(scheduler)
     return (
         hasattr(scheduler, "lr_lambdas")
         or type(scheduler).__module__ != LRScheduler.__module__
         or any(first.get(k, v) != v for k, v in hyperparameters({name: scheduler}).items())
         or any(_may_follow_plan(f"{name}.{n}", part, first) for n, part in enumerate(parts))
     )
-
-
-def _lengths(name: str, scheduler: dict[str, Any]) -> dict[str, Any]:
-    found = {f"{name}.{length}": scheduler[length] for length in _LENGTHS if length in scheduler}
-    for number, part in enumerate(scheduler.get("_schedulers", ())):
-        found |= _lengths(f"{name}.{number}", part)
-    return found
 
 
 @contextmanager
@@ -178,7 +172,7 @@ def caught_up(scheduler: Any, saved: dict[str, Any]) -> Iterator[None]:
     # A ChainedScheduler keeps no count of its own.
     counter, count = scheduler, saved
     if "last_epoch" not in saved:
-        counter, count = scheduler._schedulers[0], saved["_schedulers"][0]
+        counter, count = scheduler_parts(scheduler)[0], scheduler_parts(saved)[0]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of steps without an update in between
         for _ in range(count["last_epoch"] - counter.last_epoch):

@@ -9,17 +9,16 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from paceline.checkpoint import weights
+from paceline.checkpoint.checksums import Checksums
 from paceline.data.digest import digest
-from paceline.distributed.wrappers import Wrapper, is_dtensor, plain_name
+from paceline.distributed.wrappers import Wrapper, is_dtensor, local, plain_name
 
 DIGESTS = "_frozen_digests"  # the key of the state dict that stands for all that is left out
 
-_SAMPLED = 1024  # about so many values of each frozen parameter that every save looks at
-
 
 class _Frozen(NamedTuple):
-    digest: int  # of all its values
-    mark: tuple[int, int]  # which is cheap to take, and changes when they are written to
+    digest: int  # the same on any number of ranks, and in every release
+    mark: int  # quicker to take
 
 
 class Trainable(Wrapper):
@@ -98,26 +97,30 @@ class Trainable(Wrapper):
             self._frozen = _measured({n: p for n, p in live.items() if not p.requires_grad})
             return self._frozen
         left = {n: live[n] for n in self._frozen if n in live and not live[n].requires_grad}
-        before = self._frozen
-        now = before | _measured({n: p for n, p in left.items() if _mark(p) != before[n].mark})
+        before, checksums = self._frozen, Checksums()
+        changed = {n: p for n, p in left.items() if _mark(p, checksums) != before[n].mark}
+        now = before | _measured(changed)
         self._frozen = {n: now[n] for n in left if now[n].digest == before[n].digest}
         return self._frozen
 
 
 def _measured(parameters: dict[str, nn.Parameter]) -> dict[str, _Frozen]:
     """Reads every value, once for tied weights. For sharded ones it is a collective."""
-    found = {}
+    found, checksums = {}, Checksums()
     for parameter in dict.fromkeys(parameters.values()):
         values: Any = parameter.detach()
         values = values.full_tensor() if is_dtensor(values) else values
-        found[parameter] = _Frozen(digest(values), _mark(parameter))
+        found[parameter] = _Frozen(digest(values), _mark(parameter, checksums))
     return {name: found[parameter] for name, parameter in parameters.items()}
 
 
-def _mark(parameter: nn.Parameter) -> tuple[int, int]:
-    """torch's count of writes, and a sample of the values, as it counts none through `.data`."""
-    writes = 0 if parameter.is_inference() else parameter._version
-    if is_dtensor(parameter) or parameter.layout is not torch.strided:
-        return writes, 0  # ranks must agree, and each would sample another shard
-    stride = parameter.numel() // _SAMPLED | 1  # odd, so as not to stay in a few columns
-    return writes, digest(parameter.detach().reshape(-1)[::stride])
+def _mark(parameter: nn.Parameter, checksums: Checksums) -> int:
+    """Of all its values, where they lie. Nothing less would notice a write through `.data`."""
+    own = int.from_bytes(checksums.of(local(parameter.detach()))[:5])
+    if not is_dtensor(parameter):
+        return own
+    from torch.distributed.tensor import DTensor, Partial
+
+    mesh = parameter.device_mesh  # type: ignore[attr-defined]
+    parts = DTensor.from_local(torch.tensor(own), mesh, [Partial()] * mesh.ndim)
+    return int(parts.full_tensor())  # the sum, so that all ranks see a change in any shard

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from paceline.checkpoint import flags, rank_files, script
+from paceline.checkpoint import flags, in_place, parameter_order, rank_files, script
 from paceline.checkpoint import state as states
-from paceline.checkpoint.dicts import Originals
 from paceline.checkpoint.finite import not_finite
 from paceline.checkpoint.layout import difference, layout
 from paceline.distributed.ranks import Ranks
 from paceline.distributed.wrappers import unwrapped
+from paceline.store.checkpoints.index import Index, StateIndex
 from paceline.store.files import retried
 from paceline.timeline.not_exact import Warnings
 
@@ -25,7 +25,7 @@ class UserState:
     def __init__(self, state: dict[str, Any], rebuild: Callable[[int], object] | None) -> None:
         self.state, self._rebuild = state, rebuild
         self._script = script.hyperparameters(state)
-        self._originals = Originals(state)
+        self._originals = in_place.contents(state)
         self._warnings = Warnings()
         self._left: tuple[int, dict[str, bool]] | None = None
 
@@ -48,7 +48,7 @@ class UserState:
 
     def index(self, step: int, ranks: Ranks) -> dict[str, Any]:
         """Its part of checkpoint.json: rank 0's, and what differs on other ranks. A collective."""
-        own = self._own_index(step)
+        own = dict(self._own_index(step))
         first = ranks.first(lambda: own)
         alike: dict[str, list[int]] = {}
         differing = json.dumps({key: value for key, value in own.items() if value != first[key]})
@@ -59,7 +59,7 @@ class UserState:
         ]
         return first | {"by_rank": others, "finite": all(ranks.gather(self.is_finite()))}
 
-    def _own_index(self, step: int) -> dict[str, Any]:
+    def _own_index(self, step: int) -> StateIndex:
         change = None if self._layout is None else difference(self._layout, layout(self.state))
         if change and self._rebuild is None:
             self._warnings.once(
@@ -69,9 +69,10 @@ class UserState:
             )
         return {
             "entries": list(self.state),
-            "kept": self._originals.kept(self.state),
+            "kept": in_place.kept(self.state, self._originals),
             "script": self._script,
             "classes": script.classes(self.state),
+            "parameters": parameter_order.names_in(self.state),
             "changed": change,
             "flags": self._left[1]
             if self._left and self._left[0] == step
@@ -79,13 +80,10 @@ class UserState:
             "gradients": flags.with_gradients(self.state),
         }
 
-    def load(
-        self, path: Path, index: dict[str, Any], ranks: Ranks, *, reopen: bool, new_plan: bool
-    ) -> None:
+    def load(self, path: Path, index: Index, ranks: Ranks, *, reopen: bool, new_plan: bool) -> None:
         """Load a checkpoint into the live objects, which may be ahead of it."""
         source = rank_files.source(index, ranks)
-        own = rank_files.own_index(index, source)
-        index = index | own
+        first, index = index, rank_files.index_of(index, source)
         for name in self.state.keys() - self._entries - set(index["entries"]):
             del self.state[name]  # the loop has added it since
         if self._rebuild is not None:
@@ -101,7 +99,7 @@ class UserState:
             raise
         self._flags.restore(index["flags"])
         flags.reset_gradients(self.state, index["gradients"])
-        if ranks.rank == 0 or (ranks.replica == 0 and "script" in own):
+        if ranks.rank == 0 or (ranks.replica == 0 and index["script"] != first["script"]):
             loaded = script.hyperparameters(self.state)
             script.warn_of_edits(self._script, index["script"], loaded, path.parent.parent)
         # A scheduler that was made anew has the script's arguments from now on.
@@ -110,7 +108,7 @@ class UserState:
         self._left = None
 
     def _load_entries(
-        self, path: Path, index: dict[str, Any], source: int, *, reopen: bool, new_plan: bool
+        self, path: Path, index: Index, source: int, *, reopen: bool, new_plan: bool
     ) -> list[str]:
         if absent := [name for name in index["entries"] if name not in self.state]:
             raise KeyError(
@@ -118,9 +116,9 @@ class UserState:
                 "put it in the state before entering the run, or add it in rebuild"
             )
         state = self.state
-        saved = retried(
-            lambda: states.decode(states.read(path, index, state, source), path, index, state)
-        )
+        if new := [name for name in state if name not in index["entries"]]:
+            raise KeyError(f"state has {new[0]!r}, but {path} holds only {index['entries']}")
+        saved = retried(lambda: states.decode(states.read(path, index, state, source), path, state))
         first = index["script"] if new_plan else None
         resized = script.resized(self.state, saved, first) if reopen else []
         others = {name: value for name, value in self.state.items() if name not in resized}
@@ -128,5 +126,5 @@ class UserState:
         with ExitStack() as stack:
             for name in resized:
                 stack.enter_context(script.caught_up(unwrapped(self.state[name]), saved[name]))
-            states.restore(others, saved, index["kept"])
+            states.restore(others, saved, self._originals, index["kept"])
         return resized

@@ -7,8 +7,9 @@ into a plain optimizer, or on any number of ranks.
 from collections.abc import Iterator
 from typing import Any
 
-from paceline.checkpoint.optimizers import parameters_of, undo_casts
-from paceline.distributed.wrappers import imported, unwrapped
+from paceline.checkpoint import optimizers
+from paceline.distributed.wrappers import unwrapped
+from paceline.torch_private import imported, overlaps_with_ddp
 
 PARTITION = "__zero_partition__"  # in a state dict: the numbers of the parameters that it covers
 
@@ -37,7 +38,7 @@ def partition(optimizer: Any) -> list[int]:
 
 
 def state_dict(optimizer: Any) -> dict[str, Any]:
-    if optimizer._overlap_with_ddp:
+    if overlaps_with_ddp(optimizer):
         raise TypeError(
             "a ZeroRedundancyOptimizer with overlap_with_ddp=True has no state dict, so it cannot "
             "be saved; leave that option out"
@@ -53,6 +54,7 @@ def state_dict(optimizer: Any) -> dict[str, Any]:
 
 def load(optimizer: Any, saved: dict[str, Any], *, recast: bool) -> None:
     """From a state dict that covers at least this rank's partition."""
+    optimizer = inside(optimizer)
     if _numbers(optimizer, optimizer) != [group["params"] for group in saved["param_groups"]]:
         raise ValueError("the optimizer's parameter groups are not of the sizes that were saved")
     groups = zip(saved["param_groups"], _numbers(optimizer, optimizer.optim), strict=True)
@@ -60,14 +62,12 @@ def load(optimizer: Any, saved: dict[str, Any], *, recast: bool) -> None:
         "state": {n: saved["state"][n] for n in partition(optimizer) if n in saved["state"]},
         "param_groups": [group | {"params": numbers} for group, numbers in groups],
     }
-    optimizer.optim.load_state_dict(local)
-    if not recast:
-        undo_casts(optimizer.optim, local)
+    optimizers.load(optimizer.optim, local, recast=recast)
     for group, loaded in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         group.update(loaded | {"params": group["params"]})
 
 
 def _numbers(optimizer: Any, of: Any) -> list[list[int]]:
     """For each group of `of`, the places of its parameters among all those of `optimizer`."""
-    numbers = {parameter: number for number, parameter in enumerate(parameters_of(optimizer))}
+    numbers = {p: number for number, p in enumerate(optimizers.parameters_of(optimizer))}
     return [[numbers[parameter] for parameter in group["params"]] for group in of.param_groups]

@@ -22,8 +22,12 @@ class Device:
     def __init__(self, device: torch.device | str | int | None, state: Mapping[str, Any]) -> None:
         try:
             self.target = None if device is None else torch.empty(0, device=device).device
-        except (TypeError, RuntimeError) as error:
-            raise ValueError(f"device is {device!r}, which torch cannot use: {error}") from None
+        except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+            cause = str(error).partition("\n")[0].partition(". ")[0]
+            raise ValueError(
+                f"device is {device!r}, which torch {torch.__version__} cannot use here ({cause}); "
+                "give 'cpu', or a device that this machine and this build of torch have"
+            ) from None
         self._accelerators = accelerators_of(state, self.target)
         self._stream: Any = None
         self.allocate: Allocate | None = None

@@ -12,7 +12,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from paceline.distributed.data_group import check_fits, members_of, places
+from paceline.distributed.data_group import (
+    check_fits,
+    check_same_part,
+    coordinates,
+    forms_of,
+    members_of,
+)
+from paceline.distributed.wrappers import keep_generators_apart
 from paceline.torch_private import chosen_timeout
 
 T = TypeVar("T")
@@ -50,11 +57,17 @@ class Ranks:
         """Divide the ranks into replicas, as `data_group` says and if the model allows it."""
         self._place(self.agree(lambda: members_of(data_group)))
         if self.size > 1:
-            self.agree(partial(check_fits, state, self.replica_of, is_given=data_group is not None))
+            is_given = data_group is not None
+            self.agree(partial(check_fits, state, self.replica_of, is_given=is_given))
+            forms = self.agree(partial(forms_of, state, is_given=is_given))
+            check_same_part(forms, self.part_of, is_given=is_given)
+            keep_generators_apart(state)
 
     def _place(self, members: list[list[int] | None]) -> None:
         # A replica is the ranks that share one copy of the model, and so one slice of each batch.
-        self.replica_of, self.part_of = map(list, zip(*places(members), strict=True))  # by rank
+        self.replica_of, self.part_of = map(
+            list, zip(*coordinates(members), strict=True)
+        )  # by rank
         self.replica, self.replicas = self.replica_of[self.rank], max(self.replica_of) + 1
 
     def new_group(self) -> Any:

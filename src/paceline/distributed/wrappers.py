@@ -11,7 +11,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from paceline.torch_private import imported as imported
+from paceline.torch_private import (
+    COMPILED,
+    child_of,
+    forgo_generator_broadcast,
+    imported,
+    is_compiled,
+    is_replicated,
+)
 
 
 class Wrapper(nn.Module):
@@ -82,32 +89,28 @@ def named_parameters_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 def plain_name(module: nn.Module, key: str) -> str:
     """A key of `module.state_dict()`, or a submodule's name, as with no wrapper at any depth."""
-    if "module" not in key and "_orig_mod" not in key:  # every save asks for every name
+    if "module" not in key and COMPILED not in key:  # every save asks for every name
         return key
-    compiled = imported("torch._dynamo.eval_frame", "OptimizedModule")
     fabric = imported("lightning.fabric.wrappers", "_FabricModule")
     kept = []
     current: Any = module
     for part in key.split("."):
-        if isinstance(current, fabric) and part not in current._modules:
+        if isinstance(current, fabric) and child_of(current, part) is None:
             current = current.module  # its state dict is that of the module inside
         if isinstance(current, DistributedDataParallel | nn.DataParallel | Wrapper):
             wraps = part == "module"
         else:
-            wraps = isinstance(current, fabric) or (
-                isinstance(current, compiled) and part == "_orig_mod"
-            )
+            wraps = isinstance(current, fabric) or (is_compiled(current) and part == COMPILED)
         if not wraps:
             kept.append(part)
-        current = current._modules[part] if part in getattr(current, "_modules", ()) else None
+        current = child_of(current, part)
     return ".".join(kept)
 
 
 def unwrapped(value: Any) -> Any:
-    """The optimizer or scheduler inside `Stretched`, or Accelerate's or Fabric's wrapper."""
+    """The optimizer or scheduler inside our, Accelerate's or Fabric's wrapper."""
     wrappers = (
         SchedulerWrapper,
-        imported("paceline.run.schedules", "Stretched"),
         imported("accelerate.scheduler", "AcceleratedScheduler"),
     )
     while isinstance(value, wrappers):
@@ -125,12 +128,11 @@ def no_gradient_sync(state: Mapping[str, Any]) -> Iterator[None]:
     Under `fully_shard` every rank would hold the whole unsharded gradient meanwhile, and DDP with
     `static_graph` fails an assertion. So those reduce in every pass.
     """
-    unsharded = imported("torch.distributed._composable.replicate_with_fsdp", "ReplicateModule")
     with ExitStack() as stack:
         for module in modules_in(state, DistributedDataParallel):
             if not module.static_graph:
                 stack.enter_context(module.no_sync())
-        for module in modules_in(state, unsharded) if unsharded else ():
+        for module in filter(is_replicated, sharded_in(state)):
             module.set_requires_gradient_sync(False, recurse=False)
             stack.callback(module.set_requires_gradient_sync, True, recurse=False)
         yield
@@ -160,7 +162,18 @@ def share_buffers(state: Mapping[str, Any]) -> None:
     for wrapper in modules_in(state, DistributedDataParallel):
         if wrapper.broadcast_buffers and (buffers := wrapper.modules_buffers):
             for buffer in buffers:
-                dist.broadcast(buffer.data, group=wrapper.process_group, group_src=0)
+                dense = buffer.data.contiguous()  # NCCL takes no other
+                dist.broadcast(dense, group=wrapper.process_group, group_src=0)
+                if not (buffer.is_contiguous() or 0 in buffer.stride()):
+                    buffer.data.copy_(dense)
+
+
+def keep_generators_apart(state: Mapping[str, Any]) -> None:
+    """torch would give all ranks rank 0's generator at a process's first dropout on a DTensor."""
+    parameters: list[Any] = list(named_parameters_in(state).values())
+    meshes = [p.device_mesh for p in parameters if is_dtensor(p) and p.device.type != "cpu"]
+    if meshes:
+        forgo_generator_broadcast(meshes[0])
 
 
 class _Probe(nn.Module):

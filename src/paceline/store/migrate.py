@@ -7,6 +7,8 @@ looking at an old folder never changes it, and a resumed one holds old and new r
 import re
 from typing import Any
 
+from paceline.store.direction import higher_is_better
+
 FORMAT = 3
 
 Record = dict[str, Any]
@@ -64,3 +66,31 @@ def _rule_memory(key: str, memory: Record) -> Record:
     if key.startswith("KeepBest") and "best" in memory:
         return {"snapshot": re.split(" min | max ", key)[-1]} | memory
     return memory
+
+
+def saved_config(stored: Record) -> Record:
+    """config.yaml. A validation that named no transform had none, and a rule's mode was "min"."""
+    config, validate, rules = dict(stored), stored.get("validate", {}), stored.get("rules")
+    plan, data = (stored[k] if isinstance(stored.get(k), dict) else {} for k in ("plan", "data"))
+    has_data = any(data.get(key) for key in ("validation", "holdout", "folds"))
+    if plan.get("transform") and has_data and validate is not None:
+        own = {"every", "batch_size", "max_steps_per_epoch", "sampler", "transform", "collate"}
+        if isinstance(validate, dict) and validate and own.isdisjoint(validate):
+            config["validate"] = {n: _validation(v) for n, v in validate.items() if v is not None}
+        else:
+            config["validate"] = _validation(validate)
+    if rules:
+        config["rules"] = list(map(_rule, rules)) if isinstance(rules, list) else _rule(rules)
+    return config
+
+
+def _validation(keys: Any) -> Record:
+    return {"transform": None} | (keys if isinstance(keys, dict) else {"every": keys})
+
+
+def _rule(keys: Any) -> Any:
+    target = keys.get("_target_", "") if isinstance(keys, dict) else ""
+    if not target.endswith(("KeepBest", "EarlyStopping")):
+        return keys
+    metric = keys.get("metric", keys.get("_args_", [""])[0])
+    return {"mode": "min"} | keys if higher_is_better(metric) is None else keys
