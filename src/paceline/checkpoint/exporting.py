@@ -24,6 +24,8 @@ def export_weights(
         at: A step, or the name of a snapshot such as "best". By default, the newest.
         entry: The model's name in the state. By default "model", or the only one.
     """
+    if (target := Path(file).expanduser()).suffix != ".safetensors":
+        raise ValueError(f"the weights would go to {file}; its name must end in .safetensors")
     try:
         from safetensors.torch import save_file
     except ImportError:
@@ -43,7 +45,6 @@ def export_weights(
     for key, tensor in saved.items():  # safetensors refuses two names for one memory
         tensors[key] = (tensor.clone() if id(tensor) in seen else tensor).cpu().contiguous()
         seen.add(id(tensor))
-    target = Path(file).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
     save_file(tensors, target, {"format": "pt", "step": str(index["step"])})
     lines = [f"wrote {len(tensors)} tensors of {entry!r} at step {index['step']} to {file}"]

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -25,19 +24,6 @@ from paceline.torch_private import chosen_timeout
 T = TypeVar("T")
 
 _SLOT = 512  # bytes: a value that fits reaches every rank in one round of messages
-
-
-class Table:
-    """A row of numbers from every rank, which may still be on its way."""
-
-    def __init__(self, received: torch.Tensor, transfer: Any) -> None:
-        self._received, self._transfer = received, transfer
-
-    def wait(self) -> list[list[float]]:
-        if self._transfer is not None:
-            self._transfer.wait()
-            self._transfer = None
-        return self._received.tolist()
 
 
 class Ranks:
@@ -88,21 +74,6 @@ class Ranks:
         self._group = None
         while self._groups and dist.is_initialized():
             dist.destroy_process_group(self._groups.pop())
-
-    def post(self, *numbers: float) -> Table:
-        """Send some numbers to every rank. Only reading the table waits for theirs."""
-        sent = torch.from_numpy(np.array([numbers] * self.size, np.float64))
-        if self.size == 1:
-            return Table(sent, None)
-        received = torch.empty_like(sent)
-        # In gloo this is one round of messages, where an all-reduce takes several in a row.
-        return Table(received, self._open().alltoall_base(received, sent, [], []))
-
-    def isend(self, data: torch.Tensor, to: int) -> Any:
-        return dist.isend(data, to, self._open())
-
-    def irecv(self, data: torch.Tensor, sender: int) -> Any:
-        return dist.irecv(data, sender, self._open())
 
     def gather(self, value: T) -> list[T]:
         """Any value from every rank."""
