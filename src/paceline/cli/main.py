@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from paceline.cli import changing, diff, export, results, steering, training, verify
+from paceline.cli import changing, debug, diff, export, results, steering, training, verify
 from paceline.config.errors import ConfigError, is_refusal
 from paceline.store.secrets import masked
 from paceline.store.text import printable
@@ -23,6 +23,7 @@ class _InOrder(click.Group):
         *training.COMMANDS,
         *results.COMMANDS,
         verify.verify,
+        debug.debug,
         diff.diff,
         export.export,
         *steering.COMMANDS,

@@ -93,12 +93,12 @@ class Report(TypedDict):
 
 
 def path_of(folder: Folder, step: int) -> Path:
-    return folder.path / "debug" / f"step-{step}"
+    return folder.debug / f"step-{step}"
 
 
 def steps(folder: Folder) -> list[int]:
     """Those that have a report, in order."""
-    paths = path_of(folder, 0).parent.glob(f"step-*/{REPORT}")
+    paths = folder.debug.glob(f"step-*/{REPORT}")
     matches = (re.fullmatch(r"step-([0-9]+)", path.parent.name) for path in paths)
     return sorted(int(match[1]) for match in matches if match)
 
@@ -116,8 +116,8 @@ def write(folder: Folder, report: Report, files: Path | None, trace: dict[str, A
     """With a copy of these `files`, in place of any earlier report of the step."""
     assert report["step"] is not None
     target = path_of(folder, report["step"])
-    target.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as aside:
+    folder.debug.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.debug) as aside:
         draft = Path(aside, "new")
         if files is not None:
             shutil.copytree(files, draft)

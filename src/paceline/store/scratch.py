@@ -1,11 +1,13 @@
-"""The scratch files through which `paceline verify` and the script that it starts talk."""
+"""How `paceline verify` and `paceline debug` instruct the script that they start."""
 
 import json
 import os
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-_VARIABLE = "PACELINE_VERIFY"
+_VARIABLE = "PACELINE_RERUN"
 
 # The script's own run folders, and the scratch folders that this process uses in their place.
 MOVED: dict[Path, Path] = {}
@@ -15,26 +17,50 @@ MOVED: dict[Path, Path] = {}
 class Instructions:
     """What one start of the script is to do."""
 
+    recorder: str  # the class that carries it out, as "module:Class"
+    task: dict[str, Any]  # what that class needs to know
     runs: str  # where its run folders go. Starts that share this resume one another
     records: str  # where each rank writes what it saw
-    stop: int  # it saves and exits when so many steps are finished
-    other_workers: bool = False
-    resumes: tuple[int, ...] = ()  # the steps at which other starts resume
-    reread: bool = False  # whether to read a batch twice at the end
+    protected: str | None = None  # a folder that the script must not delete
 
     def environment(self) -> dict[str, str]:
-        return {_VARIABLE: json.dumps(asdict(self))}
+        """The variable that tells a process where these instructions are, once they are written."""
+        path = Path(self.records, "instructions.json")
+        path.write_text(json.dumps(asdict(self)))
+        return {_VARIABLE: str(path)}
 
     @staticmethod
     def from_environment() -> "Instructions | None":
-        text = os.environ.get(_VARIABLE)
-        return Instructions(**json.loads(text)) if text else None
+        path = os.environ.get(_VARIABLE)
+        return Instructions(**json.loads(Path(path).read_bytes())) if path else None
 
     def record(self, rank: int) -> Path:
-        """A line of JSON for the start, one for each step, and one for the end."""
+        """Lines of JSON, of which the first describes the start."""
         return Path(self.records, f"rank-{rank}.jsonl")
+
+    @property
+    def progress(self) -> Path:
+        """A few words on what the script is doing just now."""
+        return Path(self.records, "progress.txt")
 
 
 def moved(path: Path) -> Path:
     """The scratch folder that stands in for this run folder, or else the path itself."""
     return MOVED.get(path.resolve(), path) if MOVED else path
+
+
+def _protect(folder: Path) -> None:
+    """Many a script clears its output before it starts, which here is the run being debugged."""
+
+    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "shutil.rmtree" and folder.is_relative_to(Path(arguments[0]).resolve()):
+            raise RuntimeError(
+                f"the script would delete {folder}, which is being debugged; "
+                'to start anew, use Run(..., if_exists="restart") instead'
+            )
+
+    sys.addaudithook(refuse)
+
+
+if (_given := Instructions.from_environment()) and _given.protected:
+    _protect(Path(_given.protected))

@@ -1,21 +1,13 @@
 """`paceline verify` on a small script with holes to fill, started by quick forked processes."""
 
-import os
-import random
-import runpy
-import sys
 import textwrap
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-import cloudpickle
-import numpy as np
 import pytest
-import torch
-from support.processes import started
+from support.reruns import Forked
 
-from paceline.cli.verify.trials import check
+from paceline.rerun.verify.check import verify
 
 # 5 steps an epoch, so that of 12 steps the run is interrupted before 1, 5 and 9.
 SCRIPT = """
@@ -52,36 +44,15 @@ class Report:
     text: str  # on one line
 
 
-def forked(given, output):
-    folder = os.getcwd()
-
-    def run():
-        os.chdir(folder)
-        os.environ.update(given.environment())
-        sys.stdout = sys.stderr = output.open("w", buffering=1)
-        torch.default_generator.seed(), np.random.seed(), random.seed()  # as in a new process
-        for name in [name for name in sys.modules if name.startswith("support")]:
-            del sys.modules[name]  # or their imports would pass for the script's
-        try:
-            runpy.run_path("train.py", run_name="__main__")
-        except Exception:
-            traceback.print_exc()
-            os._exit(1)
-
-    with started(run) as child:
-        return child.exit_code()
-
-
 @pytest.fixture
 def verified(capsys):
     """Writes train.py and verifies it. `body` is the loop's, unless the whole `block` is given."""
-    cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
-    def call(before="", body="update(train(step))", block=None, steps=12):
+    def call(before="", body="update(train(step))", block=None, steps=12, ignore=()):
         loop = "for step in run:\n" + textwrap.indent(textwrap.dedent(body), "    ")
         block = textwrap.indent(textwrap.dedent(block or loop), "    ")
         Path("train.py").write_text(SCRIPT.format(before=textwrap.dedent(before), block=block))
-        exact = check(forked, steps)
+        exact = verify(Forked(), steps, ignore)
         return Report(exact, " ".join(capsys.readouterr().out.split()))
 
     return call

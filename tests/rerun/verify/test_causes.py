@@ -114,20 +114,37 @@ def test_logging_before_the_loop_is_found(verified):
     assert_found(verified(block=block), "at step 0.", "'first'", "logs before its loop")
 
 
-@pytest.mark.parametrize(("before", "name"), [("", "draw"), ("import time", "val_loss")])
-def test_an_unseeded_logged_value_is_not_taken_for_a_time(verified, before, name):
-    report = verified(before, f"run.log({name}=np.random.default_rng().random())", steps=2)
-    assert_found(report, "at step 0.", f"logged value '{name}'", "something unseeded")
+def test_an_unseeded_logged_value_is_found(verified):
+    report = verified(body="run.log(draw=np.random.default_rng().random())", steps=2)
+    assert_found(report, "at step 0.", "logged value 'draw'", "something unseeded", "--ignore draw")
 
 
-def test_an_unseeded_number_in_the_state_is_not_taken_for_a_time(verified):
-    report = verified("import time; mine['w'] = np.random.rand()", steps=2)
-    assert_found(report, "before step 0.", "state['mine']['w']", "unseeded initialisation")
+def test_a_counter_is_found_though_it_is_logged_under_the_name_of_a_time(verified):
+    report = verified("import time; total = 0", COUNT + "run.log(episode_duration=total)", steps=2)
+    assert_found(report, "'episode_duration' is 1, not 2", "total (is 0, should be 1)")
 
 
-def test_a_time_that_feeds_the_weights_is_not_excused(verified):
+def test_an_ema_that_is_left_out_of_the_state_is_named(verified):
+    before = "ema = torch.optim.swa_utils.AveragedModel(model)"
+    report = verified(before, "update(train(step)); ema.update_parameters(model)", steps=3)
+    assert_found(report, "Differs: the variable ema", "The loop changes ema")
+
+
+@pytest.mark.parametrize(
+    ("before", "cause"),
+    [
+        ("options['if_exists'] = 'restart'", 'if_exists="restart", so after a kill'),
+        ("import time; path = f'runs/{time.time()}'", "another folder at each start"),
+    ],
+)
+def test_a_script_that_never_resumes_is_not_exact(verified, before, cause):
+    assert_found(verified(before, steps=2), "it never resumes", cause)
+
+
+def test_an_ignored_time_that_feeds_the_weights_is_not_excused(verified):
     body = "mine['time'] = time.time() % 1; update(train(step) * mine['time'])"
-    assert_found(verified("import time", body, steps=2), "at step 0.", "Differs: state['model']")
+    report = verified("import time", body, steps=2, ignore=["time"])
+    assert_found(report, "at step 0.", "Differs: state['model']")
 
 
 def test_a_script_that_fails_only_when_resumed_is_not_exact(verified):

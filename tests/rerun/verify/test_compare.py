@@ -1,10 +1,12 @@
-from paceline.cli.verify.compare import Difference, differences
-from paceline.cli.verify.records import Record
+from paceline.rerun.records import Record
+from paceline.rerun.verify.compare import Difference, differences
 
 
 def run(*visits):
     """One rank's record of these (step, batch) pairs."""
-    steps = [dict(step=step, batch=batch, indices=0, state={}) for step, batch in visits]
+    steps = [
+        dict(step=step, batch=batch, indices=0, state={}, tensors={}) for step, batch in visits
+    ]
     end = dict(status="running", next_step=visits[-1][0] + 1, rows=[])
     return [Record([dict(first_step=0, state={}), *steps, end])]
 

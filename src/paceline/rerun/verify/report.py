@@ -1,15 +1,16 @@
 """The words of the report."""
 
-import textwrap
-from collections.abc import Iterable
+import shlex
+from itertools import takewhile
 
-from paceline.cli.verify.causes import Cause
-from paceline.cli.verify.compare import Difference
-from paceline.cli.verify.records import Record
+from paceline.rerun.launch import Failed
+from paceline.rerun.records import Record, keys_of
+from paceline.rerun.verify.causes import Cause
+from paceline.rerun.verify.compare import Difference, stretch_ends
+from paceline.rerun.words import listed, wrapped
+from paceline.store.secrets import masked
 from paceline.store.text import printable
 
-_MOST_NAMES = 4
-_MOST_LINES = 60
 _ENDINGS = {
     "running": "goes on",
     "finished": "reaches the end of its plan",
@@ -20,29 +21,25 @@ _ENDINGS = {
 
 
 def say(text: str = "", label: str = "") -> None:
-    """Print a paragraph. The user's names and values in it stay text."""
-    print(
-        textwrap.fill(
-            printable(text),
-            100,
-            initial_indent=label,
-            subsequent_indent=" " * len(label),
-            break_long_words=False,
-            break_on_hyphens=False,
-        ),
-        flush=True,
-    )
+    print(wrapped(masked(text), label), flush=True)
 
 
-def listed(names: Iterable[object], most: int = _MOST_NAMES) -> str:
-    words = [str(name) for name in names]
-    if len(words) > most:
-        words[most:] = [f"{len(words) - most} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+def exact(*, has_folder: bool) -> None:
+    say()
+    say("Exact: every batch, entry of the state and logged value was the same.")
+    if not has_folder:
+        say("But this Run has no folder. It was lent one; to resume, it needs its own.")
 
 
-def difference(trial: str, found: list[Difference], ranks: int, cause: Cause) -> None:
-    """The first of the differences between this trial and the unbroken run, and its cause."""
+def never_resumes(cause: Cause) -> None:
+    say()
+    say("NOT EXACT: the script repeats, but it never resumes.")
+    say(cause.text, "  Cause:         ")
+    say(cause.remedy, "  Remedy:        ")
+
+
+def difference(title: str, found: list[Difference], ranks: int, cause: Cause) -> None:
+    """The first of the differences between this start and the unbroken run, and its cause."""
     first = found[0]
     alike = [each for each in found if (each.step, each.kind) == (first.step, first.kind)]
     where = f"{'before' if first.kind == 'start' else 'at'} step {first.step}"
@@ -51,12 +48,26 @@ def difference(trial: str, found: list[Difference], ranks: int, cause: Cause) ->
         where += f", on rank{'s' * (len(differing) > 1)} {listed(differing)}"
     say()
     say(f"NOT EXACT: the first difference is {where}.")
-    say(f"{trial}, against the unbroken run", "  Run:           ")
+    say(f"{title}, against the unbroken run", "  Run:           ")
     say(_what(first), "  Differs:       ")
     if others := dict.fromkeys(each.name for each in alike if each.name != first.name):
         say(listed(others), "  Also:          ")
     say(cause.text, "  Likely cause:  ")
     say(cause.remedy, "  Remedy:        ")
+    if options := _ignoring(found):
+        say("If it is meant to differ, as a time is, verify again with", "  Or:            ")
+        print(f"                 {printable(options)}")
+
+
+def _ignoring(found: list[Difference]) -> str:
+    """The options that would excuse these differences, unless a batch or a tensor is among them."""
+    if any(not each.name or (each.expected or "").startswith("#") for each in found):
+        return ""
+    places = (takewhile(lambda key: not key.isdigit(), keys_of(each.name)) for each in found)
+    globs = dict.fromkeys(
+        ".".join(keys) or each.name for keys, each in zip(places, found, strict=True)
+    )
+    return " ".join(f"--ignore {shlex.quote(glob)}" for glob in globs)
 
 
 def _what(first: Difference) -> str:
@@ -65,6 +76,8 @@ def _what(first: Difference) -> str:
     if first.kind == "ending":
         found, expected = (_ENDINGS.get(s or "", s) for s in (first.found, first.expected))
         return f"after this step the run {found}, where the unbroken one {expected}"
+    if first.kind == "variable":
+        return f"the variable {first.name}"
     name = f"the logged value {first.name!r}" if first.kind == "logged" else first.name
     if first.found is None or first.expected is None:
         return f"{name}, which only {'this' if first.found else 'the unbroken'} run has"
@@ -73,23 +86,22 @@ def _what(first: Difference) -> str:
     return f"{name} is {first.found}, not {first.expected}"
 
 
-def failure(headline: str, advice: str, output: str) -> None:
+def failure(failed: Failed, resumed_at: int) -> None:
     """A start that gave nothing to compare, with the end of what it printed."""
+    when = (
+        f"NOT EXACT: when resumed at step {resumed_at}, the" if resumed_at else "NOT CHECKED: the"
+    )
     say()
-    say(headline)
-    if advice:
-        say(advice)
-    lines = output.rstrip().splitlines()
-    cut = f"The last {_MOST_LINES} lines of its" if len(lines) > _MOST_LINES else "Its"
-    say(f"{cut} output:" if lines else "It printed nothing.")
-    for line in lines[-_MOST_LINES:]:
-        print(f"  | {printable(line.expandtabs())}")
+    say(f"{when} script {failed.what}.")
+    if failed.advice:
+        say(failed.advice)
+    print(failed.tail())
 
 
 def scope(unbroken: Record, resumes: list[int]) -> list[str]:
     """What was checked, and what was not."""
     start, end = unbroken.start, unbroken.end
-    place = f", at {start['place']}" if start["place"] else ""
+    place = "".join(f", at {place}" for place in unbroken.values("place")[:1])
     ranks = f", on {start['ranks']} ranks" if start["ranks"] > 1 else ""
     ending = "" if end["status"] == "running" else f", after which it {_ENDINGS[end['status']]}"
     notes = [
@@ -103,9 +115,7 @@ def scope(unbroken: Record, resumes: list[int]) -> list[str]:
             f"No epoch's end was in reach. The first is after {start['first_epoch']} steps; to "
             "check it, pass a larger --steps."
         )
-    if start["path"] is None:
-        notes.append("This Run has no folder. It was lent one; to resume, it needs its own.")
-    if unbroken.stretch_ends:
+    if stretch_ends(unbroken):
         notes.append(
             "Stretches of run.take count from where a resume starts, so values logged between "
             "them were compared only at the steps where both runs have them."

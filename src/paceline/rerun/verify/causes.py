@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from paceline.cli.verify.compare import Difference, changed
-from paceline.cli.verify.records import Record
+from paceline.rerun.records import Record, changed
+from paceline.rerun.verify.compare import Difference, stretch_ends
 
 
 class Cause(NamedTuple):
@@ -57,8 +57,7 @@ def of_repeat(first: Difference, again: Record) -> Cause:
         "The loop uses something unseeded that is not in the state, such as a generator of its "
         "own, a second model or the clock.",
         "Draw from torch.rand, np.random or random themselves, which are seeded for every step, "
-        "and seed whatever is made before the loop. If the value only records a time, give it a "
-        "name that says so, such as step_time.",
+        "and seed whatever is made before the loop.",
     )
     if not again.end["gpu"]:
         return unseeded
@@ -88,6 +87,23 @@ def of_workers(first: Difference, again: Record) -> Cause:
     )
 
 
+def of_never_resuming(unbroken: Record, again: Record) -> Cause | None:
+    """Why the same command, given once more, would not go on from a checkpoint."""
+    if (if_exists := unbroken.start["if_exists"]) != "resume":
+        effect = "starts from step 0" if if_exists == "restart" else "fails"
+        return Cause(
+            f'Its Run has if_exists="{if_exists}", so after a kill the same command {effect}.',
+            "Leave if_exists, or --restart, out of the command that is to resume, and verify that.",
+        )
+    if unbroken.start["path"] != again.start["path"]:
+        return Cause(
+            f"Its Run has another folder at each start: {unbroken.start['path']}, and then "
+            f"{again.start['path']}.",
+            "Give it the same folder each time, as by an argument.",
+        )
+    return None
+
+
 def of_resume(first: Difference, unbroken: Record, again: Record, resumed: Record) -> Cause:
     """Why a resumed run differs, in a script that repeats otherwise."""
     if first.kind == "logged" and first.step + 1 == max(resumed.starts):
@@ -99,6 +115,13 @@ def of_resume(first: Difference, unbroken: Record, again: Record, resumed: Recor
     resumes = [step for step in resumed.starts if 0 < step <= first.step]
     if not resumes:
         return of_repeat(first, again)
+    if first.kind == "variable":
+        return Cause(
+            f"The loop changes {first.name}, which is left out of the state, so a resume starts it "
+            "afresh. The training is the same, but what it had gathered is lost.",
+            "Put it in the Run's state: a model or another object with state_dict as it is, and "
+            "tensors in a dict.",
+        )
     if first.kind in ("indices", "batch"):
         if again.end.get("rereads"):
             return _DATA_GENERATOR
@@ -128,7 +151,7 @@ def of_resume(first: Difference, unbroken: Record, again: Record, resumed: Recor
     text += "a running total, a scheduler or a generator, so a resume starts it afresh."
     if lost := _lost_variables(at, unbroken, again, resumed):
         text += f" These variables were not restored at step {at}: {', '.join(lost[:8])}."
-    if not unbroken.stretch_ends:
+    if not stretch_ends(unbroken):
         return Cause(text, _IN_STATE)
     return Cause(
         f"{text} Or the code between two calls of run.take changes the state: stretches count "

@@ -34,7 +34,7 @@ def test_a_correct_script_passes_and_leaves_nothing_behind(verified):
     assert set(os.listdir()) == there
 
 
-def test_times_are_mentioned_and_do_not_fail_a_script(verified):
+def test_what_is_ignored_is_named_and_does_not_fail_a_script(verified):
     before = """
         from time import perf_counter as now, sleep
         began, mine["laps"] = now(), []
@@ -50,8 +50,19 @@ def test_times_are_mentioned_and_do_not_fail_a_script(verified):
             if step.due("0.25 s"):
                 run.log(since=step.since("0.25 s"))
     """
-    report = verified(before, block=block, steps=5)
-    assert_exact(report, "differ: state['mine']['laps'][...], x and elapsed.", "Intervals in time")
+    report = verified(before, block=block, steps=5, ignore=["mine.laps", "x", "ela*"])
+    ignored = "Ignored, and not the same: state['mine']['laps'][...], x and elapsed."
+    assert_exact(report, ignored, "Intervals in time")
+
+
+def test_a_copy_or_a_cache_outside_the_state_is_no_difference(verified):
+    body = """
+        update(loss := train(step))
+        outputs, cache[step.index] = model(data), step.batch
+        if step.index % 2:
+            best = copy.deepcopy(model)
+    """
+    assert_exact(verified("import copy; cache = {}", body, steps=4))
 
 
 def test_a_run_without_a_folder_and_with_a_short_plan_is_checked_to_its_end(verified):
@@ -95,10 +106,9 @@ def test_of_several_runs_the_first_that_trains_is_checked(verified):
 
 
 def test_warnings_are_shown_once_though_the_script_hides_them(verified):
-    before = "import warnings; warnings.simplefilter('ignore'); options['weigh'] = len"
-    body = "run.evaluate(lambda x: dict(mean=x.mean()), run.plan, epoch=0)"
-    report = verified(before, body, steps=2)
-    assert_exact(report, "NotExact warning: at step 0, the evaluation is a mean over samples")
+    before = "import warnings; warnings.simplefilter('ignore')"
+    report = verified(before, "warnings.warn(f'odd at step {step.index}', NotExact)", steps=2)
+    assert_exact(report, "NotExact warning: odd at step 0")
     assert report.text.count("NotExact warning") == 1
 
 

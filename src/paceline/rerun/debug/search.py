@@ -1,0 +1,159 @@
+"""Which samples are to blame: the step is made again and again, with others in their place.
+
+The user's loop makes each attempt, so every function that needs one is a generator of steps.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from paceline.rerun.debug.task import Outcome, Spike, is_bad
+from paceline.store.debug_reports import Blame, Origin
+
+T = TypeVar("T")
+Steps = Generator[Any, None, T]
+# The outcome with these samples replaced by a draw of stand-ins, and whether to trace it.
+Attempt = Callable[[Sequence[int], int, bool], Steps[Outcome]]
+
+OTHERS = (0, 1)  # draws from the rest of the data
+COPIES = (2, 3, 4)  # draws that are copies of one of the step's own samples
+
+_MOST_PARTNERS = 2
+_NEAR_OVERFLOW = 65504 / 8  # in float16
+
+
+class TooMany(Exception):
+    """An attempt raises this when the search has had its share."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    blame: Blame
+    samples: Sequence[int] = ()
+    partners: Sequence[int] = ()  # without which those do no harm
+    others_fail: bool = False  # whether stand-ins from the rest of the data have failed too
+
+
+@dataclass
+class Search:
+    """The step goes wrong with these `samples`, every time that it is made."""
+
+    samples: list[int]
+    attempt: Attempt
+    has_draw: Callable[[int], bool]
+    origin: Origin | None
+    spike: Spike | None  # if that is all that is wrong
+    ceiling: float | None
+    _draw: int = field(default=0, init=False)
+
+    def verdict(self) -> Steps[Verdict]:
+        # Copies of one sample are no usual batch, and could hide a fault of the weights. They serve
+        # where the fault is plainly in a sample, and so common that other batches have it too.
+        origin = self.origin
+        is_plain = origin and (
+            origin["phase"] == "batch" or (origin["value"] == "error" and origin["op"])
+        )
+        draws = list(filter(self.has_draw, OTHERS + COPIES if is_plain else OTHERS))
+        if not draws:
+            return Verdict("no others")
+        try:
+            return (yield from self._of_spike(draws) if self.spike else self._of_fault(draws))
+        except TooMany:
+            return Verdict("many")
+
+    def _of_fault(self, draws: list[int]) -> Steps[Verdict]:
+        for self._draw in draws:
+            if (yield from self._cures(self.samples)):
+                break
+        else:
+            return Verdict("none")
+        if (yield from self._has_diverged()):
+            return Verdict("diverged")
+        found = yield from fewest(self.samples, self._cures)
+        if not (yield from self._is_confirmed(found, draws)):
+            return Verdict("unclear")
+        others_fail, rest = self._draw != draws[0], self._without(found)
+
+        def fails_with(kept: Sequence[int]) -> Steps[bool]:
+            return not (yield from self._cures(self._without([*found, *kept])))
+
+        partners = yield from fewest(rest, fails_with, _MOST_PARTNERS + 1)
+        if len(partners) <= _MOST_PARTNERS:
+            return Verdict("samples", found, partners, others_fail)
+        if len(found) == 1 and (yield from self._cures(partners[:1])):
+            return Verdict("batch", found)
+        return Verdict("unclear")
+
+    def _of_spike(self, draws: list[int]) -> Steps[Verdict]:
+        assert self.spike is not None
+        for self._draw in reversed(draws):
+            if not (yield from self._cures(self.samples)):
+                return Verdict("none")
+        found = yield from fewest(self.samples, self._cures)
+        # Near the line any sample can tip the scale, so each must weigh more than usual ones do.
+        least = 1.5 * self.spike["spread"] / len(self.samples) ** 0.5
+        cured = yield from self._loss(found)
+        for sample in found:
+            if (yield from self._loss([each for each in found if each != sample])) < cured + least:
+                return Verdict("many")
+        return Verdict("samples", found)
+
+    def _cures(self, replaced: Sequence[int], draw: int | None = None) -> Steps[bool]:
+        outcome = yield from self.attempt(replaced, self._draw if draw is None else draw, False)
+        if self.spike is None or outcome["loss"] is None or is_bad(outcome):
+            return not is_bad(outcome)
+        return outcome["loss"] <= self.spike["highest"] + self.spike["spread"] / 2
+
+    def _loss(self, replaced: Sequence[int]) -> Steps[float]:
+        return (yield from self.attempt(replaced, self._draw, False))["loss"] or 0.0
+
+    def _has_diverged(self) -> Steps[bool]:
+        """Whether any batch comes close to failing, so that it is mere chance which one does."""
+        if self.origin is not None and self.origin["phase"] == "batch":
+            return False
+        is_half = self.origin is not None and self.origin["dtype"] == "float16"
+        outcome = yield from self.attempt(self.samples, self._draw, is_half)
+        is_high = self.ceiling is not None and abs(outcome["loss"] or 0) > self.ceiling
+        return is_high or outcome["peak"] > _NEAR_OVERFLOW
+
+    def _is_confirmed(self, found: list[int], draws: list[int]) -> Steps[bool]:
+        """Whether the cure is that these have gone, and not which ones have come."""
+        for draw in (draw for draw in draws if draw != self._draw):
+            if found and (yield from self._cures(found, draw)):
+                return True
+        return bool(found) and len(draws) == 1
+
+    def _without(self, some: Sequence[int]) -> list[int]:
+        return [sample for sample in self.samples if sample not in some]
+
+
+def fewest(
+    items: Sequence[int], suffice: Callable[[Sequence[int]], Steps[bool]], most: int | None = None
+) -> Steps[list[int]]:
+    """Some of the items that suffice, and of which none can be spared, given that all suffice.
+
+    The shortest prefix that suffices ends in one of them. It is found by bisection, and then the
+    next one among those before it. The search ends early with `most` of them.
+    """
+    found: list[int] = []
+    while items and len(found) != most and not (yield from suffice(found)):
+        short, enough = 0, len(items)
+        while enough - short > 1:
+            middle = (short + enough) // 2
+            if (yield from suffice([*found, *items[:middle]])):
+                enough = middle
+            else:
+                short = middle
+        found.append(items[enough - 1])
+        items = items[: enough - 1]
+    return sorted(found)
+
+
+def result(search: Steps[T]) -> T:
+    """That of a search whose attempts need no loop."""
+    try:
+        next(search)
+    except StopIteration as end:
+        found: T = end.value
+        return found
+    raise AssertionError("it has asked for a step")

@@ -1,0 +1,1 @@
+"""`paceline verify`: does a script repeat, and resume, exactly?"""

@@ -1,0 +1,1 @@
+from support.command_line import cli, project  # noqa: F401
