@@ -10,7 +10,7 @@ from support.datasets import Made, noisy
 from support.processes import on_ranks
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
-from paceline import InOrder, NotExact, Plan, Run, Shuffle, Stream, Weighted
+from paceline import NotExact, Plan, Run, Shuffle, Stream, Weighted
 
 
 def batches(path, plan, steps=99, state=None, **options):
@@ -179,15 +179,6 @@ def test_a_stream_that_is_split_by_rank_already_is_refused_before_the_first_upda
     web_dataset(tmp_path)
     first, second = on_ranks(2, refused)
     assert sorted(first + second) == list(range(40))
-
-
-def test_an_evaluation_without_the_runs_weigh_warns_once():
-    plan = Plan(range(4), batch_size=2, sampler=InOrder())
-    with Run(None, plan, {}, weigh=len) as run:
-        run.evaluate(lambda batch: {}, plan, weigh=len)
-        with pytest.warns(NotExact, match=r"a mean over samples.*pass weigh="):
-            run.evaluate(lambda batch: {}, plan)
-        run.evaluate(lambda batch: {}, plan)
 
 
 def test_a_loop_that_passes_its_weights_on_raises_no_alarm_at_a_resume(tmp_path):

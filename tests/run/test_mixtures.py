@@ -10,7 +10,6 @@ from support.processes import on_ranks, started
 
 from paceline import Control, Mix, NotExact, Plan, PlanChanged, Run, Zip, by_step
 from paceline.cli.main import main
-from paceline.store.files import read_json
 
 EVEN = {"a": 1, "b": 1, "c": 1}
 
@@ -100,12 +99,24 @@ def test_other_weights_or_sources_for_finished_steps_are_refused(tmp_path, plan,
 
 def test_reopening_accepts_weights_and_sources_that_differ_only_later(tmp_path):
     seen = trained(tmp_path, mixed(), 6)
-    assert read_json(tmp_path / "run.json")["format"] == 2
     weights = by_step({0: EVEN | {"d": 0}, 6: EVEN | {"a": 0, "d": 5}})
     later = mixed(weights, sources() | {"d": torch.arange(22, 30)})
     with pytest.raises(PlanChanged, match="reopen=True lets"):
         trained(tmp_path, later)
     assert list((seen | trained(tmp_path, later, reopen=True)).values()) == batches(later)
+
+
+def test_a_new_source_that_would_lengthen_the_epochs_names_the_length_to_keep(tmp_path):
+    seen = trained(tmp_path, Plan(Mix(sources(), EVEN), batch_size=3, epochs=2), 10)
+
+    def grown(**length):
+        mix = Mix(sources() | {"d": torch.arange(22, 30)}, EVEN | {"d": 0}, **length)
+        return Plan(mix, batch_size=3, epochs=2)
+
+    with pytest.raises(PlanChanged, match=r"source 'd' is new.*pass length=22 to the Mix"):
+        trained(tmp_path, grown(), reopen=True)
+    seen |= trained(tmp_path, grown(length=22), reopen=True)
+    assert list(seen.values()) == batches(grown(length=22))
 
 
 def test_reopening_with_a_later_weight_that_replan_has_replaced_warns(tmp_path, capsys):

@@ -25,6 +25,13 @@ def looks_uniform(values, kinds):
     return chance_of(np.bincount(values, minlength=kinds)) > SIGNIFICANCE
 
 
+@pytest.mark.parametrize("size", [1, 1000, LARGE, 10**9 + 7, 2**60])
+def test_the_shuffle_can_be_inverted(size):
+    permutation, start = Permutation(size, key(0, "test")), max(size - 500, 0)
+    positions = permutation.positions_of(permutation.between(start, size))
+    assert positions.tolist() == list(range(start, size))
+
+
 class Huge:
     def __len__(self):
         return 10**10

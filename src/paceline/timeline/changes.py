@@ -7,14 +7,14 @@ where it starts.
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
 from paceline.timeline import weights
 from paceline.timeline.checks import Indices, integer
-from paceline.timeline.samplers import OWN, Draw, from_data
+from paceline.timeline.samplers import OWN, Draw, from_data, listed, narrowed
 from paceline.timeline.segments import ByStep, Shape
 from paceline.timeline.timeline import Settings, Timeline
 
@@ -71,6 +71,8 @@ def checked(given: Mapping[str, Any]) -> Change:
                 "own: Shuffle, Weighted, TokenBudget, or InOrder(indices) for any other order"
             )
         change["sampler"] = sampler._as_data()
+        if listed(sampler) is None:  # a stored change that lacks this draws from all of the data
+            change["sampler"]["keeps_indices"] = True
     if given.get("weights") is not None:
         change |= weights.as_change(given["weights"])
     for key, value in named.items():
@@ -105,7 +107,7 @@ def amended(
         shape_of, limits, sizes = last.shape_of, last.limits, last.batch_size
         if "sampler" in change:
             given = change["sampler"]
-            shape_of = given if callable(given) else shapes_with(_sampler(given, load))
+            shape_of = given if callable(given) else shapes_with(Replanned(given, load))
         if "end" in change:
             limits = replace(limits, **(dict.fromkeys(BOUNDS) | change["end"]))
         if "batch_size" in change:
@@ -174,12 +176,32 @@ def check_no_weights(change: Change, reason: str) -> None:
         )
 
 
-def _sampler(data: Mapping[str, Any], load: Load | None) -> Any:
-    if load is None:
-        return from_data(data)
-    if data["length"] is None or data["kind"] == "TokenBudget":
-        return from_data(load(data))
-    return _Stored(data, load)
+class Replanned:
+    """The sampler of a change. If it `keeps_indices`, it picks from those of the plan's own."""
+
+    def __init__(self, data: Mapping[str, Any], load: Load | None) -> None:
+        self._data, self._load = data, load
+        self.keeps_indices: bool = data.get("keeps_indices", False)
+        self._latest: tuple[Any, Any] | None = None  # indices, and the sampler made for them
+
+    def among(self, indices: range | Indices | None, population: int) -> Any:
+        """The sampler itself, for these distinct indices or, with None, for those that it names."""
+        data, length = self._data, self._data["length"]
+        if indices is not None and len(indices) == population:
+            indices = None
+        if indices is not None:
+            has_replacement = "cumulative_weights" in data["arguments"]
+            length = data["arguments"].get("samples") or has_replacement * len(indices)
+        make = partial(self._made, indices, population)
+        if self._load is None or not length or data["kind"] == "TokenBudget":
+            if self._latest is None or self._latest[0] is not indices:
+                self._latest = indices, make()
+            return self._latest[1]
+        return _Stored(make, length, data["text"])
+
+    def _made(self, indices: range | Indices | None, population: int) -> Any:
+        sampler = from_data(self._load(self._data) if self._load else self._data)
+        return sampler if indices is None else narrowed(sampler, indices, population)
 
 
 class _Stored:
@@ -188,16 +210,16 @@ class _Stored:
     A run that gets new weights in each epoch would otherwise hold them all in memory.
     """
 
-    def __init__(self, data: Mapping[str, Any], load: Load) -> None:
-        self._data, self._load = data, load
+    def __init__(self, make: Callable[[], Any], length: int, text: str) -> None:
+        self._make, self._length, self._text = make, length, text
 
     def _draw(self, population: int, key: int) -> Draw:
-        draw = cache(lambda: from_data(self._load(self._data))._draw(population, key))
-
-        def between(start: int, stop: int) -> Indices:
-            return draw().between(start, stop)  # type: ignore[no-any-return]
-
-        return Draw(self._data["length"], between)
+        draw = cache(lambda: self._make()._draw(population, key))
+        return Draw(
+            self._length,
+            lambda start, stop: draw().between(start, stop),
+            positions_of=lambda indices: draw().find(indices, self._length),
+        )
 
     def __repr__(self) -> str:
-        return str(self._data["text"])
+        return self._text

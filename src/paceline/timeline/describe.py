@@ -1,9 +1,10 @@
 """A timeline as a table, with a row for each run of equal epochs."""
 
 from collections.abc import Iterable, Mapping
+from html import escape
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from paceline.timeline.intervals import Interval
 from paceline.timeline.timeline import Epoch, Timeline
@@ -14,6 +15,37 @@ _MOST_ROWS = 40
 _MOST_TERMS = 8
 _MOST_FIRINGS = 4
 _MOST_SIZES = 4
+
+
+class Table(str):
+    """The text of a table, which keeps its cells for `as_html`. The first row is its head."""
+
+    rows: list[list[str]]
+
+    @classmethod
+    def of(cls, rows: list[list[str]]) -> Self:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = cls("\n".join("  ".join(map(str.rjust, row, widths)) for row in rows))
+        table.rows = rows
+        return table
+
+
+def as_html(blocks: Iterable[str]) -> str:
+    """Lines and tables for a notebook, in its own colours. The first line is the headline."""
+
+    def row(tag: str, cells: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    headline, *others = blocks
+    parts = [f"<p><b>{escape(headline)}</b></p>"]
+    for block in others:
+        if isinstance(block, Table):
+            head, body = row("th", block.rows[0]), "".join(row("td", r) for r in block.rows[1:])
+            parts.append(f"<table><thead>{head}</thead><tbody>{body}</tbody></table>")
+        else:
+            parts.append(f"<p>{escape(block)}</p>")
+    # Or Jupyter would typeset a name with dollar signs as a formula.
+    return f'<div class="mathjax_ignore tex2jax_ignore">{"".join(parts)}</div>'
 
 
 def fold(runs: Iterable[tuple[int, T]]) -> list[tuple[range, T]]:
@@ -45,11 +77,16 @@ def outline(timeline: Timeline) -> list[dict[str, Any]]:
 
 def describe(timeline: Timeline, intervals: Mapping[str, Interval]) -> str:
     """A headline and a table. Firings are listed by their step in the epoch."""
+    return "\n".join(blocks_of(timeline, intervals))
+
+
+def blocks_of(timeline: Timeline, intervals: Mapping[str, Interval]) -> list[str]:
+    """The lines of that description, with its `Table` as one."""
     if not timeline.exact:
         bounds = {unit: getattr(timeline.limits, unit) for unit in ("epochs", "steps", "samples")}
         most = " or ".join(f"{count:,} {unit}" for unit, count in bounds.items() if count)
         lines = [f"a stream of unknown length: {most}"]
-        return "\n".join(lines + [f"{name}: {interval}" for name, interval in intervals.items()])
+        return lines + [f"{name}: {interval}" for name, interval in intervals.items()]
 
     counted = {name: each for name, each in intervals.items() if each._unit != "seconds"}
     each_epoch = ((1, timeline.epoch(number)) for number in range(timeline.epochs))
@@ -66,7 +103,7 @@ def describe(timeline: Timeline, intervals: Mapping[str, Interval]) -> str:
     if len(rows) > _MOST_ROWS:
         table.insert(-1, ["..."] * len(table[0]))
 
-    lines = [_headline(timeline), *_aligned(table)]
+    lines = [_headline(timeline), Table.of(table)]
     if changed := sorted({each.step for each in timeline.settings[1:]}):
         shown = [f"{step:,}" for step in changed[-_MOST_TERMS:]]
         more = f"{len(changed):,} times, last " * (len(changed) > len(shown))
@@ -76,7 +113,7 @@ def describe(timeline: Timeline, intervals: Mapping[str, Interval]) -> str:
     if counted:
         lines.append("Intervals are listed by their step within the epoch, from 0.")
     lines += [f"{name}: every {each}" for name, each in intervals.items() if name not in counted]
-    return "\n".join(lines)
+    return lines
 
 
 def describe_sources(rows: list[tuple[str, int, int]]) -> list[str]:
@@ -86,12 +123,7 @@ def describe_sources(rows: list[tuple[str, int, int]]) -> list[str]:
     for name, size, samples in rows:
         passes = f"{samples / size:,.2f}" if samples >= size / 10 else f"{samples / size:.2g}"
         table.append([name, f"{size:,}", f"{samples:,}", f"{samples / total:.1%}", passes])
-    return _aligned(table) if rows else []
-
-
-def _aligned(table: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.rjust, row, widths)) for row in table]
+    return [Table.of(table)] if rows else []
 
 
 def _headline(timeline: Timeline) -> str:

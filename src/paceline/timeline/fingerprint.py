@@ -45,12 +45,6 @@ def fingerprint_of(timeline: Timeline, seed: int) -> Fingerprint:
     return fingerprint | ({"samples": limits.samples} if limits.samples else {})
 
 
-def format_of(fingerprint: Fingerprint) -> int:
-    """The oldest format of run folder that can hold this plan."""
-    has_table = isinstance(fingerprint["by_epoch"][0]["batch_size"], dict)
-    return 2 if has_table or fingerprint.keys() & {"samples", "sources"} else 1
-
-
 def _rows(timeline: Timeline, epochs: int) -> Iterator[tuple[int, dict[str, Any]]]:
     for number in range(epochs):
         shape = timeline.shape_of(number)
@@ -60,7 +54,7 @@ def _rows(timeline: Timeline, epochs: int) -> Iterator[tuple[int, dict[str, Any]
             "max_steps_per_epoch": cap and int(cap),
             "data size": shape.population,
             "sampler": str(shape.sampler),
-        }
+        } | ({"files": dict(shape.files)} if shape.files else {})
         yield epochs - number if shape.steady else 1, row
         if shape.steady:
             return
@@ -77,7 +71,10 @@ def difference(old: Fingerprint, new: Fingerprint, epochs: int | None = None) ->
         return change
     pairs = zip(_by_epoch(old), _by_epoch(new), strict=False)
     for number, (before, now) in enumerate(islice(pairs, epochs)):
-        for name in sorted(before.keys() - {"epochs"}):
+        if (path := rewritten(before, now)) is not None:
+            files = f"the files of {path!r}" if path else "the data's files"
+            return f"{files} for epoch {number} have other contents now"
+        for name in sorted(before.keys() - {"epochs", "files"}):
             if before[name] != now[name]:
                 return f"{name} for epoch {number} was {before[name]} and is now {now[name]}"
     if change := _weights_differ(old, new):
@@ -87,16 +84,32 @@ def difference(old: Fingerprint, new: Fingerprint, epochs: int | None = None) ->
     return None
 
 
+def rewritten(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """The path of files that differ between two rows of `by_epoch`, if both know of them."""
+    old, new = before.get("files", {}), now.get("files", {})
+    return next((path for path in old if old[path] != new.get(path, old[path])), None)
+
+
 def _sources_differ(old: Fingerprint, new: Fingerprint) -> str | None:
     before, now = (each.get("sources", [["", "one source"]]) for each in (old, new))
     for (name, was), (other, it_is) in zip_longest(before, now, fillvalue=(None, None)):
-        if name is None or other is None:
-            return f"source {other!r} is new" if name is None else f"source {name!r} is gone"
+        if name is None:
+            return f"source {other!r} is new{_length_to_keep(old, new)}"
+        if other is None:
+            return f"source {name!r} is gone"
         if name != other:
-            return f"source {other!r} is in the place of {name!r}"
+            return f"source {other!r} is in the place of {name!r} (a new source must come last)"
         if was != it_is:
             return f"{f'source {name!r}' if name else 'the data'} was {was} and is now {it_is}"
     return None
+
+
+def _length_to_keep(old: Fingerprint, new: Fingerprint) -> str:
+    """By default a new source lengthens a Mix's epochs, even at a weight of 0."""
+    was, it_is = (each["by_epoch"][0]["sampler"] for each in (old, new))
+    if was == it_is or not was.startswith("Mix("):
+        return ""
+    return f", and moves the ends of the epochs (to keep them, pass {was[4:-1]} to the Mix)"
 
 
 def _weights_differ(old: Fingerprint, new: Fingerprint) -> str | None:

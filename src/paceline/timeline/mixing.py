@@ -5,10 +5,9 @@ A position here counts the samples that steps have really held. So what `drop_la
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from functools import partial
-from itertools import pairwise
+from functools import cache, partial
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, Self
 
@@ -45,16 +44,28 @@ class Passes:
     def between(self, start: int, stop: int) -> Indices:
         size, pieces = self.size, []
         for number in range(start // size, (stop - 1) // size + 1):
-            if self._latest is None or self._latest[0] != number:
-                own = key(self._seed, f"pass over {self.path}", number)
-                self._latest = number, self._sampler._draw(size, own)
             low, high = max(start - number * size, 0), min(stop - number * size, size)
-            pieces.append(self._latest[1].between(low, high))
+            pieces.append(self._draw(number).between(low, high))
         return np.concatenate(pieces) + self._first
+
+    def steps_of(self, indices: Indices, drawn: Drawn, steps: int) -> Iterator[int]:
+        """Those of the first so many steps that hold any of these indices."""
+        own = indices[(indices >= self._first) & (indices < self._first + self.size)] - self._first
+        drawn = cache(drawn)
+        for start in range(0, drawn(steps), self.size) if len(own) else ():
+            found = self._draw(start // self.size).find(own, drawn(steps) - start)
+            for position in (start + found).tolist():
+                yield bisect_right(range(steps), position, key=drawn) - 1
 
     def totals(self, step: int, samples: int) -> Iterator[tuple[str, int, int]]:
         """Each source's path, its size, and its part of the `samples` before this step."""
         yield self.path, self.size, samples
+
+    def _draw(self, number: int) -> Draw:
+        if self._latest is None or self._latest[0] != number:
+            own = key(self._seed, f"pass over {self.path}", number)
+            self._latest = number, self._sampler._draw(self.size, own)
+        return self._latest[1]
 
 
 class _Phase(NamedTuple):
@@ -67,35 +78,17 @@ class _Phase(NamedTuple):
     interleave: Interleave
 
 
-class Mixture:
-    """Sources that take turns, sample by sample."""
+class Turns:
+    """Whose turn it is among some sources, under weights that change from step to step."""
 
-    def __init__(self, tables: weights.Tables, parts: list["Passes | Mixture"]) -> None:
-        self._tables, self._parts = tables, parts
+    def __init__(self, tables: weights.Tables) -> None:
+        self._tables = tables
         self._phases: list[_Phase] = []
 
-    def following(self, timeline: Timeline, drawn: Drawn, start: int) -> Self:
-        """The order under a timeline that equals the last one before step `start`."""
-        order = self._with_phases(timeline, drawn, start)
-        order._parts = [
-            part.following(timeline, partial(order._given, drawn, place), start)
-            for place, part in enumerate(self._parts)
-        ]
-        return order
-
-    def of_steps(self, step: int, cuts: list[int]) -> Indices:
-        return self.between(cuts[0], cuts[-1])
-
-    def between(self, start: int, stop: int) -> Indices:
-        return self._dealt(self._turns(start, stop), self._counts(start))
-
-    def totals(self, step: int, samples: int) -> Iterator[tuple[str, int, int]]:
-        for part, own in zip(self._parts, self._taken(step, samples).tolist(), strict=True):
-            yield from part.totals(step, own)
-
-    def _with_phases(self, timeline: Timeline, turns_before: Drawn, start: int) -> Self:
-        order, kept = copy(self), bisect_left(self._phases, start, key=attrgetter("step"))
-        order._phases = phases = self._phases[:kept]
+    def following(self, timeline: Timeline, turns_before: Drawn, start: int) -> Self:
+        """The turns under a timeline that equals the last one before step `start`."""
+        turns, kept = copy(self), bisect_left(self._phases, start, key=attrgetter("step"))
+        turns._phases = phases = self._phases[:kept]
         for step, shares in weights.shares_from(
             self._tables, timeline, start, timeline.total_steps
         ):
@@ -106,21 +99,16 @@ class Mixture:
             elif shares != (last := phases[-1]).shares:
                 turn = turns_before(step)
                 interleave = last.interleave.followed_by(values, turn - last.start)
-                phases.append(_Phase(step, turn, order._counts(turn), shares, interleave))
-        return order
+                phases.append(_Phase(step, turn, turns.counts(turn), shares, interleave))
+        return turns
 
-    def _given(self, drawn: Drawn, place: int, step: int) -> int:
-        return int(self._taken(step, drawn(step))[place])
-
-    def _taken(self, step: int, samples: int) -> Indices:
-        """How many of the `samples` before this step each source has given."""
-        return self._counts(samples)
-
-    def _counts(self, turn: int) -> Indices:
+    def counts(self, turn: int) -> Indices:
+        """How many turns each source has had before this one."""
         phase = self._phases[bisect_right(self._phases, turn, key=attrgetter("start")) - 1]
         return phase.before + phase.interleave.counts(turn - phase.start)
 
-    def _turns(self, start: int, stop: int) -> Indices:
+    def between(self, start: int, stop: int) -> Indices:
+        """The source of each turn from `start` up to `stop`."""
         phases, pieces = self._phases, []
         while start < stop:
             place = bisect_right(phases, start, key=attrgetter("start"))
@@ -130,17 +118,62 @@ class Mixture:
             start = end
         return np.concatenate(pieces)
 
-    def _dealt(self, sources: Indices, taken: Indices) -> Indices:
-        """For each of these places, the next sample of its source."""
-        counts, indices = np.bincount(sources).tolist(), np.empty(len(sources), np.int64)
-        indices[np.argsort(sources, kind="stable")] = np.concatenate(
-            [
-                part.between(start, start + count)
-                for part, start, count in zip(self._parts, taken.tolist(), counts, strict=False)
-                if count
-            ]
-        )
-        return indices
+
+def dealt(
+    turns: Indices, taken: Indices, sources: Sequence[Callable[[int, int], Indices]]
+) -> Indices:
+    """For each turn, the next value of its source, of which so many have been `taken` before."""
+    counts, values = np.bincount(turns).tolist(), np.empty(len(turns), np.int64)
+    values[np.argsort(turns, kind="stable")] = np.concatenate(
+        [
+            between(start, start + count)
+            for between, start, count in zip(sources, taken.tolist(), counts, strict=False)
+            if count
+        ]
+    )
+    return values
+
+
+class Mixture:
+    """Sources that take turns, sample by sample."""
+
+    def __init__(self, tables: weights.Tables, parts: list["Passes | Mixture"]) -> None:
+        self._turns, self._parts = Turns(tables), parts
+
+    def following(self, timeline: Timeline, drawn: Drawn, start: int) -> Self:
+        """The order under a timeline that equals the last one before step `start`."""
+        order = copy(self)
+        order._follow(timeline, drawn, start)
+        order._parts = [
+            part.following(timeline, partial(order._given, drawn, place), start)
+            for place, part in enumerate(self._parts)
+        ]
+        return order
+
+    def of_steps(self, step: int, cuts: list[int]) -> Indices:
+        return self.between(cuts[0], cuts[-1])
+
+    def between(self, start: int, stop: int) -> Indices:
+        sources = [part.between for part in self._parts]
+        return dealt(self._turns.between(start, stop), self._turns.counts(start), sources)
+
+    def steps_of(self, indices: Indices, drawn: Drawn, steps: int) -> Iterator[int]:
+        for place, part in enumerate(self._parts):
+            yield from part.steps_of(indices, partial(self._given, drawn, place), steps)
+
+    def totals(self, step: int, samples: int) -> Iterator[tuple[str, int, int]]:
+        for part, own in zip(self._parts, self._taken(step, samples).tolist(), strict=True):
+            yield from part.totals(step, own)
+
+    def _follow(self, timeline: Timeline, drawn: Drawn, start: int) -> None:
+        self._turns = self._turns.following(timeline, drawn, start)
+
+    def _given(self, drawn: Drawn, place: int, step: int) -> int:
+        return int(self._taken(step, drawn(step))[place])
+
+    def _taken(self, step: int, samples: int) -> Indices:
+        """How many of the `samples` before this step each source has given."""
+        return self._turns.counts(samples)
 
 
 class BatchMixture(Mixture):
@@ -154,14 +187,13 @@ class BatchMixture(Mixture):
         self._marks = [(0, none, none)]  # a step, and each source's turns and samples before it
 
     def of_steps(self, step: int, cuts: list[int]) -> Indices:
-        taken, turns = self._taken(step, cuts[0]), self._turns(step, step + len(cuts) - 1)
-        return self._dealt(turns.repeat([high - low for low, high in pairwise(cuts)]), taken)
+        turns = self._turns.between(step, step + len(cuts) - 1).repeat(np.diff(cuts))
+        return dealt(turns, self._taken(step, cuts[0]), [part.between for part in self._parts])
 
-    def _with_phases(self, timeline: Timeline, turns_before: Drawn, start: int) -> Self:
-        order = super()._with_phases(timeline, int, start)  # a turn is a step
-        order._timeline = timeline
-        order._marks = self._marks[: bisect_right(self._marks, start, key=itemgetter(0))]
-        return order
+    def _follow(self, timeline: Timeline, drawn: Drawn, start: int) -> None:
+        super()._follow(timeline, int, start)  # a turn is a step
+        self._timeline = timeline
+        self._marks = self._marks[: bisect_right(self._marks, start, key=itemgetter(0))]
 
     def _taken(self, step: int, samples: int) -> Indices:
         # It matters which source got each short batch, so there is no formula for this.
@@ -170,7 +202,7 @@ class BatchMixture(Mixture):
         while at < step:
             size, until = self._timeline.equal_steps(at)
             at, earlier = min(until, step), turns
-            turns = self._counts(at)
+            turns = self._turns.counts(at)
             taken = taken + (turns - earlier) * (size * self._ratio)
             if at == until > marks[-1][0]:
                 marks.append((at, turns, taken))

@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline.timeline import weights
 from paceline.timeline.changes import sizes_of
-from paceline.timeline.fingerprint import SETTINGS, Fingerprint
+from paceline.timeline.fingerprint import SETTINGS, Fingerprint, rewritten
 from paceline.timeline.segments import Shape
 from paceline.timeline.timeline import Timeline
 
@@ -36,7 +36,8 @@ def first_altered(
         n for n in {0, *before.ends, *now.ends} if n < timeline.epochs_touched(steps)
     ):
         rows = before.at(epoch), now.at(epoch)
-        if all(rows) and any(rows[0][name] != rows[1][name] for name in names):
+        differs = all(rows) and any(rows[0][name] != rows[1][name] for name in names)
+        if differs or rewritten(*rows) is not None:
             steps = bisect_left(
                 range(steps), epoch + 1, key=lambda s: timeline.epochs_touched(s + 1)
             )

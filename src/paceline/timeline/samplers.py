@@ -26,6 +26,18 @@ class Draw(NamedTuple):
     samples: int
     between: Callable[[int, int], Indices]
     bounds: Indices | None = None  # the positions at which batches start and end, if it fixes them
+    positions_of: Callable[[Indices], Indices] | None = None  # if the order can be inverted
+
+    def find(self, indices: Indices, stop: int) -> Indices:
+        """The positions before `stop` that hold any of these indices."""
+        if self.positions_of is not None:
+            positions = self.positions_of(indices)
+            return positions[positions < stop]
+        found = [
+            block.start + np.flatnonzero(np.isin(self.between(block.start, block.stop), indices))
+            for block in _blocks(min(stop, self.samples))
+        ]
+        return np.concatenate([np.empty(0, np.int64), *found])
 
 
 class _Candidates:
@@ -81,6 +93,18 @@ class _Candidates:
         if isinstance(self.listed, range):
             return self.listed.start + places * self.listed.step
         return self.listed[places]
+
+    def places_of(self, indices: Indices, population: int) -> Indices:
+        """The inverse of `at`, for those of these indices that are among the candidates."""
+        listed = range(population) if self.listed is None else self.listed
+        if isinstance(listed, range):
+            return np.array([listed.index(i) for i in indices.tolist() if i in listed], np.int64)
+        return np.flatnonzero(np.isin(listed, indices))
+
+    @cached_property
+    def distinct(self) -> range | Indices | None:
+        """Those listed, in ascending order and each once."""
+        return np.unique(self.listed) if isinstance(self.listed, np.ndarray) else self.listed
 
 
 class _Scored(_Candidates):
@@ -179,6 +203,7 @@ class InOrder:
         return Draw(
             self._candidates.count(population),
             lambda start, stop: self._candidates.at(np.arange(start, stop, dtype=np.int64)),
+            positions_of=lambda indices: self._candidates.places_of(indices, population),
         )
 
     def _as_data(self) -> dict[str, Any]:
@@ -206,9 +231,15 @@ class Shuffle:
         _freeze(self, _candidates=_Candidates(indices))
 
     def _draw(self, population: int, key: int) -> Draw:
-        count = self._candidates.count(population)
-        order = Permutation(count, key)
-        return Draw(count, lambda start, stop: self._candidates.at(order.between(start, stop)))
+        candidates = self._candidates
+        order = Permutation(count := candidates.count(population), key)
+        return Draw(
+            count,
+            lambda start, stop: candidates.at(order.between(start, stop)),
+            positions_of=lambda indices: order.positions_of(
+                candidates.places_of(indices, population)
+            ),
+        )
 
     def _as_data(self) -> dict[str, Any]:
         return self._candidates.as_data(self)
@@ -234,6 +265,7 @@ class Weighted:
 
     _candidates: _Scored
     _samples: int
+    _asked: int | None  # the number of samples, if it was given
     _totals: NDArray[np.float64] | None  # running sums of the weights, with replacement
 
     def __init__(
@@ -257,7 +289,8 @@ class Weighted:
         if not possible:
             raise ValueError("every weight is 0; at least one must be above 0")
         default = len(scores) if replacement else possible
-        samples = default if samples is None else integer("samples", samples)
+        asked = None if samples is None else integer("samples", samples)
+        samples = asked or default
         if not replacement and samples > possible:
             raise ValueError(
                 f"samples is {samples}, but only {possible} weights are above 0; "
@@ -271,7 +304,7 @@ class Weighted:
                 shares = totals[block] / largest
                 shares[0] += before
                 before = np.cumsum(shares, out=totals[block])[-1]
-        _freeze(self, _candidates=candidates, _samples=samples, _totals=totals)
+        _freeze(self, _candidates=candidates, _samples=samples, _asked=asked, _totals=totals)
 
     def _draw(self, population: int, key: int) -> Draw:
         count = self._candidates.count(population)
@@ -300,9 +333,11 @@ class Weighted:
         if totals is None:
             weights = self._candidates.scores
             return self._candidates.as_data(
-                self, samples, weights=weights, samples=samples, replacement=False
+                self, samples, weights=weights, samples=self._asked, replacement=False
             )
-        return self._candidates.as_data(self, samples, cumulative_weights=totals, samples=samples)
+        return self._candidates.as_data(
+            self, samples, cumulative_weights=totals, samples=self._asked
+        )
 
     def __repr__(self) -> str:
         return (
@@ -399,9 +434,13 @@ class TokenBudget:
 
 
 class Recorded:
-    """What a sampler from outside gave for one epoch: indices, or batches of them."""
+    """What a sampler from outside gave for one epoch: indices, or batches of them.
 
-    def __init__(self, given: list[Any]) -> None:
+    `choices` are the indices that it picks from, where its kind tells.
+    """
+
+    def __init__(self, given: list[Any], choices: Any = None) -> None:
+        self.choices = choices
         self._bounds = None
         if given and np.ndim(given[0]):
             batches = [naturals(f"the sampler's batch {n}", batch) for n, batch in enumerate(given)]
@@ -423,6 +462,11 @@ class Recorded:
             lambda start, stop: self._indices[start:stop].astype(np.int64),
             self._bounds,
         )
+
+    @cached_property
+    def distinct(self) -> Any:
+        """Its choices or else what it gave, in ascending order and each once."""
+        return np.unique(self._indices if self.choices is None else self.choices).astype(np.int64)
 
     def __repr__(self) -> str:
         return self._text
@@ -446,6 +490,29 @@ def from_data(data: Mapping[str, Any]) -> Any:
     _freeze(sampler, _totals=np.asarray(totals, np.float64))
     sampler._candidates.text = data["text"].removeprefix("Weighted(").rpartition(", samples=")[0]
     return sampler
+
+
+def listed(sampler: Any) -> range | Indices | None:
+    """The indices that the user gave a sampler, in that order, or None if it names none."""
+    if isinstance(sampler, Recorded):
+        return None if sampler.choices is None else np.asarray(sampler.choices, np.int64)
+    return sampler._candidates.listed if isinstance(sampler, OWN) else None
+
+
+def drawn_from(sampler: Any) -> range | Indices | None:
+    """The distinct indices that a sampler picks from, or None for all of the data."""
+    if isinstance(sampler, Recorded):
+        return sampler.distinct  # type: ignore[no-any-return]
+    return sampler._candidates.distinct if isinstance(sampler, OWN) else None
+
+
+def narrowed(sampler: Any, indices: range | Indices, population: int) -> Any:
+    """One of paceline's samplers that names no indices, as if it had been given these."""
+    sampler._candidates.count(population)  # it has a weight or a length for every sample
+    arguments = sampler._as_data()["arguments"] | {"indices": indices}
+    if (totals := arguments.pop("cumulative_weights", None)) is not None:
+        arguments["weights"] = np.diff(totals, prepend=0)
+    return type(sampler)(**arguments)
 
 
 def inputs_of(sampler: Any) -> list[Any]:

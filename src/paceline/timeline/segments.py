@@ -1,6 +1,7 @@
 """Segments: consecutive steps of one epoch that share a batch size."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import gcd
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ class Shape(NamedTuple):
     population: int | None = None  # how many samples the data has
     sampler: Any = None
     steady: bool = False  # whether every later epoch has this shape too
+    files: Mapping[str, str] = {}  # the identity of those that the data is read from, by path
+    follows_weights: bool = False  # whether new weights move its later bounds, in mid-epoch too
 
 
 @dataclass(frozen=True)

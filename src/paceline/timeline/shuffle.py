@@ -1,6 +1,6 @@
 """The keyed shuffle. Changing any constant here changes the sample order of stored runs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from math import isqrt
 from typing import TypeVar
@@ -32,11 +32,22 @@ class Permutation:
         """The values at the positions from `start` up to `stop`."""
         if self._size <= _LARGEST_TABLE:
             return self._table[start:stop]
-        values = self._encrypt(np.arange(start, stop, dtype=np.uint64))
+        return self._walk(self._encrypt, np.arange(start, stop, dtype=np.uint64))
+
+    def positions_of(self, values: Indices) -> Indices:
+        """The position of each of these values: the inverse of `between`."""
+        if self._size <= _LARGEST_TABLE:
+            positions = np.empty(self._size, np.int64)
+            positions[self._table] = np.arange(self._size)
+            return positions[values]
+        return self._walk(self._decrypt, values.astype(np.uint64))
+
+    def _walk(self, network: Callable[[Words], Words], given: Words) -> Indices:
         # The network permutes a square a little larger than `size`. Walking on from a value
         # outside the range, until it is inside, keeps the map one to one.
+        values = network(given)
         while (outside := np.flatnonzero(values >= self._size)).size:
-            values[outside] = self._encrypt(values[outside])
+            values[outside] = network(values[outside])
         return values.astype(np.int64)
 
     @cached_property
@@ -53,10 +64,20 @@ class Permutation:
         left = positions // side
         right = positions - left * side
         for number in range(_ROUNDS):
-            total = left + ((mix(mix(self._key, number), right) >> 32) * side >> 32)
+            total = left + self._shift(number, right, side)
             # Unsigned subtraction wraps, so this is `total % side` without a division.
             left, right = right, np.minimum(total, total - side)
         return left * side + right
+
+    def _decrypt(self, values: Words) -> Words:
+        side = isqrt(self._size - 1) + 1
+        left, right = np.divmod(values, side)
+        for number in reversed(range(_ROUNDS)):
+            left, right = (right + side - self._shift(number, left, side)) % side, left
+        return left * side + right
+
+    def _shift(self, number: int, half: Words, side: int) -> Words:
+        return (mix(mix(self._key, number), half) >> 32) * side >> 32
 
 
 def shuffle_buffer(items: Iterable[T], size: int, key: int) -> Iterator[T]:

@@ -1,4 +1,4 @@
-"""Skipped steps and samples. Others take their place, so that every count stays the same."""
+"""Skipped steps and samples. Others take their place, so that every step keeps its number."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.timeline.checks import Indices
+from paceline.timeline.checks import ENDLESS, Indices
 from paceline.timeline.keys import mix
 from paceline.timeline.samplers import Draw
 
@@ -36,6 +36,9 @@ class Skips:
     since: Indices = field(default_factory=_none)  # the step from which each of those is skipped
     # For a step whose substitutes were bad as well: how often they have been drawn again.
     redraws: Mapping[int, int] = field(default_factory=dict)
+    # The first step of a skip with `keep_batches`. Before it, batch samplers get substitutes too.
+    keeps_batches_from: int = ENDLESS
+    named: tuple[tuple[int, Span], ...] = ()  # the steps of such skips, each with its own step
 
     def __bool__(self) -> bool:
         return bool(self.steps or len(self.samples))
@@ -56,7 +59,10 @@ class Skips:
             earliest_first = np.argsort(since, kind="stable")
             samples, first = np.unique(samples[earliest_first], return_index=True)
             since = since[earliest_first][first]
-        return Skips(tuple(steps), samples, since, redraws)
+        keeping = [skip for skip in skips if skip.get("keep_batches")]
+        keeps_from = min([self.keeps_batches_from, *(skip["step"] for skip in keeping)])
+        named = [(skip["step"], tuple(span)) for skip in keeping for span in skip.get("steps", ())]
+        return Skips(tuple(steps), samples, since, redraws, keeps_from, (*self.named, *named))
 
     @cached_property
     def step_count(self) -> int:
@@ -67,6 +73,10 @@ class Skips:
         place = bisect_left(self.steps, step, key=itemgetter(0))
         spans = self.steps[max(place - _MOST_AVOIDED, 0) : place]
         return tuple((start, min(stop, step)) for start, stop in spans)
+
+    def known_at(self, step: int) -> list[Span]:
+        """The steps that were known to be bad when this one was made."""
+        return [span for since, span in self.named if since <= step]
 
     def has_step(self, step: int) -> bool:
         place = bisect_right(self.steps, step, key=itemgetter(0))

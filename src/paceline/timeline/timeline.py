@@ -139,6 +139,21 @@ class Timeline:
         index = step - segment.first_step
         return segment.position(index), segment.position(index + 1)
 
+    def step_at(self, epoch: int, position: int) -> int:
+        """The step that holds a position of this epoch."""
+        for number in range(max(epoch - 1, 0), min(epoch + 1, self.epochs)):
+            for segment in self.segments_of(number):  # with span_epochs, the epoch before may
+                own = position + segment.size * (number < epoch)
+                if segment.start <= own < segment.start + segment.samples:
+                    later = bisect_right(range(segment.steps), own, key=segment.position)
+                    return segment.first_step + later - 1
+        raise IndexError(f"no step holds position {position} of epoch {epoch}")
+
+    def positions_used(self, epoch: int) -> int:
+        """The position of this epoch from which on no step holds any."""
+        last = self.segments_of(min(epoch, self.epochs - 1))[-1]
+        return last.start + last.samples - last.size * (last.epoch < epoch)
+
     def samples_before(self, step: int) -> int:
         """How many samples the steps before this one hold. `step` may be `total_steps`."""
         segment = self.segment_at(step)
@@ -240,6 +255,8 @@ class Timeline:
             # With span_epochs, the step before may have begun this epoch.
             begun = self.settings_at(at.step - 1)[0] if at.position else settings
             shape = segments[-1].shape if at.in_epoch else begun.shape_of(at.epoch)
+            if shape.follows_weights:
+                shape = settings.shape_of(at.epoch)
             sizes, size = settings.batch_size or shape.batch_size, self._size(at.epoch, shape)
             new = rest_of_epoch(at, shape, size, sizes, limits)
             _check_epochs(at, new, limits)

@@ -1,6 +1,7 @@
 """The feed of a Mix or a Zip, whose sources run on across epochs."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -25,7 +26,8 @@ from paceline.timeline.skips import Skip, Span, Wish, substitute
 
 _NO_SAMPLER = (
     "a sampler cannot choose the samples of a Mix that has weights, a length or per_batch, "
-    "for those would be ignored; to use a part of a source, give the Mix a Subset of it"
+    "for those would be ignored; to use a part of a source, give the Mix a Subset of it. With "
+    "per_batch, each source can have its own: sampler={name: sampler}"
 )
 
 
@@ -45,15 +47,12 @@ class CombinedFeed(IndexFeed):
     def __init__(
         self, reader: Reader, sampler: Any, batch_size: ByEpoch, max_steps: ByEpoch, limits: Limits
     ) -> None:
-        data = self._data = reader.dataset(0)
+        data = reader.dataset(0)
         if sampler is not None and not combined.takes_sampler(data):
             raise ValueError(_NO_SAMPLER)
         self._is_sampled = sampler is not None or not isinstance(combined.leading(data), Mix)
         super().__init__(reader, sampler, batch_size, max_steps, limits)
-        leaves = list(combined.leaves_of(data))
-        self._paths = [".".join(names) for names, *_ in leaves]
-        self._bounds = [*(first for _, first, *_ in leaves), sum(data._sizes.values())]
-        self._tables: dict[str, dict[str, ByStep]] = {}  # the weights of each Mix, by its path
+        self._take_in(data)
         if isinstance(data, Zip):
             firsts = combined.firsts_of(data)
             given = [(data._sources[n], n, firsts[n], data._ratios[n]) for n in firsts]
@@ -64,6 +63,14 @@ class CombinedFeed(IndexFeed):
         if any(len(set(paths)) < len(paths) for paths in (self._paths, weighted)):
             raise ValueError("two sources have the same path; take the dots out of their names")
         self._follow(0)
+
+    def _take_in(self, data: Mix | Zip) -> None:
+        self._data, leaves = data, list(combined.leaves_of(data))
+        self._paths = [".".join(names) for names, *_ in leaves]
+        self._bounds = [*(first for _, first, *_ in leaves), sum(data._sizes.values())]
+        self._width = sum(data._ratios.values()) if isinstance(data, Zip) else 1
+        self._orders = {".".join(names): str(order_of(source)) for names, *_, source in leaves}
+        self._tables: dict[str, dict[str, ByStep]] = {}  # the weights of each Mix, by its path
 
     def _order(self, data: Any, path: str, first: int, ratio: int) -> Passes | Mixture:
         if not isinstance(data, Mix):
@@ -100,12 +107,20 @@ class CombinedFeed(IndexFeed):
             return columns[0]
         return np.hstack([column.reshape(cuts[-1] - cuts[0], -1) for column in columns])
 
+    def _planned_steps_of(self, indices: Indices) -> Iterator[int]:
+        if self._is_sampled:
+            yield from super()._planned_steps_of(indices)
+        for order, ratio in self._lanes:
+            drawn = partial(self._drawn, ratio)
+            yield from order.steps_of(indices, drawn, self.timeline.total_steps)
+
     def fingerprint(self) -> Fingerprint:
         tables = {
             mix: {path: table._as_data() for path, table in own.items()}
             for mix, own in self._tables.items()
         }
-        own = {"sources": _described(self._data), "weights": tables, "indices": self._population()}
+        sources = _described(self._data, self._orders)
+        own = {"sources": sources, "weights": tables, "indices": self._population()}
         return super().fingerprint() | own
 
     def weights(self, step: int) -> dict[str, float] | None:
@@ -116,12 +131,15 @@ class CombinedFeed(IndexFeed):
         return combined.names_of(self._data, indices)
 
     def notes(self) -> list[str]:
+        return [*describe_sources(self._totals()), *super().notes()]
+
+    def _totals(self) -> list[tuple[str, int, int]]:
         steps = self.timeline.total_steps
         samples = self.timeline.samples_before(steps)
         rows = [row for order, n in self._lanes for row in order.totals(steps, n * samples)]
         if self._is_sampled and isinstance(self._data, Zip):
             rows.insert(0, (next(iter(self._data._sources)), len(self._data), samples))
-        return [*describe_sources(rows), *super().notes()]
+        return rows
 
     def replanned(self, changes: list[Change], load: Load | None = None) -> Self:
         if not changes:
@@ -187,7 +205,7 @@ class CombinedFeed(IndexFeed):
         return substitute(draw, key(self.seed, "skip in source", spec.step, place, again), wishes)
 
 
-def _described(data: Mix | Zip, path: str = "") -> list[list[str]]:
+def _described(data: Mix | Zip, orders: dict[str, str], path: str = "") -> list[list[str]]:
     """Each source's path and what it is, after those of the Mix or Zip that it is in."""
     if isinstance(data, Zip):
         rows = [[path, f"a Zip with the ratios {data._ratios}"]]
@@ -196,7 +214,7 @@ def _described(data: Mix | Zip, path: str = "") -> list[list[str]]:
     for name, source in data._sources.items():
         own = f"{path}.{name}" if path else name
         if isinstance(source, Mix):
-            rows += _described(source, own)
+            rows += _described(source, orders, own)
         else:
-            rows.append([own, f"{data._sizes[name]} samples in the order {order_of(source)}"])
+            rows.append([own, f"{data._sizes[name]} samples in the order {orders[own]}"])
     return rows

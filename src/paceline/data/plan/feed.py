@@ -1,7 +1,7 @@
 """The feed: all that the layers above may ask of a plan, whether its data is indexed or a stream.
 
-`feed_of(plan)` gives a plan's feed. `IndexFeed` and `StreamFeed` are the two kinds, and
-`CombinedFeed` extends the first to a Mix or a Zip.
+`feed_of(plan)` gives a plan's feed. `IndexFeed` and `StreamFeed` are the two kinds. The others
+extend the first: to a Mix or a Zip, to a Mix with samplers by source, and to no data at all.
 """
 
 from collections.abc import Iterator
@@ -31,6 +31,9 @@ class Feed(Protocol):
 
     def epoch_specs(self, number: int, skip: int = 0) -> Iterator[BatchSpec]:
         """The specs of one epoch, without its first `skip` steps."""
+
+    def steps_of(self, index: int) -> list[int]:
+        """The steps that hold this sample, in order."""
 
     def last_epoch(self, wanted: int) -> int:
         """The epoch `wanted` or, if the plan ends before it, the plan's last."""

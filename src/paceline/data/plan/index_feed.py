@@ -1,6 +1,6 @@
 """The feed of data that is read by index: the sampler's order, cut where the timeline says."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from itertools import pairwise
 from typing import Any, Self
@@ -15,11 +15,12 @@ from paceline.data.spec import BatchSpec
 from paceline.store import skipping
 from paceline.timeline import changes as plan_changes
 from paceline.timeline.changes import Change, Load
-from paceline.timeline.checks import ENDLESS, ByEpoch, Indices, within
+from paceline.timeline.checks import ENDLESS, ByEpoch, Indices, integer, within
 from paceline.timeline.fingerprint import Fingerprint, fingerprint_of
 from paceline.timeline.keys import key
-from paceline.timeline.samplers import Draw, TokenBudget
-from paceline.timeline.segments import Limits, Segment
+from paceline.timeline.samplers import Draw, Recorded, TokenBudget
+from paceline.timeline.segments import Limits, Segment, Shape
+from paceline.timeline.shuffle import Permutation
 from paceline.timeline.skips import Skip, Skips, Span, Wish, among, substitute
 from paceline.timeline.timeline import Timeline
 
@@ -31,13 +32,18 @@ _NEAR = 64  # steps
 class IndexFeed:
     """A `Feed` whose specs hold dataset indices."""
 
+    _width = 1  # how many indices go with each position
+
     def __init__(
         self, reader: Reader, sampler: Any, batch_size: ByEpoch, max_steps: ByEpoch, limits: Limits
     ) -> None:
-        self.reader, self.seed = reader, reader.seed
         self._shapes = IndexShapes(reader, sampler, batch_size, max_steps)
-        self.timeline, self.skips = Timeline(self._shapes, limits), Skips()
+        self._lay_out(reader, self._shapes, limits)
         self._shapes.note_inputs()
+
+    def _lay_out(self, reader: Reader, shapes: Callable[[int], Shape], limits: Limits) -> None:
+        self.reader, self.seed = reader, reader.seed
+        self.timeline, self.skips = Timeline(shapes, limits), Skips()
         self._latest: tuple[int, Any, Draw] | None = None  # an epoch, its sampler and its order
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,7 +60,7 @@ class IndexFeed:
             segment = self.timeline.segment_at(step)
             number, index, edge = segment.epoch, step - segment.first_step, segment.size
             average = -(-segment.samples // segment.steps)
-            count = min(stop - step, segment.steps - index, _BLOCK // average + 1)
+            count = min(stop - step, segment.steps - index, _BLOCK // (average * self._width) + 1)
             cuts = segment.cuts(index, index + count)
             first, block = cuts[0], self._block(segment, step, cuts)
             for low, high in pairwise(cuts):
@@ -64,6 +70,23 @@ class IndexFeed:
     def epoch_specs(self, number: int, skip: int = 0) -> Iterator[BatchSpec]:
         epoch = self.timeline.epoch(within("epoch", number, self.timeline.epochs))
         return self.specs(epoch.first_step + skip, epoch.first_step + epoch.steps)
+
+    def steps_of(self, index: int) -> list[int]:
+        if not 0 <= integer("index", index, least=None) < (count := self._population()):
+            raise IndexError(f"there is no sample {index}; the data has samples 0 to {count - 1}")
+        # It can be a substitute only where a step or another sample is skipped.
+        steps = set(self._planned_steps_of(np.append(self.skips.samples, index)))
+        for start, stop in self.skips.steps:
+            steps.update(range(start, min(stop, self.timeline.total_steps)))
+        if self.skips:
+            steps = {step for step in steps if index in next(self.specs(step, step + 1)).items}
+        return sorted(steps)
+
+    def _planned_steps_of(self, indices: Indices) -> Iterator[int]:
+        timeline = self.timeline
+        for epoch in range(timeline.epochs_touched(timeline.total_steps)):
+            positions = self._draw(epoch).find(indices, timeline.positions_used(epoch))
+            yield from (timeline.step_at(epoch, position) for position in positions.tolist())
 
     def last_epoch(self, wanted: int) -> int:
         return min(wanted, self.timeline.epochs - 1)
@@ -159,10 +182,15 @@ class IndexFeed:
         all_of_it = skips.has_step(step)
         if not (all_of_it or len(skips.samples)):
             return spec
-        places = np.flatnonzero(skips.has_samples(planned, step) | all_of_it)
+        if keeps_batches := self._keeps_batches(spec):
+            spec = self._whole_batch(spec)
+        is_skipped = skips.has_samples(spec.items, step) | all_of_it
+        if keeps_batches:  # that leaves the other sources of a Zip
+            is_skipped.reshape(-1, self._width)[:, 0] = False
+        places = np.flatnonzero(is_skipped)
         if not places.size:
             return spec
-        items, avoided = planned.copy(), self._suspect(step)
+        items, avoided = spec.items.copy(), self._suspect(step)
 
         def allowed(indices: Indices) -> Any:
             return ~(skips.has_samples(indices, step) | (all_of_it and among(indices, planned)))
@@ -177,6 +205,38 @@ class IndexFeed:
                 )
             items.flat[place] = index
         return spec._replace(items=items)
+
+    def _keeps_batches(self, spec: BatchSpec) -> bool:
+        """Whether the user's sampler made this batch, by rules that a substitute could break."""
+        shape = self.timeline.shape_of(spec.epoch)
+        is_users = isinstance(shape.sampler, Recorded) and shape.bounds is not None
+        return is_users and spec.step >= self.skips.keeps_batches_from
+
+    def _whole_batch(self, spec: BatchSpec) -> BatchSpec:
+        """It without its skipped samples or, if that leaves none, another of the sampler's."""
+        skips, step = self.skips, spec.step
+        items = spec.items[~(skips.has_samples(spec.indices, step) | skips.has_step(step))]
+        others = self._other_batches(spec, key(self.seed, "skip", step, skips.redraws.get(step, 0)))
+        while not len(items):
+            if (other := next(others, None)) is None:
+                raise ValueError(f"the sampler has no other batch to put into step {step}")
+            other = other[~skips.has_samples(other, step)]
+            items = np.resize(spec.items, (len(other), *spec.items.shape[1:]))
+            items.reshape(-1, self._width)[:, 0] = other
+        return spec._replace(items=items, edge=max(spec.edge, spec.position + len(items)))
+
+    def _other_batches(self, spec: BatchSpec, own_key: int) -> Iterator[Indices]:
+        """The epoch's batches that are not skipped: first those far from it, and of its size."""
+        draw, (_, own) = self._draw(spec.epoch), self.timeline.locate(spec.step)
+        assert draw.bounds is not None
+        starts, sizes = draw.bounds[:-1], np.diff(draw.bounds)
+        steps = spec.step - own + np.arange(len(sizes))
+        is_near = _in_spans(starts, self._suspect(spec.step))
+        is_bad = _in_spans(steps, self.skips.known_at(spec.step)) | (steps == spec.step)
+        chance = Permutation(len(sizes), own_key).between(0, len(sizes))
+        for place in np.lexsort((chance, sizes != sizes[own], is_near)).tolist():
+            if not is_bad[place]:
+                yield draw.between(starts[place], starts[place] + sizes[place])
 
     def _substitute(
         self, spec: BatchSpec, place: int, allowed: Wish, is_new: Wish, avoided: list[Span]
@@ -210,3 +270,10 @@ class IndexFeed:
             for start, stop in self.skips.before(step)
             if stop > first
         ]
+
+
+def _in_spans(values: Indices, spans: list[Span]) -> Any:
+    inside = np.zeros(len(values), bool)
+    for start, stop in spans:
+        inside |= (start <= values) & (values < stop)
+    return inside

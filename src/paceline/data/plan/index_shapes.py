@@ -6,14 +6,27 @@ from copy import copy
 from itertools import islice
 from typing import Any
 
+from torch.utils import data as torch_data
+
 from paceline.data import generators
 from paceline.data.digest import sampled_digest
 from paceline.data.read.reader import Reader
+from paceline.data.sources.arrays import Array
 from paceline.data.sources.combined import Mix, leading
 from paceline.data.sources.datasets import tell_epoch
+from paceline.data.sources.identity import files_of
+from paceline.timeline.changes import Replanned
 from paceline.timeline.checks import ENDLESS, ByEpoch
 from paceline.timeline.keys import key
-from paceline.timeline.samplers import OWN, Recorded, Sampler, Shuffle, inputs_of, slow_work
+from paceline.timeline.samplers import (
+    OWN,
+    Recorded,
+    Sampler,
+    Shuffle,
+    drawn_from,
+    inputs_of,
+    slow_work,
+)
 from paceline.timeline.segments import Shape
 from paceline.timeline.timeline import Timeline
 
@@ -33,7 +46,9 @@ class IndexShapes:
         self._has_sampler = sampler is not None
         self._known: dict[int, Shape] = {}
         self._steady_from = ENDLESS
-        self._is_replanned = False
+        self._files = files_of(reader.parts["dataset"])
+        self._replanned: Replanned | None = None
+        self._first = self  # the shapes that the plan was made with
         self._inputs: list[int] = []
 
     def __call__(self, number: int) -> Shape:
@@ -44,16 +59,20 @@ class IndexShapes:
                 self._steady_from = number
         return self._known[number]
 
-    def with_sampler(self, sampler: Any) -> "IndexShapes":
-        """The shapes under one of paceline's own samplers."""
+    def with_sampler(self, sampler: Replanned) -> "IndexShapes":
+        """The shapes under the sampler of a change."""
         shapes = copy(self)
-        shapes._samplers, shapes._is_replanned = ByEpoch("sampler", sampler), True
-        shapes._known, shapes._steady_from = {}, ENDLESS
+        shapes._replanned, shapes._known, shapes._steady_from = sampler, {}, ENDLESS
         return shapes
 
     def note_inputs(self) -> None:
         """The plan is made. Note what its samplers hold, to see later if the loop changes that."""
         self._inputs = [_input_of(sampler) for sampler in self._samplers.entries]
+
+    def has_changed_input(self, number: int) -> bool:
+        """Whether the sampler that was given for this epoch holds other values by now."""
+        place = min(number, len(self._inputs) - 1)
+        return _input_of(self._samplers.entries[place]) != self._inputs[place]
 
     def outdated(self, number: int, timeline: Timeline) -> str | None:
         """The setting that the plan follows in this epoch, and that would now answer otherwise."""
@@ -69,9 +88,8 @@ class IndexShapes:
         if self._samplers.function:
             is_due = count <= _CHEAP or segment.first_sample // count > before.first_sample // count
         else:
-            place = min(number, len(self._inputs) - 1)
-            is_due = _input_of(given := self._samplers(number)) != self._inputs[place]
-            if isinstance(given, Sampler):
+            is_due = self.has_changed_input(number)
+            if isinstance(self._samplers(number), Sampler):
                 return "the array that the sampler was made from" if is_due else None
         return "the sampler" if is_due and self._now_differs(number, shape) else None
 
@@ -84,20 +102,29 @@ class IndexShapes:
             return False
 
     def _shape(self, number: int) -> Shape:
-        population, sampler = self._reader.size(number), self._sampler(number)
+        population, settings = self._reader.size(number), [self._batch_size, self._max_steps]
+        if self._replanned is None:
+            sampler, is_steady = self._sampler(number), self._samplers.is_steady(number)
+        elif self._replanned.keeps_indices:
+            first = self._first(number)
+            sampler = self._replanned.among(drawn_from(first.sampler), population)
+            is_steady = first.steady
+        else:
+            sampler, is_steady = self._replanned.among(None, population), True
         if work := slow_work(sampler):
             print(f"paceline: {work} for epoch {number}", file=sys.stderr, flush=True)
         draw = sampler._draw(population, key(self._reader.seed, "order", number))
-        settings = self._samplers, self._batch_size, self._max_steps
         steady = (
-            self._reader.has_fixed_size
+            is_steady
+            and self._reader.has_fixed_size
             and all(setting.is_steady(number) for setting in settings)
             and draw.bounds is None
             and not isinstance(sampler, Recorded)
         )
-        size = None if self._is_replanned and draw.bounds is not None else self._batch_size(number)
+        size = None if self._replanned and draw.bounds is not None else self._batch_size(number)
         cap = self._max_steps(number)
-        return Shape(draw.samples, size, cap, draw.bounds, population, sampler, steady)
+        files = files_of(self._reader.dataset(number)) if self._reader.varies else self._files
+        return Shape(draw.samples, size, cap, draw.bounds, population, sampler, steady, files)
 
     def _sampler(self, number: int, *, again: bool = False) -> Any:
         if not self._samplers.function and hasattr(sampler := self._samplers(number), "_draw"):
@@ -162,4 +189,19 @@ def _record(sampler: Any, number: int) -> Recorded:
         raise ValueError(f"{name} has no __len__, and has not ended after {_MOST_UNSIZED:,} items")
     if not given:
         raise ValueError(f"{name} gave nothing; a generator is used up after one epoch")
-    return Recorded(given)
+    return Recorded(given, _choices(sampler, given))
+
+
+def _choices(sampler: Any, given: list[Any]) -> Any:
+    """The indices that it picks from, if it is a list of them or one of torch's own samplers."""
+    if type(sampler) is torch_data.BatchSampler:
+        sampler = sampler.sampler
+    elif hasattr(sampler, "__getitem__") and not _is_index(given[0]):
+        return None  # a list of batches
+    if type(sampler) in (torch_data.RandomSampler, torch_data.SequentialSampler):
+        return range(len(sampler.data_source))
+    if type(sampler) is torch_data.WeightedRandomSampler:
+        return range(len(sampler.weights))
+    if type(sampler) is torch_data.SubsetRandomSampler:
+        return sampler.indices
+    return sampler if isinstance(sampler, list | tuple | range | Array) else None

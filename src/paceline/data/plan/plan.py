@@ -6,10 +6,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from paceline.data.plan.batched_mix_feed import BatchedMixFeed
 from paceline.data.plan.combined_feed import CombinedFeed
 from paceline.data.plan.feed import Feed
 from paceline.data.plan.index_feed import IndexFeed
 from paceline.data.plan.loader import Loader
+from paceline.data.plan.no_data_feed import NoDataFeed
 from paceline.data.plan.stream_feed import StreamFeed
 from paceline.data.read.reader import Reader
 from paceline.data.read.workers.pool import TIMEOUT
@@ -20,7 +22,7 @@ from paceline.data.sources.stream import Stream, stream_of
 from paceline.data.spec import BatchSpec
 from paceline.timeline import changes as plan_changes
 from paceline.timeline.checks import ByEpoch, Indices, flag, integer, real, within
-from paceline.timeline.describe import describe
+from paceline.timeline.describe import as_html, blocks_of
 from paceline.timeline.intervals import Interval
 from paceline.timeline.segments import ByStep, Limits
 from paceline.timeline.timeline import Timeline
@@ -39,13 +41,16 @@ class Plan:
     Args:
         data: Arrays or tensors (one, or a tuple or dict of them), a map-style dataset, a function
             from the epoch to either, a `Mix` or a `Zip`, a `Stream` or an `IterableDataset`.
+            With None, it takes only `steps` and `seed`, and every batch is None.
         batch_size: The global batch size: the samples of all ranks and microbatches together.
             With `by_step`, it can also change in mid-epoch.
         epochs, steps, samples: Where the plan ends. The first bound reached wins, and none means
             one epoch. With `samples`, the last batch is cut so that there are exactly so many.
         seed: Decides the order of the samples, their augmentation, and dropout in a `Run`.
+            `torch.manual_seed` has no effect on those, so pass the script's seed here too.
         sampler: Which samples an epoch has, in which order: one of paceline's samplers, or any
-            torch sampler or batch sampler. By default, `Shuffle()`.
+            torch sampler or batch sampler. By default, `Shuffle()`. For a `Mix` with `per_batch`,
+            it may be a dict with one for each source.
         drop_last: Drop the last batch of an epoch if it is short.
         span_epochs: Fill that batch with the first samples of the next epoch instead.
         max_steps_per_epoch: End each epoch after so many steps.
@@ -85,8 +90,16 @@ class Plan:
         collate: Functions = None,
     ) -> None:
         seed = integer("seed", seed, least=None)
+        self._feed: Feed
         if data is None:
-            raise TypeError("the data is None; it must be arrays, a dataset or a Stream")
+            others = batch_size, epochs, samples, sampler, max_steps_per_epoch, transform, collate
+            if steps is None or drop_last or span_epochs or any(x is not None for x in others):
+                raise TypeError(
+                    "the data is None; give arrays, a dataset or a Stream or, for steps with no "
+                    "data, nothing but Plan(None, steps=1000, seed=0)"
+                )
+            self._feed = NoDataFeed(integer("steps", steps), seed)
+            return
         transform = by_source("transform", transform, data)
         collate = by_source("collate", collate, data)
         if epochs is None and steps is None and samples is None:
@@ -104,8 +117,10 @@ class Plan:
         caps = ByEpoch("max_steps_per_epoch", max_steps_per_epoch)
         if isinstance(data, IterableDataset):
             data = stream_of(data)
-        self._feed: Feed
-        if isinstance(data, Mix | Zip):
+        if isinstance(sampler, Mapping):
+            reader = Reader(data if isinstance(data, Mix) else None, transform, collate, seed)
+            self._feed = BatchedMixFeed(reader, sampler, sizes, caps, limits)
+        elif isinstance(data, Mix | Zip):
             kind: type[Reader] = ZipReader if isinstance(data, Zip) else Reader
             reader = kind(data, transform, collate, seed)
             self._feed = CombinedFeed(reader, sampler, sizes, caps, limits)
@@ -173,6 +188,18 @@ class Plan:
             raise TypeError("a stream has no indices; plan.batch(step) gives its samples")
         return self._spec(step).indices  # type: ignore[no-any-return]
 
+    def steps_of(self, index: int) -> list[int]:
+        """The steps that hold the sample with this dataset index, after every change and skip.
+
+        A shuffle is inverted, so that is quick at any size. Other samplers' epochs are searched.
+        The samples of a `Mix` or a `Zip` are numbered through all of its sources.
+
+        >>> plan = Plan(torch.arange(10), batch_size=2, epochs=3)
+        >>> [7 in plan.indices(step) for step in plan.steps_of(7)]
+        [True, True, True]
+        """
+        return self._feed.steps_of(index)
+
     def batch(self, step: int) -> Any:
         """The very batch that a run sees at this step, augmentation included."""
         return self._feed.reader.read(self._spec(step))
@@ -219,9 +246,10 @@ class Plan:
         """A new plan that equals this one before `step`.
 
         `batch_size` holds from that step on, in mid-epoch too. `sampler`, one of paceline's, holds
-        from the first epoch that starts there or later. `epochs`, `steps` and `samples` move the
-        end, and replace all earlier bounds. `weights` is a dict for some or all sources of a `Mix`,
-        and holds from that step on; the other sources keep their weights.
+        from the first epoch that starts there or later. If it names no `indices`, it keeps those of
+        the sampler that the plan was made with. `epochs`, `steps` and `samples` move the end, and
+        replace all earlier bounds. `weights` is a dict for some or all sources of a `Mix`, and
+        holds from that step on; the other sources keep their weights.
 
         >>> plan = Plan(torch.arange(10), batch_size=2).replan(2, batch_size=3, epochs=2)
         >>> [len(batch) for batch in plan.loader()]
@@ -240,7 +268,7 @@ class Plan:
         Intervals are listed by their step within the epoch, from 0.
         """
         parsed = {name: Interval.parse(interval) for name, interval in intervals.items()}
-        return "\n".join([describe(self._timeline, parsed), *self._feed.notes()])
+        return "\n".join(self._blocks(parsed))
 
     def __len__(self) -> int:
         raise TypeError(
@@ -255,7 +283,17 @@ class Plan:
         return self.describe()
 
     def __repr__(self) -> str:
-        return f"<Plan of {describe(self._timeline, {}).splitlines()[0]}>"
+        return f"<Plan of {self._blocks({})[0]}>"
+
+    def _repr_html_(self) -> str:
+        headline, *others = self._blocks({})
+        return as_html([f"Plan of {headline}, with seed {self.seed}", *others])
+
+    def _blocks(self, intervals: Mapping[str, Interval]) -> list[str]:
+        if isinstance(self._feed, NoDataFeed):
+            lines = [f"{name}: {interval}" for name, interval in intervals.items()]
+            return [f"no data: {self.total_steps:,} steps", *lines]
+        return [*blocks_of(self._timeline, intervals), *self._feed.notes()]
 
     @property
     def _timeline(self) -> Timeline:  # an `Interval`, one layer down, reads this

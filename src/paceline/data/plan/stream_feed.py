@@ -49,6 +49,9 @@ class StreamFeed:
         epoch = self.timeline.epoch(within("epoch", number, self.timeline.epochs))
         return self._specs(epoch.first_step + skip, epoch.first_step + epoch.steps, number)
 
+    def steps_of(self, index: int) -> list[int]:
+        raise TypeError("a stream has no indices; plan.batch(step) gives its samples")
+
     def last_epoch(self, wanted: int) -> int:
         wanted = min(wanted, (self.timeline.limits.epochs or ENDLESS) - 1)
         self._discover(lambda _: wanted)

@@ -39,7 +39,8 @@ class Mix:
             to 1. By default, each source's share of all samples. `replan` can change them.
         length: The number of samples in an epoch. By default, the sum of the sizes.
         per_batch: Draw each batch from one source. The weights then count steps, and the sources'
-            samples may differ in structure.
+            samples may differ in structure. The plan's `sampler` may be a dict by name, with a
+            `TokenBudget` or a batch sampler for each source.
 
     >>> mix = Mix({"web": torch.arange(90), "code": torch.arange(10)}, {"web": 3, "code": 1})
     >>> mix.source_of(Plan(mix, batch_size=4).indices(0))
@@ -65,7 +66,8 @@ class Mix:
         self._sources, self._sizes = _counted("Mix", sources)
         self._per_batch = flag("per_batch", per_batch)
         self._length = len(self) if length is None else integer("length", length)
-        self._is_plain = weights is None and length is None and not self._per_batch
+        self._has_weights, self._has_length = weights is not None, length is not None
+        self._is_plain = not (self._has_weights or self._has_length or self._per_batch)
         for name, source in self._sources.items():
             if isinstance(source, Mix):
                 if source._per_batch:
@@ -141,7 +143,7 @@ class Zip:
 
     def __init__(self, sources: Mapping[str, Any], ratios: Mapping[str, int] | None = None) -> None:
         self._sources, self._sizes = _counted("Zip", sources)
-        ratios = _by_name("ratios", {} if ratios is None else ratios, list(self._sources))
+        ratios = by_name("ratios", {} if ratios is None else ratios, list(self._sources))
         self._ratios = {name: _ratio(name, ratios.get(name, 1)) for name in self._sources}
         name, self._first = next(iter(self._sources.items()))
         if self._ratios[name] != 1:
@@ -234,7 +236,7 @@ def by_source(argument: str, given: Any, data: Any) -> Any:
         )
     return {
         name: by_source(f"{argument}[{name!r}]", own, data._sources[name])
-        for name, own in _by_name(argument, given, list(data._sources)).items()
+        for name, own in by_name(argument, given, list(data._sources)).items()
     }
 
 
@@ -278,7 +280,7 @@ def _size(kind: str, name: str, data: Any) -> int:
     return size
 
 
-def _by_name(argument: str, given: Any, names: list[str]) -> Mapping[str, Any]:
+def by_name(argument: str, given: Any, names: list[str]) -> Mapping[str, Any]:
     if not isinstance(given, Mapping):
         raise TypeError(f"{argument} is {given!r}; it must be a dict by the sources' names")
     known = set(names)
@@ -293,9 +295,9 @@ def _by_name(argument: str, given: Any, names: list[str]) -> Mapping[str, Any]:
 def _tables(weights: Any, names: list[str]) -> dict[str, ByStep]:
     if isinstance(weights, ByStep):
         for row in weights.values:
-            _by_name("weights", row, names)
+            by_name("weights", row, names)
         weights = weighing.by_name(weights)
-    weights = _by_name("weights", weights, names)
+    weights = by_name("weights", weights, names)
     if missing := [name for name in names if name not in weights]:
         raise ValueError(f"weights has none for {listed(missing)}; give 0 to leave a source out")
     tables = {}

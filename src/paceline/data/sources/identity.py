@@ -27,7 +27,7 @@ def checksums(data: Any) -> dict[str, str]:
     for path, part in _members(data):
         if isinstance(part, list) and part and all(type(x) in (int, float) for x in part):
             part = np.array(part)  # labels, or a Subset's indices
-        elif is_pandas(part):
+        elif is_pandas(part) and part.ndim == 1:
             part = part.to_numpy()
         if text := checksum(part) if isinstance(part, Array) else _identity(part):
             found[path or "data"] = text
