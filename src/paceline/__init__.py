@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from paceline.run.rules import TimeLimit as TimeLimit
     from paceline.run.run import Run as Run
     from paceline.run.schedules import Stretched as Stretched
+    from paceline.run.steering.load_plan import load_plan as load_plan
     from paceline.run.step import Step as Step
     from paceline.store.control import Control as Control
     from paceline.timeline.changes import by_step as by_step
@@ -68,6 +69,7 @@ _MODULES = {
     "checkpoint.loading": ["load"],
     "run.schedules": ["Stretched"],
     "checkpoint.trainable": ["Trainable"],
+    "run.steering.load_plan": ["load_plan"],
     "run.step": ["Step"],
     "store.control": ["Control"],
     "timeline.changes": ["by_step"],

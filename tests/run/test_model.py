@@ -1,6 +1,9 @@
 """Random sequences of steps, kills, commands, snapshots and forks, against a model of the run.
 
-A kill is a copy of the live folder, from which the next process goes on. To add a command, give it
+A kill is a copy of the live folder, from which the next process goes on. At the end, the fold of the
+journal must predict the steps that are then made.
+
+To add a command, give it
 a strategy in `ACTIONS`, and a method of that name in `Driver`.
 """
 
@@ -22,8 +25,12 @@ from support.training import send
 import paceline
 from paceline import Control, KeepBest, Plan, Run, Weighted
 from paceline.store.branch import fork, replay
+from paceline.store.control import _as_json
+from paceline.store.folder import Folder
+from paceline.store.steering.offline import StoredRun
 
 SIZE = 70
+KNOBS, STEPS = st.integers(2, 9), st.integers(0, 12)
 CHANGES = st.one_of(
     st.fixed_dictionaries({"batch_size": st.integers(5, 30)}),
     st.fixed_dictionaries({"epochs": st.integers(1, 9)}),
@@ -37,11 +44,14 @@ ACTIONS = st.one_of(
     st.tuples(st.just("kill")),
     st.tuples(st.just("restart")),
     st.tuples(st.just("snapshot"), st.sampled_from([None, "a"])),
-    st.tuples(st.just("set"), st.integers(2, 9)),
+    st.tuples(st.just("set"), KNOBS),
     st.tuples(st.just("replan"), CHANGES),
     st.tuples(st.just("skip"), st.integers(-3, 3), st.lists(st.integers(0, SIZE - 1), max_size=3)),
     st.tuples(st.just("rewind"), st.integers(0, 8)),
     st.tuples(st.just("fork"), st.integers(0, 8)),
+    st.tuples(st.just("while_down"), st.just("set"), st.fixed_dictionaries({"knob": KNOBS})),
+    st.tuples(st.just("while_down"), st.just("replan"), CHANGES),
+    st.tuples(st.just("while_down"), st.just("rewind"), st.fixed_dictionaries({"step": STEPS})),
 )
 
 
@@ -57,6 +67,16 @@ def on_rank_0(action):
     result = [action() if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(result)
     return result[0]
+
+
+def make_plan():
+    return Plan(Made(SIZE, noisy), batch_size=9, epochs=4)
+
+
+def as_sent(change):
+    if "sampler" not in change:
+        return change
+    return {"sampler": _as_json(Weighted(np.arange(1.0, SIZE + 1) ** change["sampler"]))}
 
 
 def checksum(*values):
@@ -94,7 +114,7 @@ class Driver:
         self.enter(next(self.folders))
 
     def enter(self, path):
-        self.mine, plan = {"total": 0}, Plan(Made(SIZE, noisy), batch_size=9, epochs=4)
+        self.mine, plan = {"total": 0}, make_plan()
         options = dict(checkpoint="3 steps", keep=2, progress=False, workers=self.workers)
         self.run = self.stack.enter_context(Run(path, plan, {"mine": self.mine}, **options))
         self.run.knob("knob", 1)
@@ -130,13 +150,7 @@ class Driver:
         self.changed(self.command("set", knob=value))
 
     def replan(self, change):
-        if "sampler" in change:
-            data = Weighted(np.arange(1.0, SIZE + 1) ** change["sampler"])._as_data()
-            data["arguments"]["cumulative_weights"] = data["arguments"][
-                "cumulative_weights"
-            ].tolist()
-            change = {"sampler": data}
-        self.changed(self.command("replan", **change))
+        self.changed(self.command("replan", **as_sent(change)))
 
     def skip(self, ahead, samples):
         step = max(self.run.next_step + ahead, 0)
@@ -182,6 +196,38 @@ class Driver:
         self.model.kept &= {at}
         self.enter(path)
 
+    def while_down(self, name, arguments):
+        def command():
+            with suppress(ValueError):
+                return getattr(Control(self.run.path), name)(**as_sent(arguments))
+
+        self.stack.close()
+        at = on_rank_0(command)
+        self.enter(self.run.path)
+        if name == "rewind" and at is not None:
+            self.arrive(at, arguments["step"], repeats=False)
+        else:
+            self.changed(at)
+
+    def predicted(self):
+        """The indices and the knob of each step that is to come, from the folder alone."""
+        self.steps(0)  # brings the status up to date
+        with suppress(FileNotFoundError):
+            paceline.load(self.run.path, {})  # waits for a save
+
+        def read():
+            path, stored = self.run.path, StoredRun(Folder.at(self.run.path))
+            plan, steering, steps = paceline.load_plan(path, make_plan()), stored.steering, []
+            for step in range(stored.step, plan.total_steps):
+                steering = steering.settings_due(step)
+                steps.append((plan.indices(step).tolist(), steering.settings.get("knob", 1)))
+            timeline = stored.timeline()
+            assert timeline is None or timeline.total_steps == plan.total_steps
+            assert Control(path).status().total_steps == plan.total_steps
+            return stored.step, steps
+
+        return on_rank_0(read)
+
     def check(self):
         plan, steps = self.run.plan, self.model.steps
         assert (self.run.next_step, self.mine["total"]) == (len(steps), self.model.totals()[-1])
@@ -191,8 +237,11 @@ class Driver:
 
     def finish(self):
         """Train to the end, and return what the folder then holds."""
+        first, predicted = self.predicted()
         self.steps(10**6)
         self.check()
+        made = [([sample[0] for sample in batch], knob) for batch, knob in self.model.steps]
+        assert made[first:] == predicted
         self.stack.close()
         totals, path = self.model.totals(), self.run.path
         assert self.run.plan.total_steps == len(self.model.steps)

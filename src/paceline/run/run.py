@@ -29,6 +29,7 @@ from paceline.run.evaluate import Pass, Score, chosen_epoch, evaluate, evaluatin
 from paceline.run.fetching import Fetcher
 from paceline.run.followers import Followers, Sink
 from paceline.run.predict import predict
+from paceline.run.reporting import notebook
 from paceline.run.reporting.log import Log
 from paceline.run.reporting.metrics_writer import stored_rows
 from paceline.run.reporting.showing import encoded
@@ -205,6 +206,14 @@ class Run:
         They are looked at after a step that logs such a value, and at each checkpoint.
         """
         return self._current.not_finite_since
+
+    def __repr__(self) -> str:
+        where, total = f" in {self.path}" * bool(self.path), self._current.feed.timeline.known_steps
+        status = self.status if self._thread else "not entered"
+        return f"<Run{where}: {status} at step {self.next_step}{f' of {total}' * bool(total)}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.as_html(repr(self)[1:-1], self.history())
 
     def __enter__(self) -> Self:
         if self._thread is not None:

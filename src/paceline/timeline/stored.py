@@ -1,10 +1,11 @@
 """A timeline as plain data, from which a folder counts its steps without the script."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from paceline.timeline.changes import Change, Load, amended, sizes_of
+from paceline.timeline.changes import Change, Load, amended, check_fits, sizes_of
 from paceline.timeline.describe import fold
 from paceline.timeline.segments import ByStep, Limits, Shape
 from paceline.timeline.timeline import Timeline
@@ -40,8 +41,13 @@ def _rows(timeline: Timeline) -> Iterator[tuple[int, dict[str, Any]]]:
             return
 
 
-def timeline_of(layout: Layout | None, changes: list[Change], load: Load) -> Timeline | None:
-    """The timeline after these changes, or None if only the script can tell."""
+def timeline_of(
+    layout: Layout | None, made: Iterable[Change], ahead: Iterable[Change], load: Load
+) -> Timeline | None:
+    """The timeline after these changes, or None if only the script can tell.
+
+    A change that is `ahead` is left out if it does not fit, as the run will leave it out.
+    """
     if layout is None:
         return None
     shapes: list[Shape] = []
@@ -59,8 +65,16 @@ def timeline_of(layout: Layout | None, changes: list[Change], load: Load) -> Tim
             raise _OnlyTheScriptKnows
         return lambda n: shape_of(n)._replace(size=sampler["length"], sampler=sampler["text"])
 
+    def changed(timeline: Timeline, changes: Iterable[Change]) -> Timeline:
+        given = [c | {"sampler": under(c["sampler"])} if "sampler" in c else c for c in changes]
+        return amended(timeline, given, under, load)
+
     try:
-        resolved = [c | {"sampler": under(c["sampler"])} if "sampler" in c else c for c in changes]
-        return amended(Timeline(shape_of, Limits(**layout["limits"])), resolved, under, load)
+        timeline = changed(Timeline(shape_of, Limits(**layout["limits"])), made)
+        for change in ahead:
+            with suppress(ValueError):
+                check_fits(timeline, change)
+                timeline = changed(timeline, [change])
+        return timeline
     except _OnlyTheScriptKnows:
         return None

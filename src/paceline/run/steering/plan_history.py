@@ -57,9 +57,9 @@ class PlanHistory:
 
     def with_ahead(self, feed: Feed, steering: Steering) -> Feed:
         """What will happen: the feed with the changes ahead, but for any that it cannot take."""
-        for step, values in steering.changes_ahead:
+        for ahead in steering.changes_ahead:
             with suppress(ValueError):
-                feed = feed.changed({"step": step, **values}, self._load)
+                feed = feed.changed(ahead.as_change(), self._load)
         return feed
 
     def expected(self) -> Timeline:

@@ -19,6 +19,9 @@ class Ahead(NamedTuple):
     step: int
     values: dict[str, Any]
 
+    def as_change(self) -> dict[str, Any]:
+        return {"step": self.step, **self.values}
+
 
 @dataclass(frozen=True)
 class Steering:
@@ -32,15 +35,10 @@ class Steering:
     spikes: tuple[int, ...] = ()  # the steps at which a rule has rewound
 
     @property
-    def all_changes(self) -> list[dict[str, Any]]:
-        """Those in force and those ahead: what will happen, unless the loop changes more."""
-        return [*self.changes, *({"step": step, **values} for step, values in self.changes_ahead)]
-
-    @property
     def revision(self) -> int:
         """A number that changes whenever the plan's steps do, so that a preview can go stale."""
         by_step: dict[int, dict[str, Any]] = {}
-        for change in self.all_changes:
+        for change in (*self.changes, *map(Ahead.as_change, self.changes_ahead)):
             if counts := {k: v for k, v in change.items() if k in ("batch_size", "end")}:
                 by_step.setdefault(change["step"], {}).update(counts)
         return zlib.crc32(json.dumps(by_step, sort_keys=True).encode())

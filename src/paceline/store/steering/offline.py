@@ -46,8 +46,9 @@ class StoredRun:
         """With the changes that are ahead, or None if only the script can tell."""
         from paceline.timeline.stored import timeline_of
 
-        changes = (steering or self.steering).all_changes
-        return timeline_of(self._manifest["layout"], changes, self._load)
+        steering = steering or self.steering
+        ahead = (each.as_change() for each in steering.changes_ahead)
+        return timeline_of(self._manifest["layout"], steering.changes, ahead, self._load)
 
     def skips(self) -> "Skips":
         from paceline.timeline.skips import Skips
@@ -56,11 +57,14 @@ class StoredRun:
 
     def check_skip(self, skip: dict[str, Any]) -> None:
         """Refuse steps and samples that the plan does not have."""
+        skipping.check_bounds(self._load(skip), self._total(self.timeline()), self._samples())
+
+    def _samples(self) -> int | None:
+        """How many the data has, or None for a stream."""
         plan = self._manifest["plan"]
-        rows = plan["by_epoch"]
-        is_stream = rows[0]["sampler"].startswith("Stream(")
-        samples = None if is_stream else plan.get("indices") or max(r["data size"] for r in rows)
-        skipping.check_bounds(self._load(skip), self._total(self.timeline()), samples)
+        if plan["by_epoch"][0]["sampler"].startswith("Stream("):
+            return None
+        return int(plan.get("indices") or max(row["data size"] for row in plan["by_epoch"]))
 
     def preview(self, replan: Replan) -> dict[str, Any]:
         """What the plan would be after this change."""
@@ -86,7 +90,7 @@ class StoredRun:
         status |= summary.of_steering(self.steering, self.step)
         status |= {"total_steps": self._total(timeline), "plan": status.get("plan", {}) | plan}
         status["knobs"] = (self._manifest["settable"] or status).get("knobs", {})
-        if timeline or self.steering.all_changes:
+        if timeline or self.steering.changes or self.steering.changes_ahead:
             manifest = self._folder.read_manifest()
             self._folder.write_manifest(
                 manifest | {"epochs": outline(timeline) if timeline else []}
@@ -135,7 +139,7 @@ class StoredRun:
 
     def _check_change(self, change: dict[str, Any]) -> None:
         """What only the script can check, as its scheduler, is checked when the run starts."""
-        from paceline.timeline import changes, weights
+        from paceline.timeline import changes, samplers, weights
 
         index, plan = self._start.index, self._manifest["plan"]
         done = {"epochs": index["epochs"], "steps": self.step, "samples": index["samples"]}
@@ -145,8 +149,12 @@ class StoredRun:
             raise ValueError(
                 f"{key} names no source of a Mix; there are: {', '.join(known) or None}"
             )
-        if "sampler" in change and plan["by_epoch"][0]["sampler"].startswith("Stream("):
-            raise ValueError("a stream takes no sampler")
+        if "sampler" in change:
+            if (samples := self._samples()) is None:
+                raise ValueError("a stream takes no sampler")
+            data = self._load(change["sampler"])
+            if data["arguments"]["indices"] is not None:
+                samplers.from_data(data)._draw(samples, 0)  # which refuses indices beyond the data
         if "batch_size" in change and not any(row["batch_size"] for row in plan["by_epoch"]):
             raise ValueError("the sampler fixes its own batches; change that, not batch_size")
 
