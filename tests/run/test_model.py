@@ -1,10 +1,9 @@
 """Random sequences of steps, kills, commands, snapshots and forks, against a model of the run.
 
-A kill is a copy of the live folder, from which the next process goes on. At the end, the fold of the
-journal must predict the steps that are then made.
+A kill is a copy of the live folder, from which the next process goes on. At the end, the fold of
+the journal must predict the steps that are then made.
 
-To add a command, give it
-a strategy in `ACTIONS`, and a method of that name in `Driver`.
+To add a command, give it a strategy in `ACTIONS`, and a method of that name in `Driver`.
 """
 
 import shutil
@@ -267,6 +266,10 @@ def drive(root, actions, workers=0):
 @given(st.lists(ACTIONS, min_size=4, max_size=16))
 def test_a_run_follows_its_model_and_equals_its_replay(tmp_path_factory, actions):
     drive(tmp_path_factory.mktemp("model"), actions)
+
+
+def test_a_fork_from_a_checkpoint_with_a_replan_of_its_own_step_equals_its_replay(tmp_path):
+    drive(tmp_path, [("replan", {"batch_size": 22}), ("snapshot", None), ("steps", 1), ("fork", 1)])
 
 
 @settings(max_examples=5, phases=[Phase.generate])  # shrinking would take minutes

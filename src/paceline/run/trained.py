@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from paceline.data.digest import sampled_digest
+from paceline.data.digest import digest
 
 _left: WeakKeyDictionary[nn.Module, tuple[Path, int]] = WeakKeyDictionary()
 
@@ -35,4 +35,4 @@ def _trained(module: nn.Module) -> list[Any]:
 def _digest(module: nn.Module) -> int:
     weights = _trained(module)
     ends = (p.to_local() if hasattr(p, "to_local") else p for p in (weights[0], weights[-1]))
-    return sampled_digest([p.detach() for p in ends])
+    return digest([p.detach().flatten()[:4096] for p in ends])

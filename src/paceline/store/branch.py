@@ -61,7 +61,8 @@ def _branch(source: Folder, target: Folder, step: int | None, until: int | None)
         later = [each for each in reopenings if (each.step, each.serial) > order]
         changes = [e.as_entry() for e in history if isinstance(e, ValueChange) and e.lasts]
         entries = [*changes, *events.fold(history).skips]
-        entries = [each for each in entries if until is None or each["step"] < until]
+        if until is not None:
+            entries = [e for e in entries if e["step"] < until] + _saved_at(until, entries, draft)
         entries += [each.as_entry() for each in reopenings if each not in later]
         own = (Replayed if step is None else Forked)(
             step=step or 0,
@@ -80,6 +81,15 @@ def _branch(source: Folder, target: Folder, step: int | None, until: int | None)
         draft.write_manifest({key: value for key, value in manifest.items() if key != "id"})
         StoredRun(draft).report()
     return start.step if start else 0
+
+
+def _saved_at(step: int, entries: list[Entry], fork: Folder) -> list[Entry]:
+    """What was replanned at the fork's very step and is in its checkpoint, so cannot be undone."""
+    path = checkpoints.path_for(fork, step)
+    saved = next((each for each in checkpoints.changes_in(path) if each["step"] == step), {})
+    replans = (each for each in entries if (each["event"], each["step"]) == ("replan", step))
+    kept = ((e, {k: v for k, v in e["values"].items() if saved.get(k) == v}) for e in replans)
+    return [entry | {"values": values} for entry, values in kept if values]
 
 
 @contextmanager
