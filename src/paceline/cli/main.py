@@ -5,30 +5,32 @@ from collections.abc import Sequence
 
 import click
 
-from paceline.cli import changing, debug, diff, export, results, steering, training, verify
+from paceline.cli import debug, diff, export, going_back, results, steering, training, verify
 from paceline.config.errors import ConfigError, is_refusal
 from paceline.store.secrets import masked
 from paceline.store.text import printable
 from paceline.store.version import __version__
 
+_BY_TASK = {
+    "Train from a config": training.COMMANDS,
+    "Watch and steer": steering.COMMANDS,
+    "Go back, or get past bad data": going_back.COMMANDS,
+    "Explain": (debug.debug, diff.diff, verify.verify),
+    "Get results": (*results.COMMANDS, export.export),
+}
 
-class _InOrder(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+
+class _ByTask(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for task, own in _BY_TASK.items():
+            with formatter.section(task):
+                formatter.write_dl([(f"{c.name:{width}}", c.get_short_help_str(99)) for c in own])
 
 
 @click.group(
-    cls=_InOrder,
-    commands=[
-        *training.COMMANDS,
-        *results.COMMANDS,
-        verify.verify,
-        debug.debug,
-        diff.diff,
-        export.export,
-        *steering.COMMANDS,
-        *changing.COMMANDS,
-    ],
+    cls=_ByTask,
+    commands=[command for own in _BY_TASK.values() for command in own],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="paceline %(version)s")

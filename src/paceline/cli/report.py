@@ -10,8 +10,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from paceline.store.control import LIVE, Control, Status
+from paceline.store.control import Control, Status
 from paceline.store.folder import Folder
+from paceline.store.steering.lifecycle import LIVE
 from paceline.store.text import printable
 
 _SLOW = 5.0  # seconds without a report, after which a live run is said to be in a long step

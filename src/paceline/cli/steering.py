@@ -1,4 +1,4 @@
-"""The commands that need only a run's folder."""
+"""The commands that watch and steer a run. They need only its folder."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -8,11 +8,8 @@ import click
 
 from paceline.cli import report
 from paceline.cli.options import PATH, key_values, run_argument, timeout_option
-from paceline.store import branch
 from paceline.store.control import Control
 from paceline.store.extras import missing_extra
-
-_new = click.argument("new", type=PATH)
 
 
 @click.command
@@ -78,25 +75,25 @@ def set_(run: Path, settings: Sequence[str], timeout: float) -> None:
 
 @click.command
 @run_argument
-@_new
-@click.option(
-    "--step",
-    type=click.IntRange(min=0),
-    required=True,
-    help="Use the newest checkpoint at or before this step.",
-)
-def fork(run: Path, new: Path, step: int) -> None:
-    """Copy a run as it was at a step, to continue it with other settings."""
-    print(report.branched(new, branch.fork(run, new, step)))
+@click.argument("changes", nargs=-1, required=True, metavar="KEY=VALUE...")
+@timeout_option
+def replan(run: Path, changes: Sequence[str], timeout: float) -> None:
+    """Change batch_size, weights, epochs, steps or samples.
 
-
-@click.command
-@run_argument
-@_new
-def replay(run: Path, new: Path) -> None:
-    """Create a run that repeats another from step 0, with its settings."""
-    branch.replay(run, new)
-    print(report.branched(new, 0))
+    The change holds from the next step on or, in a run that is not live, from its newest
+    checkpoint. epochs, steps and samples replace all earlier bounds. weights.code=0.3 changes the
+    weight of one source of a Mix, and leaves the others.
+    """
+    control = Control(run, timeout)
+    values = {
+        k: int(v) if isinstance(v, float) and v.is_integer() else v
+        for k, v in key_values(changes).items()
+    }
+    step, total = control.replan(**values), control.status().total_steps
+    print(
+        f"changed {report.pairs(values)} at step {step}"
+        + f"; the plan has {total} steps" * bool(total)
+    )
 
 
 @click.command
@@ -112,4 +109,4 @@ def ui(folder: Path, host: str, port: int | None) -> None:
     serve(folder, host=host, port=PORT if port is None else port)
 
 
-COMMANDS = (status, pause, resume, stop, snapshot, set_, fork, replay, ui)
+COMMANDS = (status, ui, set_, replan, pause, resume, snapshot, stop)

@@ -23,6 +23,6 @@ def test_a_run_shows_its_curves_and_keeps_names_as_text(tmp_path):
 
 
 def test_a_run_is_refused_as_a_dataset():
-    with Run(None, Plan(torch.arange(4), batch_size=2), {}) as run:
-        with pytest.raises(TypeError, match="not a dataset"):
-            next(iter(DataLoader(run, sampler=[0])))
+    run = Run(None, Plan(torch.arange(4), batch_size=2), {})
+    with run, pytest.raises(TypeError, match="not a dataset"):
+        next(iter(DataLoader(run, sampler=[0])))

@@ -1,4 +1,4 @@
-"""The commands that change a run's plan, or take it back to a checkpoint."""
+"""The commands that take a run back, in its own folder or in a new one, and skip bad data."""
 
 import re
 from collections.abc import Sequence
@@ -7,8 +7,11 @@ from pathlib import Path
 import click
 
 from paceline.cli import report
-from paceline.cli.options import key_values, run_argument, timeout_option
+from paceline.cli.options import PATH, run_argument, timeout_option
+from paceline.store import branch
 from paceline.store.control import Control
+
+_new = click.argument("new", type=PATH)
 
 
 class _Numbers(click.ParamType):  # type: ignore[type-arg]
@@ -28,29 +31,6 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
                 self.fail(f"{part!r} is not a number, or a rising range such as 4100-4110")
             found.append(numbers)
         return found
-
-
-@click.command
-@run_argument
-@click.argument("changes", nargs=-1, required=True, metavar="KEY=VALUE...")
-@timeout_option
-def replan(run: Path, changes: Sequence[str], timeout: float) -> None:
-    """Change batch_size, weights, epochs, steps or samples.
-
-    The change holds from the next step on or, in a run that is not live, from its newest
-    checkpoint. epochs, steps and samples replace all earlier bounds. weights.code=0.3 changes the
-    weight of one source of a Mix, and leaves the others.
-    """
-    control = Control(run, timeout)
-    values = {
-        k: int(v) if isinstance(v, float) and v.is_integer() else v
-        for k, v in key_values(changes).items()
-    }
-    step, total = control.replan(**values), control.status().total_steps
-    print(
-        f"changed {report.pairs(values)} at step {step}"
-        + f"; the plan has {total} steps" * bool(total)
-    )
 
 
 @click.command
@@ -88,4 +68,27 @@ def rewind(run: Path, step: int | None, timeout: float) -> None:
     print(f"rewound to step {Control(run, timeout).rewind(step)}")
 
 
-COMMANDS = (replan, skip, rewind)
+@click.command
+@run_argument
+@_new
+@click.option(
+    "--step",
+    type=click.IntRange(min=0),
+    required=True,
+    help="Use the newest checkpoint at or before this step.",
+)
+def fork(run: Path, new: Path, step: int) -> None:
+    """Copy a run as it was at a step, to continue it with other settings."""
+    print(report.branched(new, branch.fork(run, new, step)))
+
+
+@click.command
+@run_argument
+@_new
+def replay(run: Path, new: Path) -> None:
+    """Create a run that repeats another from step 0, with its settings."""
+    branch.replay(run, new)
+    print(report.branched(new, 0))
+
+
+COMMANDS = (rewind, skip, fork, replay)
