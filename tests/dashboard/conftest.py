@@ -9,7 +9,7 @@ import torch
 from paceline import Plan, Run
 
 SERVE = "import sys; from paceline.dashboard.server import serve; serve(sys.argv[1], port=0)"
-PATIENCE = 90_000  # ms; it is only ever used up by a test that fails
+PATIENCE = 15_000  # ms; it is only ever used up by a test that fails
 
 
 @pytest.fixture

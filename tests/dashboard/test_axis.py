@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import Control, Plan, Run, Stream, TokenBudget, by_step
-from paceline.dashboard.watched import Watched
+from paceline.dashboard.axis import NoAxis
+from paceline.dashboard.run_view import RunView
 from paceline.store.branch import fork
 
 DATA = (np.arange(23),)
@@ -26,7 +27,7 @@ def train(path, plan, act=lambda run, step: None, steps=10**6):
 
 def drawn_at(path, x):
     steps = [row["step"] for row in Control(path).metrics()]
-    return Watched(path).axis(x).of(steps).tolist()
+    return RunView(path).axis(x).of(steps).tolist()
 
 
 def counted(path):
@@ -68,7 +69,7 @@ def test_batches_that_the_outline_lacks_are_counted_across_a_resume(tmp_path, pl
     train(tmp_path, plan, steps=5)
     train(tmp_path, plan)
     assert drawn_at(tmp_path, "samples") == counted(tmp_path)
-    assert Watched(tmp_path).axis("samples").notice == ""
+    assert RunView(tmp_path).axis("samples").notice == ""
 
 
 def test_a_change_that_a_rewind_has_undone_is_not_counted(tmp_path):
@@ -130,11 +131,11 @@ def test_the_time_of_an_abandoned_stretch_lies_between_two_steps(tmp_path):
 def test_a_run_with_no_record_of_its_time_says_that_it_is_estimated(tmp_path):
     train(tmp_path, Plan(DATA, batch_size=3))
     shutil.move(tmp_path / "times.jsonl", tmp_path / "elsewhere")
-    assert "spread evenly" in Watched(tmp_path).axis("time").notice
+    assert "spread evenly" in RunView(tmp_path).axis("time").notice
     assert drawn_at(tmp_path, "samples") == counted(tmp_path)
 
 
 def test_a_stream_of_unknown_length_has_no_epochs_to_draw_by(tmp_path):
     train(tmp_path, Plan(Stream(lambda epoch: range(11)), batch_size=4, epochs=3), steps=2)
-    with pytest.raises(LookupError, match="unknown length"):
-        Watched(tmp_path).axis("epochs")
+    with pytest.raises(NoAxis, match="unknown length"):
+        RunView(tmp_path).axis("epochs")

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.dashboard.entries import Entries
-from paceline.store.journal import Pending
+from paceline.store.steering import events
 
 KEYS = st.sampled_from(["opt.lr", "opt.0.lr", "opt.1.lr", "noise"])
 
@@ -25,8 +25,8 @@ def test_what_is_not_marked_as_superseded_is_what_a_resume_applies(sets):
         for item in entry["values"].items()
         if item[0] not in entry.get("superseded", ())
     }
-    ahead = Pending("set", entries).ahead
-    assert holding == {(step, *item) for step in ahead for item in ahead[step].items()}
+    ahead = events.fold(events.parsed(entries)).settings_ahead
+    assert holding == {(step, *item) for step, values in ahead for item in values.items()}
 
 
 def test_a_resume_undoes_what_the_loop_set_after_its_checkpoint_and_keeps_the_rest():

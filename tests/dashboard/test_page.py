@@ -113,14 +113,15 @@ def test_a_live_run_appears_and_is_steered_from_the_page(page, link, folder):
         expect(page.locator("#ending")).to_contain_text(f"goes on from step {stopped:,}")
 
 
-def test_a_killed_run_is_shown_as_dead_and_cannot_be_steered(page, link, folder):
+def test_a_killed_run_is_shown_as_dead_and_can_be_set_for_its_next_start(page, link, folder):
     with started(lambda: train(folder / "doomed")):
         page.goto(link)
         expect(chart(page, "loss")).to_be_visible()
     expect(page.locator("#status")).to_have_text("dead")
     expect(page.locator("#ending")).to_contain_text("vanished")
     expect(page.locator("#toggle")).to_be_hidden()
-    expect(page.get_by_role("textbox", name="Learning rate")).to_be_disabled()
+    expect(enter(page, "Learning rate", "0.5")).to_contain_text("0.5 since step")
+    assert Control(folder / "doomed").status().settings == {"optimizer.lr": 0.5}
 
 
 def test_each_optimizer_and_group_has_its_own_fields(page, link, folder):
@@ -134,6 +135,7 @@ def test_each_optimizer_and_group_has_its_own_fields(page, link, folder):
             page.get_by_label("Optimizer or group").select_option(target)
             field = page.get_by_role("form", name="Learning rate")
             expect(field.get_by_role("textbox")).to_have_attribute("placeholder", rate)
+        page.reload()
         expect(field.locator("output")).to_have_text("0.05 since step 0")
 
 
@@ -147,8 +149,12 @@ def test_the_timeline_has_epochs_and_checkpoints_at_their_true_places(page, link
     saved = page.get_by_title("checkpoint at step 10").bounding_box()
     assert saved["x"] + saved["width"] / 2 == pytest.approx(second["x"], abs=1)
 
-    page.locator(".epoch").last.click()
-    expect(page.get_by_label("From", exact=True)).to_have_value("10")
+    for axis, ends in [("samples", ["20", "40"]), ("epochs", ["1", "2"]), ("steps", ["10", "14"])]:
+        page.get_by_label("X axis").select_option(axis)
+        page.locator(".epoch").last.click()
+        for label, end in zip(("From", "To"), ends, strict=True):
+            expect(page.get_by_label(label, exact=True)).to_have_value(end)
+        expect(page.get_by_label("X axis")).to_have_value(axis)
     with page.expect_download() as download:
         page.get_by_text("Download CSV").click()
     assert Path(download.value.path()).read_bytes() == (folder / "a/metrics.csv").read_bytes()
@@ -159,7 +165,7 @@ def test_a_stream_with_no_length_and_no_metrics_says_so(page, link, folder):
     with Run(folder / "stream", plan, {}, progress=False) as run:
         list(run.take(2))
     page.goto(link)
-    expect(page.locator("#plan-summary")).to_have_text("a stream of unknown length")
+    expect(page.locator("#plan-summary")).to_have_text("of unknown length")
     expect(page.locator("#no-charts")).to_contain_text("Nothing has been logged yet")
 
 
@@ -169,7 +175,7 @@ def test_a_spike_shows_and_zooming_fetches_every_step_around_it(page, link, fold
 
     record(folder / "a", row, samples=6000, batch_size=1, epochs=1)
     (whole,) = curves_after(page, lambda: page.goto(link), "first=0")
-    assert len(whole["steps"]) < 2000
+    assert len(whole["extremes"]["steps"]) < 2000
     canvas, plot = (chart(page, "loss").locator(part) for part in ("canvas", ".u-over"))
     assert canvas.evaluate(TOP_OF_LINE, [0.6, 0.9]) < 0.2
     assert canvas.evaluate(TOP_OF_LINE, [0.1, 0.6]) > 0.6
@@ -182,7 +188,7 @@ def test_a_spike_shows_and_zooming_fetches_every_step_around_it(page, link, fold
         page.mouse.up()
 
     (close,) = curves_after(page, drag, r"first=4\d\d\d")
-    assert set(range(4250, 4400)) <= set(close["steps"])
+    assert set(range(4250, 4400)) <= set(close["extremes"]["steps"])
     assert curves_after(page, plot.dblclick, "first=0") == [whole]
 
 
@@ -198,12 +204,11 @@ def test_the_log_scale_and_smoothing_change_the_chart_and_outlast_a_reload(
     assert 0.3 < loss.locator("canvas").evaluate(TOP_OF_LINE, [0.45, 0.55]) < 0.55
 
     (smoothed,) = curves_after(page, lambda: page.get_by_role("slider").fill("1"), "smooth=2")
-    assert smoothed["means"][:2] == pytest.approx([1, 0.55])
+    assert smoothed["regular"]["values"][:2] == pytest.approx([1, 0.55])
     page.reload()
     expect(page.locator("#smooth-steps")).to_have_text("2 steps")
     expect(loss.get_by_role("button", pressed=True)).to_be_visible()
-    loss.locator(".u-over").hover()
-    expect(loss.locator(".tip small")).to_contain_text("mean")
+    expect(loss.locator(".legend li > *")).to_have_text(["a", "mean up to step 14", "5.5e-14"])
 
 
 def test_a_fork_opens_beside_its_parent_and_others_can_join(page, link, folder, record):
@@ -217,9 +222,10 @@ def test_a_fork_opens_beside_its_parent_and_others_can_join(page, link, folder, 
         "This fork has not been started. Its metrics so far are those of parent. Run your script "
         "on this folder, and it starts from step 10. Up to step 12 it repeats that run."
     )
-    page.locator("#runs").get_by_label("Draw other").click()
-    expect(names).to_have_text(["forks/child", "parent", "other"])
     page.locator("#runs").get_by_label("Draw parent").click()
+    page.reload()
+    expect(names).to_have_text(["forks/child"])
+    page.locator("#runs").get_by_label("Draw other").click()
     expect(names).to_have_text(["forks/child", "other"])
 
 

@@ -1,21 +1,30 @@
 """The table of runs, the link, and reading the charts, in headless Chromium."""
 
 import math
+import re
 
+import numpy as np
 import pytest
 import torch
 from playwright.sync_api import expect
 from support.page import along, chart, press
 
-from paceline import Plan, Run
+from paceline import Control, Plan, Run
 
 COLORS = "rows => rows.map(row => getComputedStyle(row).getPropertyValue('--color'))"
+
+# The share of a canvas that has a faint colour.
+SHADED = """canvas => {
+  const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+  const alphas = data.filter((_, i) => i % 4 === 3);
+  return alphas.filter(alpha => alpha > 40 && alpha < 50).length / alphas.length;
+}"""
 
 
 def sweep(folder, trials):
     """The loss of trial n falls to |n - 3|, and then rises by n."""
     for n in trials:
-        config = {"optimizer": {"lr": n / 1000}, "data": "digits"}
+        config = {"optimizer": {"lr": n / 1000, "min_lr": 0.01}, "data": "digits"}
         plan = Plan(range(12), batch_size=4 if n % 2 else 2)
         with Run(folder / f"trial-{n}", plan, {}, config=config, progress=False) as run:
             for step in run:
@@ -39,8 +48,9 @@ def test_the_table_ranks_searches_and_draws_runs_and_then_asks_for_little(page, 
     page.get_by_label("Best is").select_option("max")
     expect(page.locator("td.best").first).to_have_text("99")
 
-    page.get_by_label("Search runs").fill("lr=0.01")
-    expect(names).to_have_text(["trial-10"])
+    for search, found in [("lr=0.01", [10]), ("lr = 2e-3 data=digits", [2]), ("data=dig", [])]:
+        page.get_by_label("Search runs").fill(search)
+        expect(names).to_have_text([f"trial-{n}" for n in found])
     page.get_by_label("Search runs").fill("finished trial")
     page.get_by_label("Draw all listed runs").check()
     expect(chart(page, "val_loss")).to_contain_text("and 10 more")
@@ -56,12 +66,66 @@ def test_the_table_ranks_searches_and_draws_runs_and_then_asks_for_little(page, 
     assert (asked, idle.response().status) == ([idle], 204)
 
 
+def test_groups_are_ranked_and_drawn_with_a_band_and_a_replaced_run_does_not_count(
+    page, link, folder
+):
+    for lr, seed, low in [(1, 0, -9), (1, 0, 5), (1, 1, 7), (2, 0, 1), (2, 1, 3)]:
+        config = {"lr": lr, "seed": seed} | {f"a_long_key_{n}": lr for n in range(11)}
+        plan = Plan(range(2), batch_size=1, seed=seed)
+        with Run(folder / f"{lr}-{seed}", plan, {}, config=config, if_exists="restart") as run:
+            for step in run:
+                run.log(val_loss=low + 1 - step.index)
+    page.set_viewport_size({"width": 1280, "height": 900})
+    page.goto(link)
+    names = page.locator("#rows th")
+    expect(names).to_have_text(["2-0", "2-1", "1-0", "1-1", "1-0.old-1"])
+    expect(page.locator("#rows tr").last).to_contain_text("replaced by a restart")
+    page.locator("td.time").first.scroll_into_view_if_needed()
+    assert page.locator(".scrolled").evaluate("table => table.scrollLeft") > 100
+    expect(names.first).to_be_in_viewport(ratio=1)
+
+    page.get_by_text("Mean over").click()
+    page.get_by_label("seed", exact=True).check()
+    legend = chart(page, "val_loss").locator(".legend strong")
+    expect(legend).to_have_text(["2 ± 1.4", "6 ± 1.4"])
+    page.reload()
+    expect(page.locator(".leader td")).to_have_text(["", "2 runs", "2", "1.414"])
+    expect(legend).to_have_text(["2 ± 1.4", "6 ± 1.4"])
+    assert 0.1 < chart(page, "val_loss").locator("canvas").evaluate(SHADED) < 0.6
+    names.first.get_by_role("link").click()
+    expect(chart(page, "val_loss").locator(".legend span")).to_have_text(["2-0", "2-1"])
+
+
+def test_the_legend_gives_two_noisy_runs_at_one_step_as_they_are_drawn(page, link, folder, record):
+    noise = 1 + np.random.default_rng(0).normal(0, 0.1, (2, 4000))
+    for name, own in zip("ab", noise, strict=True):
+        record(
+            folder / name, lambda step, own=own: {"loss": own[step]}, 4000, batch_size=1, epochs=1
+        )
+    loss = chart(page, "loss")
+    for window in (1, 200):
+        page.mouse.move(0, 0)
+        page.goto(f"{link}#with=a&with=b&smooth={window}")
+        expect(loss.locator(".legend strong").first).to_have_attribute(
+            "title", re.compile(str(noise[0, -window:].mean())[:9])
+        )
+        for share in (0.3, 0.5, 0.7):
+            loss.locator(".u-over").hover(position=along(loss.locator(".u-over"), share))
+            expect(loss.locator(".tip")).to_be_visible()
+            (step,) = {
+                int(re.sub(r"\D", "", s)) for s in loss.locator(".legend small").all_inner_texts()
+            }
+            values = [float(text) for text in loss.locator(".legend strong").all_inner_texts()]
+            assert step == pytest.approx(4000 * share, abs=30)
+            assert values == pytest.approx(noise[:, step + 1 - window : step + 1].mean(1), abs=1e-4)
+
+
 def test_names_with_fractions_are_sorted_by_their_value(page, link, folder):
-    names = ["lr0.001", "lr0.003", "lr0.01", "lr0.1", "lr0.1.old-1", "lr2", "v0.9.1", "v0.10.0"]
-    for place, name in enumerate(names):
+    names = ["lr0.001", "lr0.003", "lr0.01", "lr0.1", "lr0.1.b", "lr2", "v0.9.1", "v0.10.0"]
+    for index, name in enumerate(names):
         with Run(folder / name, Plan(range(1), batch_size=1), {}, progress=False) as run:
             for _ in run:
-                run.log(loss=-place)
+                run.log(loss=-index)
     page.goto(link)
     expect(page.locator("#rows th")).to_have_text(names[::-1])
     press(page, "Run")
@@ -74,7 +138,8 @@ def test_the_link_keeps_the_runs_and_their_colours_and_back_undoes_a_click(page,
     expect(page.locator("#missing")).to_contain_text("no run named “trial-7”")
     press(page, "Dismiss")
     expect(page.locator("#missing")).to_be_hidden()
-    page.get_by_role("link", name="trial-1", exact=True).click()
+    page.get_by_role("link", name="trial-1", exact=True).press("Enter")
+    expect(page.locator("#name")).to_be_focused()
     runs, legend = page.locator("#runs"), chart(page, "val_loss").locator(".legend li")
     expect(runs.locator("strong")).to_have_text(["trial-1", "trial-2", "trial-10"])
     runs.get_by_label("Draw trial-2").check()
@@ -146,10 +211,39 @@ def test_text_and_images_follow_the_run_until_their_slider_is_moved(page, link, 
         picture.get_by_role("slider").fill("0")
         run.rewind(2)
         train(2, "second")
-        expect(story).to_have_text("storystep 3second 3")
+        expect(story).to_contain_text("step 3second 3")
         expect(picture.get_by_role("img")).to_have_js_property("naturalWidth", 8)
         story.get_by_role("slider").press("ArrowLeft")
         expect(story.locator("pre")).to_have_text("second 2")
+    page.reload()
+    expect(story.locator("pre")).to_have_text("second 2")
+
+    held = []
+    expect(picture).to_contain_text("step 0")
+    page.route("**/page/image*", lambda route: held.append(route))
+    with page.expect_request("**/page/image*"):
+        picture.get_by_role("slider").fill("1")
+    expect(picture.get_by_text("Loading")).to_be_visible()
+    expect(picture).to_contain_text("step 0")
+    held[0].continue_()
+    expect(picture).to_contain_text("step 1")
+    expect(picture.get_by_text("Loading")).to_be_hidden()
+    with page.expect_popup() as popup:
+        picture.get_by_role("img").click()
+    expect(popup.value.get_by_role("img")).to_have_js_property("naturalWidth", 9)
+    popup.value.close()
+
+    Control(folder / "a").rewind(2)
+    expect(story.locator("pre")).to_have_text("first 1")
+    expect(story.get_by_role("slider")).to_have_attribute("max", "1")
+
+
+def test_the_filter_of_metrics_outlasts_a_reload(page, link, folder, record):
+    record(folder / "a", lambda step: {f"layer {n}": n for n in range(8)})
+    page.goto(link)
+    page.get_by_label("Filter metrics").fill("r 3")
+    page.reload()
+    expect(page.locator(".chart:visible h2")).to_have_text(["layer 3"])
 
 
 def test_on_a_phone_names_are_whole_and_apart_and_controls_easy_to_hit(page, link, folder):

@@ -1,6 +1,8 @@
 """Steering from the page. Most runs here are the test's own, and answer only when it lets them."""
 
 import math
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,10 +12,10 @@ from contextlib import contextmanager
 import pytest
 import torch
 from playwright.sync_api import expect
-from support.page import along, chart, enter, field, press, step_in
+from support.page import agreeing, along, chart, enter, field, press, step_in
 from support.processes import started_ranks
 
-from paceline import Control, Mix, Plan, Run
+from paceline import Control, Mix, Plan, Run, Stream
 
 SERVE = "import sys; from paceline.dashboard.server import serve; serve(sys.argv[1], port=0)"
 PLAN = Plan(range(100), batch_size=1)
@@ -58,12 +60,17 @@ def test_on_two_ranks_a_spike_is_found_and_skipped_and_the_plan_is_changed(page,
         plot.click(position=along(plot, 17 / 25))
         panel = page.get_by_role("dialog", name="Step 17")
         web, code = ([str(i) for i in bad if (i >= 900) == is_code] for is_code in (False, True))
-        expect(panel.locator("code")).to_have_text(["9", ", ".join(web), ", ".join(code)])
+        expect(panel.locator("#step-values, #step-samples").locator("code")).to_have_text(
+            ["9", ", ".join(web), ", ".join(code)]
+        )
         expect(panel.locator(".copyable span")).to_have_text(["loss", "web (6)", "code (2)"])
 
-        page.once("dialog", lambda dialog: dialog.accept())
-        press(panel, "Rewind and skip this step")
-        expect(page.locator("#answer")).to_have_text("Rewound to step 10, to skip step 17")
+        with agreeing(page) as questions:
+            press(panel, "Rewind and skip this step")
+        assert "It stays paused" in questions[0]
+        expect(panel.locator("output")).to_have_text("Rewound to step 10, to skip step 17")
+        expect(panel).to_contain_text("skipped already")
+        press(panel, "Close")
         expect(page.get_by_title("steps 10 to 25 were abandoned").first).to_be_visible()
         expect(page.locator("#changes .skip")).to_be_visible()
 
@@ -117,16 +124,9 @@ def test_a_waiting_command_stays_with_its_run_and_outlasts_a_reload(page, link, 
 
         list(slow.take(3))
         name.fill("kept")
-        asked = []
-
-        def agree(dialog):
-            asked.append((dialog.message, len(waiting(slow))))
-            dialog.accept()
-
-        page.once("dialog", agree)
-        with answering(slow, page):
+        with answering(slow, page), agreeing(page, lambda: waiting(slow)) as asked:
             name.press("Enter")
-        assert asked == [("Replace the snapshot “kept” of step 0?", 0)]
+        assert asked == ["Replace the snapshot “kept” of step 0?", []]
         expect(answer).to_have_text("Saved “kept” at step 3")
 
 
@@ -195,7 +195,7 @@ def test_knobs_are_set_as_typed_and_a_new_one_disturbs_no_typing(page, link, fol
             assert [run.knob(*knob) for knob in knobs.items()] == [math.inf, 2**53 + 1, "", 2.5]
 
 
-def test_a_setting_that_is_still_ahead_is_marked_once_another_supersedes_it(page, link, folder):
+def test_a_setting_that_is_still_ahead_is_shown_and_can_be_lifted_or_superseded(page, link, folder):
     with Run(folder / "a", PLAN, {}, checkpoint="2 steps") as run:
         for _ in run.take(3):
             run.knob("depth", 1)
@@ -205,12 +205,107 @@ def test_a_setting_that_is_still_ahead_is_marked_once_another_supersedes_it(page
         run.rewind(2)
         entry = page.locator("#journal li", has_text="depth = 5")
         expect(entry).to_contain_text("still ahead")
+        expect(field(page, "depth").locator(".notes")).to_have_text("5 from step 3")
+        with answering(run, page):
+            press(field(page, "depth"), "Lift")
+        expect(field(page, "depth").locator(".notes")).to_be_empty()
+        expect(entry).to_contain_text("superseded")
         with answering(run, page):
             enter(page, "depth", "7")
-        list(run.take(5))
-        expect(page.locator("#facts")).to_contain_text("Step 7 of")
-        expect(entry).to_contain_text("superseded")
+        assert [run.knob("depth", 1) for _ in run.take(5)] == [7] * 5
         expect(field(page, "depth").locator("output")).to_have_text("7 since step 2")
+
+
+def test_the_plan_shows_a_change_that_is_still_ahead_and_a_stale_preview_is_refused(
+    page, link, folder
+):
+    plan, path = Plan(range(20_000), batch_size=2), folder / "a"
+    with Run(path, plan, {}, checkpoint="4 steps") as run:
+        list(run.take(8))
+    (control := Control(path)).replan(steps=50)
+    control.rewind(4)
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(link)
+    expect(page.locator("#facts")).to_contain_text("Step 4 of 50")
+    expect(page.locator("#plan-summary")).to_have_text("1 epoch, 50 steps")
+    press(page, "Change plan")
+    form = page.get_by_role("form", name="Change plan")
+    form.get_by_label("Batch size").fill("1")
+    press(form, "Preview")
+    expect(form.locator("h3")).to_have_text(["Now 1 epoch, 50 steps", "New 1 epoch, 50 steps"])
+    assert form.locator("pre").evaluate("text => text.scrollWidth <= text.clientWidth")
+
+    # The page has not heard of this change yet when Confirm is pressed.
+    page.route(re.compile(r"page/runs?\?"), lambda route: route.abort())
+    control.replan(steps=60)
+    press(form, "Confirm")
+    expect(page.locator("#plan .answer output")).to_contain_text("preview")
+    page.unroute_all()
+    press(form, "Preview")
+    expect(form.locator("#new-plan h3")).to_contain_text("60 steps")
+    control.replan(steps=70)
+    expect(form.locator("output")).to_contain_text("has changed since the preview")
+    expect(form.get_by_role("button", name="Confirm")).to_be_hidden()
+    assert not any("batch_size" in entry.get("values", ()) for entry in control.journal())
+
+    form.get_by_label("Length").fill("10,000")
+    form.get_by_label("Unit").select_option("steps")
+    press(form, "Preview")
+    press(form, "Confirm")
+    expect(page.locator("#plan-summary")).to_have_text("1 epoch, 10,000 steps")
+    expect(form).to_be_hidden()
+    with Run(path, plan, {}) as run:
+        assert {len(step.batch) for step in run.take(9)} == {1}
+        assert run.plan.total_steps == 10_000
+
+
+def test_a_rewind_says_what_it_will_do_and_goes_just_there_or_nowhere(page, link, folder):
+    with Run(folder / "a", PLAN, {}, checkpoint="4 steps", keep=9) as run:
+        for step in run.take(14):
+            run.log(loss=step.index)
+            if step.index == 11:
+                run.snapshot("late")
+    with Run(folder / "stream", Plan(Stream(lambda epoch: range(9)), batch_size=1), {}) as stream:
+        list(stream.take(2))
+    control, panel = Control(folder / "a"), page.get_by_role("dialog")
+    button = panel.get_by_role("button", name="Rewind and skip")
+    for view, why in [("stream&step=1", "a stream has no other"), ("a&step=50", "not run yet")]:
+        page.goto(f"{link}#run={view}")
+        expect(panel.locator("#step-note")).to_contain_text(why)
+        expect(button).to_be_hidden()
+
+    page.goto(f"{link}#run=a&step=9")
+    pruned = next(saved.path for saved in control.checkpoints() if saved.step == 8)
+    with agreeing(page, lambda: shutil.rmtree(pruned)) as asked:
+        button.click()
+    assert "checkpoint at step 8?" in asked[0]
+    expect(panel.locator("output")).to_have_class("refused")
+    assert not {"skip", "rewind"} & {entry["event"] for entry in control.journal()}
+
+    with agreeing(page) as asked:
+        button.click()
+    assert asked == [
+        "Rewind a to its checkpoint at step 4?\n\nStarted again, it trains from there, with other "
+        "samples in step 9. Its later metrics and checkpoints, with the snapshot “late”, move to "
+        "the folder “abandoned”."
+    ]
+    expect(panel.locator("output")).to_have_text("Rewound to step 4, to skip step 9")
+    expect(panel.locator("output")).to_be_in_viewport()
+    expect(button).to_be_hidden()
+    assert control.status().next_step == 4
+
+
+def test_finished_steps_show_while_a_long_one_runs(page, link, folder):
+    with Run(folder / "a", PLAN, {}) as run:
+        for step in run.take(31):
+            if step.index == 30:
+                page.goto(link)
+                expect(chart(page, "loss").locator(".legend small")).to_have_text("step 29")
+                expect(page.locator("#facts")).to_contain_text("Step 30 of")
+                with page.expect_download() as download:
+                    page.get_by_text("Download CSV").click()
+                assert len(download.value.path().read_text().splitlines()) == 1 + 30
+            run.log(loss=step.index)
 
 
 def test_a_preview_warns_of_a_schedule_that_will_not_follow(page, link, folder):

@@ -1,6 +1,7 @@
 """Finding and pressing things in the dashboard's page."""
 
 import re
+from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
@@ -11,6 +12,20 @@ def chart(page, name):
 
 def press(scope, name):
     scope.get_by_role("button", name=name, exact=True).click()
+
+
+@contextmanager
+def agreeing(page, meanwhile=None):
+    """Agree to the question that the block raises. Gives its text, and what `meanwhile()` gave."""
+    asked = []
+
+    def agree(dialog):
+        asked.extend([dialog.message, *([meanwhile()] if meanwhile else [])])
+        dialog.accept()
+
+    page.once("dialog", agree)
+    with page.expect_event("dialog"):
+        yield asked
 
 
 def step_in(output, words):

@@ -21,6 +21,10 @@ Knots = list[tuple[float, float]]  # so many finished steps, and the count by th
 Outline = list[dict[str, Any]]
 
 
+class NoAxis(ValueError):
+    """Why a run cannot be drawn by an axis, in words that follow the run's name."""
+
+
 @dataclass(frozen=True)
 class Axis:
     """The `counts` after so many finished `steps`. Between two of those, they rise evenly."""
@@ -34,8 +38,9 @@ class Axis:
         counts: Values = np.interp(np.asarray(steps, float) + 1, self.steps, self.counts)
         return counts
 
-    def step_at(self, count: float) -> float:
-        return float(np.interp(count, self.counts, self.steps)) - 1
+    def step_at(self, counts: Any) -> Any:
+        """The reverse of `of`, so it may lie between two steps."""
+        return np.interp(counts, self.counts, self.steps) - 1
 
 
 STEPS = Axis(np.array([0.0, 2.0**53]), np.array([-1.0, 2.0**53 - 1]))
@@ -70,17 +75,17 @@ class Recorded:
 
 def _cut(knots: Knots, step: int, most: float = inf) -> None:
     """End the line at this step."""
-    place = bisect_right(knots, step, key=itemgetter(0))
-    steps, counts = np.array([(0.0, 0.0), *knots[max(place - 1, 0) : place + 1]]).T
+    index = bisect_right(knots, step, key=itemgetter(0))
+    steps, counts = np.array([(0.0, 0.0), *knots[max(index - 1, 0) : index + 1]]).T
     count = min(float(np.interp(step, steps, counts)), most)
-    knots[place:] = []
-    knots[place - (place > 0 and knots[-1][0] == step) :] = [(step, count)]
+    knots[index:] = []
+    knots[index - (index > 0 and knots[-1][0] == step) :] = [(step, count)]
 
 
 def time_axis(recorded: Recorded, step: int, seconds: float) -> Axis:
     """`step` and `seconds` are those of the run's last report."""
     if recorded.since is None and step and not seconds:
-        raise LookupError("has no record of its time")
+        raise NoAxis("has no record of its time")
     knots = [(0.0, 0.0), *recorded.seconds]
     steps, counts = np.array([*knots, (step, seconds)] if step > knots[-1][0] else knots).T
     since = step if recorded.since is None else recorded.since
@@ -92,7 +97,7 @@ def sample_axis(manifest: dict[str, Any], changed: list[tuple[int, Any]], own: R
     """`changed` has each step at which `replan` gave a batch size, with that size."""
     outline = manifest["epochs"]
     if not outline and own.since != 0:
-        raise LookupError("reads a stream of unknown length, whose samples were not recorded")
+        raise NoAxis("has a plan of unknown length, whose samples were not recorded")
     steps, counts = _planned(outline, _Sizes(manifest["plan"], changed)) if outline else ([0], [0])
     recorded = np.array(own.samples).reshape(-1, 2).T
     steps, first = np.unique(np.append(recorded[0], steps), return_index=True)
@@ -104,7 +109,7 @@ def sample_axis(manifest: dict[str, Any], changed: list[tuple[int, Any]], own: R
 def epoch_axis(outline: Outline, samples: Axis) -> Axis:
     """A part of an epoch is that share of its samples."""
     if not outline:
-        raise LookupError("reads a stream of unknown length, so its epochs cannot be measured")
+        raise NoAxis("has a plan of unknown length, so its epochs cannot be measured")
     ends = np.cumsum([0.0, *_by_epoch(outline, "samples")])
     ends[-1] = ends[-2] + outline[-1].get("cut_from", outline[-1]["samples"])
     return Axis(
@@ -128,8 +133,8 @@ class _Sizes:
 
     def at(self, step: int, epoch: int) -> int:
         size = self._own[min(bisect_right(self._ends, epoch), len(self._own) - 1)]
-        if place := bisect_right(self._changed, step, key=itemgetter(0)):
-            size = self._changed[place - 1][1]
+        if index := bisect_right(self._changed, step, key=itemgetter(0)):
+            size = self._changed[index - 1][1]
         return int(size.at(step)[0] if isinstance(size, ByStep) else size or 0)
 
 
@@ -144,8 +149,8 @@ def _planned(outline: Outline, sizes: _Sizes) -> tuple[Any, Any]:
     size = last_size[epochs]
     # The outline has only an epoch's last size, which holds from its last knot but one at latest.
     is_early = steps < starts[epochs + 1] - 1
-    for place in np.flatnonzero(is_early & np.isin(epochs, _epochs_of(sizes.changes(), starts))):
-        size[place] = sizes.at(int(steps[place]), int(epochs[place]))
+    for index in np.flatnonzero(is_early & np.isin(epochs, _epochs_of(sizes.changes(), starts))):
+        size[index] = sizes.at(int(steps[index]), int(epochs[index]))
     sums = np.cumsum([0, *(np.diff(steps) * size[:-1])])
     counts = before[epochs] + sums - sums[steps.searchsorted(starts[epochs])]
     is_known = (last_size[epochs] > 0) | (steps == starts[epochs])

@@ -48,37 +48,54 @@ class Curve:
         found = self[self.steps.searchsorted(step) : self.steps.searchsorted(step, "right")]
         return float(found.values[0]) if found.steps.size else None
 
-    def scores(self) -> dict[str, Any]:
-        """Its last point, and its first lowest and highest. Those two are finite, or None."""
-        finite = self[np.isfinite(self.values)]
-        ends = {"min": np.argmin, "max": np.argmax}
-        return {"last": self._point(-1)} | {
-            name: finite._point(find(finite.values)) if finite.steps.size else None
-            for name, find in ends.items()
-        }
+    def last(self) -> dict[str, Any]:
+        return {"step": int(self.steps[-1]), "value": float(self.values[-1])}
+
+    def finite(self) -> Self:
+        is_finite = np.isfinite(self.values)
+        return self if is_finite.all() else self[is_finite]
 
     def drawn(self, view: View) -> dict[str, Any]:
-        """Each bucket's lowest and highest point, so that no spike is lost, and its first NaN."""
-        is_finite = np.isfinite(self.values)
-        finite = self if is_finite.all() else self[is_finite]
+        """Three series, each of `steps` and `values`, and the `latest` point.
+
+        `extremes` has each bucket's lowest and highest point, so that no spike is lost. `regular`
+        has its last point, smoothed: being chosen whatever its value, that can be compared between
+        runs. `not_finite` has its first NaN or infinity.
+        """
+        finite = self.finite()
         start, stop = finite.steps.searchsorted([view.first, view.last + 1])
         # One more point on each side carries the line to the chart's edges.
-        start, stop = max(start - 1, 0), stop + 1
-        kept = start + finite[start:stop]._extremes(view.bucket)
-        broken = self[~is_finite]
+        start = max(start - 1, 0)
+        seen = finite[start : stop + 1]
+        regular = start + _bucket_ends(seen.steps, view.bucket)
+        broken = self[~np.isfinite(self.values)]
         broken = broken[(view.first <= broken.steps) & (broken.steps <= view.last)]
-        broken = broken[_bucket_starts(broken.steps, view.bucket)]
+        latest = self.last()
+        if np.isfinite(latest["value"]):
+            latest = finite.smoothed(np.array([len(finite.steps) - 1]), view.smooth).last()
         return {
-            "steps": finite.steps[kept].tolist(),
-            "values": finite.values[kept].tolist(),
-            "means": finite._means(kept, view.smooth).tolist() if view.smooth > 1 else None,
-            "not_finite": broken.steps.tolist(),
-            "not_finite_values": broken.values.tolist(),
-            "latest": self._point(-1),
+            "extremes": seen[seen._extremes(view.bucket)]._series(),
+            "regular": finite.smoothed(regular, view.smooth)._series(),
+            "not_finite": broken[_bucket_starts(broken.steps, view.bucket)]._series(),
+            "latest": latest,
         }
 
-    def _point(self, place: Any) -> dict[str, Any]:
-        return {"step": int(self.steps[place]), "value": float(self.values[place])}
+    def smoothed(self, at: Indices, window: int) -> Self:
+        """The points of these indices, each as the mean over the `window` steps that end there.
+
+        Each window is summed separately: a cumulative sum loses all precision after one 1e30.
+        """
+        if window == 1 or not at.size:
+            return self[at]
+        starts = self.steps.searchsorted(self.steps[at] - window + 1)
+        bounds = np.column_stack([starts, at + 1]).ravel() - starts[0]
+        # Divided first, so that no sum overflows.
+        shares = np.append(self.values[starts[0] : at[-1] + 1] / window, 0.0)
+        means = np.add.reduceat(shares, bounds)[::2] * (window / (at + 1 - starts))
+        return type(self)(self.steps[at], means)
+
+    def _series(self) -> dict[str, Any]:
+        return {"steps": self.steps, "values": self.values}
 
     def _extremes(self, bucket: int) -> Indices:
         starts = _bucket_starts(self.steps, bucket)
@@ -93,17 +110,10 @@ class Curve:
             kept.append(found[found.searchsorted(starts)])
         return np.unique(np.concatenate(kept))
 
-    def _means(self, at: Indices, window: int) -> Values:
-        """The mean over the `window` steps that end at each of these points.
-
-        Each window is summed separately: a cumulative sum loses all precision after one 1e30.
-        """
-        starts = self.steps.searchsorted(self.steps[at] - window + 1)
-        bounds = np.column_stack([starts, at + 1]).ravel()
-        shares = np.append(self.values / window, 0.0)  # divided first, so no sum overflows
-        means: Values = np.add.reduceat(shares, bounds)[::2] * (window / (at + 1 - starts))
-        return means
-
 
 def _bucket_starts(steps: Indices, bucket: int) -> Indices:
     return np.flatnonzero(np.diff(steps // bucket, prepend=-1))
+
+
+def _bucket_ends(steps: Indices, bucket: int) -> Indices:
+    return np.flatnonzero(np.diff(steps // bucket, append=-1))

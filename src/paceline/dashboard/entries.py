@@ -8,24 +8,35 @@ from operator import itemgetter
 from typing import Any
 
 from paceline.dashboard.texts import as_text
-from paceline.store.journal import Entry, applies_again, covers
+from paceline.store.journal import Entry
+from paceline.store.steering import events
+from paceline.store.steering.settable import without
 
 Span = tuple[int, int, int]  # a first step, the step after the last, and an entry's number
 
 _CHANGES = ("set", "replan")
-_TURNS = {"start", "pause", "resume", "rewind", "finished", "stopped", "interrupted", "failed"}
-_PLACES = 150  # across a chart or the timeline; entries in one place share a mark
+_STATUS_CHANGES = {
+    "start",
+    "pause",
+    "resume",
+    "rewind",
+    "finished",
+    "stopped",
+    "interrupted",
+    "failed",
+}
+_MOST_MARKS = 150  # of one kind across a chart or the timeline; entries that lie close share one
 _MOST_IN_MARK = 4
 _STEP, _START, _STOP = itemgetter("step"), itemgetter(0), itemgetter(1)
 
 
 class Entries:
-    """Each entry gains its `number`, and a change gains `superseded` keys or is `undone`."""
+    """Each entry gains its `number`, and a change may gain `superseded` keys, or be `undone`."""
 
     def __init__(self) -> None:
         self.all: list[Entry] = []
         self.origin: Entry | None = None  # of a fork or a replay
-        self.last_turn = -1  # the number of the last entry that changed the run's status
+        self.last_status_change = -1  # the number of the last entry that changed the run's status
         self.furthest = 0  # step of any entry
         self.revision = os.urandom(4).hex()  # it changes whenever an earlier entry does
         # By event and key, the entries that hold, in the order of their steps.
@@ -37,7 +48,9 @@ class Entries:
             event, entry["number"] = entry["event"], len(self.all)
             self.all.append(entry)
             self.origin = entry if "parent" in entry else self.origin
-            self.last_turn = entry["number"] if event in _TURNS else self.last_turn
+            self.last_status_change = (
+                entry["number"] if event in _STATUS_CHANGES else self.last_status_change
+            )
             self.furthest = max(self.furthest, entry["step"])
             for kind, start, stop in _spans(entry):
                 insort(self._spans[kind], (start, stop, entry["number"]))
@@ -48,18 +61,19 @@ class Entries:
 
     def _add_change(self, entry: Entry) -> None:
         """One from outside supersedes those from outside that the run has not got past."""
-        holding = self._holding[entry["event"]]
+        holding, entry["lasts"] = self._holding[entry["event"]], events.parsed([entry])[0].lasts
+        if entry["lasts"]:
+            for key in sorted(holding.keys() - without(holding, entry["values"]).keys()):
+                for old in _take(holding[key], entry["step"] - 1, lasts=True):
+                    self._take_back(old, superseded=[*old.get("superseded", ()), key])
         for key in entry["values"]:
-            for other in [k for k in holding if covers(key, k)] if applies_again(entry) else ():
-                for old in _take(holding[other], entry["step"] - 1, again=True):
-                    self._take_back(old, superseded=[*old.get("superseded", ()), other])
             insort(holding[key], entry, key=_STEP)
 
     def _go_back(self, step: int) -> None:
         """What the loop did after this step is undone. It may well do it again."""
         for holding in self._holding.values():
             for entries in holding.values():
-                for old in _take(entries, step, again=False):
+                for old in _take(entries, step, lasts=False):
                     self._take_back(old, undone=True)
 
     def _take_back(self, entry: Entry, **why: Any) -> None:
@@ -70,28 +84,28 @@ class Entries:
             spans = self._spans[entry["event"]]
             del spans[bisect_left(spans, (entry["step"], entry["step"], entry["number"]))]
 
-    def last_set(self, step: int) -> dict[str, list[Entry]]:
+    def last_set(self, step: int) -> list[tuple[str, list[Entry]]]:
         """For each key, the last entries up to this step: the loop's, and one from outside."""
         holding = self._holding["set"].items()
         ends = ((key, own, bisect_right(own, step, key=_STEP)) for key, own in holding)
-        return {key: [shown(e) for e in own[max(end - 2, 0) : end]] for key, own, end in ends}
+        return [(key, list(map(for_page, own[max(end - 2, 0) : end]))) for key, own, end in ends]
 
     def sizes_after(self, step: int) -> list[tuple[int, Any]]:
         """The changes of the batch size that a checkpoint of this step may lack."""
         return [
             (entry["step"], entry["values"]["batch_size"])
             for entry in self._holding["replan"].get("batch_size", ())
-            if entry["step"] + applies_again(entry) > step
+            if entry["step"] + entry["lasts"] > step
         ]
 
     def marks(self, first: int, last: int) -> list[dict[str, Any]]:
-        """What began in these steps, with a mark for each kind of entry in each place."""
-        marks, width = [], (last - first) // _PLACES
+        """What began in these steps, as marks. Entries of one kind that lie close share one."""
+        marks, width = [], (last - first) // _MOST_MARKS
         for kind, spans in self._spans.items():
             low = bisect_left(spans, first, key=_START)
             while low < len(spans) and (start := spans[low][0]) <= last:
                 near = spans[low : bisect_right(spans, start + width, key=_START)]
-                entries = [shown(self.all[number]) for *_, number in near[:_MOST_IN_MARK]]
+                entries = [for_page(self.all[number]) for *_, number in near[:_MOST_IN_MARK]]
                 mark = {"kind": kind, "step": start, "stop": max(map(_STOP, near))}
                 marks.append(mark | {"count": len(near), "entries": entries})
                 low += len(near)
@@ -102,7 +116,7 @@ def _holds(entry: Entry) -> bool:
     return not entry.get("undone") and len(entry.get("superseded", ())) < len(entry["values"])
 
 
-def shown(entry: Entry) -> Entry:
+def for_page(entry: Entry) -> Entry:
     """An entry for the page: without what is long, and with the values of settings as text."""
     entry = {key: value for key, value in entry.items() if key not in ("before", "id", "serials")}
     if entry["event"] == "set":
@@ -112,11 +126,11 @@ def shown(entry: Entry) -> Entry:
     return entry
 
 
-def _take(entries: list[Entry], step: int, *, again: bool) -> list[Entry]:
+def _take(entries: list[Entry], step: int, *, lasts: bool) -> list[Entry]:
     """Remove and return those beyond a step that do, or do not, apply again after a resume."""
-    beyond = entries[(place := bisect_right(entries, step, key=_STEP)) :]
-    entries[place:] = [entry for entry in beyond if applies_again(entry) != again]
-    return [entry for entry in beyond if applies_again(entry) == again]
+    beyond = entries[(index := bisect_right(entries, step, key=_STEP)) :]
+    entries[index:] = [entry for entry in beyond if entry["lasts"] != lasts]
+    return [entry for entry in beyond if entry["lasts"] == lasts]
 
 
 def _spans(entry: Entry) -> Iterator[tuple[str, int, int]]:

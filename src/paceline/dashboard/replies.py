@@ -3,19 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from paceline.store.secrets import masked
+
 _STATUS_CODES: dict[type[Exception], int] = {
-    ValueError: 400,  # a malformed request, a refused command or a corrupt run
+    ValueError: 400,  # a malformed request or a corrupt run
     PermissionError: 403,
     FileNotFoundError: 404,
     FileExistsError: 404,
-    RuntimeError: 409,  # no process is there to take the command
-    OSError: 503,  # a file cannot be read, or the server is ending
-    TimeoutError: 504,
+    RuntimeError: 409,  # too many commands wait, or the server is ending
+    OSError: 503,  # a file cannot be read
 }
 
 
@@ -24,8 +26,16 @@ def name_in(request: Request) -> str:
 
 
 def as_json(value: Any) -> Response:
-    """JSON has no NaN or Infinity, so they travel as strings, which JavaScript can read."""
-    return Response(to_json(value, inf_nan_mode="strings"), media_type="application/json")
+    """With no secret in any text, as an old folder may hold them.
+
+    JSON has no NaN or Infinity, so they travel as strings, which JavaScript can read.
+    """
+    text = to_json(masked(value), inf_nan_mode="strings", fallback=_as_plain)
+    return Response(text, media_type="application/json")
+
+
+def _as_plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else str(value)
 
 
 def refusals() -> dict[type[Exception], Callable[[Request, Exception], Response]]:
@@ -33,14 +43,14 @@ def refusals() -> dict[type[Exception], Callable[[Request, Exception], Response]
 
 
 def _refusal(code: int) -> Callable[[Request, Exception], Response]:
-    return lambda request, error: PlainTextResponse(_plainly(error), code)
+    return lambda request, error: PlainTextResponse(masked(_plainly(error)), code)
 
 
 def _plainly(error: Exception) -> str:
     if not isinstance(error, ValidationError):
         return str(error)
     fault = error.errors()[0]
-    place = ".".join(map(str, fault["loc"])) or "the request"
+    name = ".".join(map(str, fault["loc"])) or "the request"
     if fault["type"] == "missing":
-        return f"{place} is missing"
-    return f"{place} is {fault['input']!r}; {fault['msg'].replace('Input', 'it', 1)}"
+        return f"{name} is missing"
+    return f"{name} is {fault['input']!r}; {fault['msg'].replace('Input', 'it', 1)}"

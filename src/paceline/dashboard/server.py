@@ -12,9 +12,9 @@ from pathlib import Path
 
 import uvicorn
 
+from paceline.dashboard.app import create_app
 from paceline.dashboard.commands import Commands
 from paceline.dashboard.guard import Address
-from paceline.dashboard.routes import create_app
 
 PORT = 8642
 _LAST_LOOK = 1.0  # seconds in which pages can still fetch what became of their commands

@@ -1,9 +1,16 @@
 """Settings travel as text, both ways. JavaScript's numbers would round a large integer."""
 
+import re
+from collections import UserString
 from contextlib import suppress
 from typing import Any
 
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "text"}
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,\s]\d{3})+")
+
+
+class Verbatim(UserString):
+    """Text in which a reply masks nothing, such as the name by which the page asks for a run."""
 
 
 def kind_of(default: Any) -> str:
@@ -26,6 +33,9 @@ def from_text(text: Any, default: Any = 0.0) -> Any:
         return text
     if isinstance(default, bool):
         return {"true": True, "false": False}.get(text.strip().lower(), text)
+    # Only in an integer: as another number, "1,500" may be one and a half.
+    if isinstance(default, int) and _THOUSANDS.fullmatch(text.strip()):
+        return int(re.sub(r"[,\s]", "", text))
     with suppress(ValueError):
         return int(text)
     with suppress(ValueError):

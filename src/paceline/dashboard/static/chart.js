@@ -2,13 +2,12 @@
 
 import { linearTicks, logTicks, valueLabels, valueRange, xLabels, xTicks } from "./axes.js";
 import { el, fill, write } from "./dom.js";
-import { beside, draw, extent, nearest, pathOf, place } from "./lines.js";
+import { draw, extent, layOut, mainPoints, nearest, pathOf, pointsAt } from "./lines.js";
 import { marks } from "./marks.js";
 import { showAll, zoomTo } from "./range.js";
-import { inspect } from "./step.js";
 import uPlot from "./uplot/uPlot.esm.js";
-import { toggleLog, view } from "./view.js";
-import { brief, count, exact } from "./words.js";
+import { openStep, toggleLog, view } from "./view.js";
+import { brief, count, exact, number, position } from "./words.js";
 
 export const FEW = 8; // runs that each have a row in the legend, and marks
 
@@ -29,7 +28,7 @@ const resolved = (color) =>
   );
 
 const charts = new Set();
-let pointed = null; // {chart, line, point, x} under the pointer, which every chart follows
+let pointed = null; // {chart, line, point} under the pointer, which every chart follows
 
 export class Chart {
   #plot = null;
@@ -84,7 +83,8 @@ export class Chart {
     this.#lines = runs
       .map((run) => ({ run, curve: run.curves.find((curve) => curve.name === this.name) }))
       .filter((line) => line.curve)
-      .map((line) => ({ ...line, stroke: resolved(line.run.color), points: [], broken: [] }));
+      .map((line) => ({ ...line, stroke: resolved(line.run.color), isMean: line.run.isMean }))
+      .map((line) => ({ ...line, extremes: [], regular: [], broken: [] }));
     if (shape !== this.#shape) this.#build(isLog);
     [this.#shape, this.#content] = [shape, content];
     this.#plot.setData(CORNERS);
@@ -102,7 +102,7 @@ export class Chart {
     const anyRange = { incrs: [10], space: 0, filter: (plot, ticks) => ticks };
     const values = () => valueRange(...extent(this.#lines, this.#range, isLog), isLog);
     const redraw = (plot) => {
-      for (const line of this.#lines) place(line, plot, isLog);
+      for (const line of this.#lines) layOut(line, plot, isLog);
       draw(this.#lines, plot, this.#lines.length > FEW);
       this.#follow();
     };
@@ -156,27 +156,25 @@ export class Chart {
     const isHere = cursor.left >= 0 && over.matches(":hover");
     if (!isHere && pointed?.chart !== this) return this.#showPointed();
     const found = isHere && nearest(this.#lines, cursor.left, cursor.top);
-    pointed = found
-      ? { ...found, chart: this, x: this.#plot.posToVal(found.point.left, "x") }
-      : null;
+    pointed = found ? { ...found, chart: this } : null;
     for (const chart of charts) if (chart.#plot) chart.#showPointed();
   }
 
-  /** The legend has each run's value at the place that is pointed at, or else its latest. */
+  /** The legend has each run's value where the pointer is, or else its latest. */
   #showPointed() {
     const isCrowded = this.#lines.length > FEW;
     const own = this.#lines.find(({ run }) => run.name === pointed?.line.run.name);
     const lines = isCrowded ? [own ?? this.#lines[0]] : this.#lines;
     const looks = lines.map(({ run }) => [run.label, run.color]);
     fill(this.legend, looks, () => looks.map(legendRow));
-    lines.forEach((line, row) => {
-      const point = pointed && beside(line, this.#plot.valToPos(pointed.x, "x"));
-      showPoint(this.legend.children[row], point ?? line.curve.latest, brief);
+    const points = pointed ? pointsAt(lines, pointed.point.x) : [];
+    lines.forEach(({ curve, isMean }, row) => {
+      this.#showPoint(this.legend.children[row], points[row] ?? { ...curve.latest, isMean }, brief);
     });
     const others = count(this.#lines.length - 1);
     write(this.others, isCrowded ? `and ${others} more; point at a line to see its run` : "");
     this.pointer.style.setProperty("--color", own?.run.color ?? "");
-    this.path.setAttribute("d", isCrowded && own ? pathOf(own) : "");
+    this.path.setAttribute("d", isCrowded && own ? pathOf(mainPoints(own)) : "");
     this.tip.hidden = this.dot.hidden = pointed?.chart !== this;
     if (!this.tip.hidden) this.#showTip(pointed);
   }
@@ -189,15 +187,24 @@ export class Chart {
     style.setProperty("--share", left / width);
     this.pointer.classList.toggle("high", (point.top ?? height) < height / 2);
     write(this.tip.firstChild, this.#lines.length > 1 ? line.run.label : "");
-    showPoint(this.tip, point, exact);
-    if (point.mean !== undefined) this.tip.children[1].append(` · mean ${brief(point.mean)}`);
+    this.#showPoint(this.tip, point, point.isMean ? brief : exact);
+  }
+
+  /** A point of a group's mean has a `std`, and a `step` only if the axis counts steps. */
+  #showPoint({ children: [, where, what] }, { step, x, value, std, isMean }, asText) {
+    const isFinite = typeof value !== "string";
+    const at = step === undefined ? position(this.#x, x) : `step ${count(step)}`;
+    write(where, isMean && isFinite && std === undefined ? `mean up to ${at}` : at);
+    write(what, std ? `${asText(value)} ± ${number(std, 2)}` : asText(value));
+    what.title = exact(value);
+    what.classList.toggle("refused", !isFinite);
   }
 
   #clicked({ clientX, clientY }) {
     const box = this.#plot.over.getBoundingClientRect();
     const found = nearest(this.#lines, clientX - box.left, clientY - box.top);
     clearTimeout(this.#click);
-    if (found) this.#click = setTimeout(() => inspect(found.line.run, found.point.step), 250);
+    if (found) this.#click = setTimeout(() => inspect(found.line.run, found.point), 250);
   }
 
   #doubleClicked() {
@@ -206,10 +213,10 @@ export class Chart {
   }
 
   #inspectHighest() {
-    const [{ run, points, broken }] = this.#lines;
-    const seen = points.filter(({ left }) => left >= 0 && left <= this.#plot.over.clientWidth + 1);
+    const [{ run, extremes, broken }] = this.#lines;
+    const seen = extremes.filter(({ x }) => this.#range[0] <= x && x <= this.#range[1]);
     const point = broken[0] ?? seen.sort((a, b) => b.value - a.value)[0];
-    if (point) inspect(run, point.step);
+    if (point) inspect(run, point);
   }
 }
 
@@ -218,11 +225,8 @@ function legendRow([label, color]) {
   return el("li", { style }, el("span", {}, label), el("small"), el("strong"));
 }
 
-function showPoint({ children: [, where, what] }, { step, value }, asText) {
-  write(where, `step ${count(step)}`);
-  write(what, asText(value));
-  what.title = exact(value);
-  what.classList.toggle("refused", typeof value === "string");
+function inspect(run, { step }) {
+  if (!run.members) openStep(run.name, step);
 }
 
 function zoomToSelection(plot) {

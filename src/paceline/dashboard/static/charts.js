@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { Chart, FEW } from "./chart.js";
-import { announce, byId, keep, write } from "./dom.js";
+import { announce, byId, keep, preset, write } from "./dom.js";
 import { showFields, showRange, wanted } from "./range.js";
 import { showWindow } from "./timeline.js";
 import { change, onChange, view } from "./view.js";
@@ -16,18 +16,26 @@ const [grid, slider, filter] = ["charts", "smooth", "filter"].map(byId);
 let fetched = new Map(); // by run: its curves, and the `key` of what they were asked with
 let charts = [];
 
-/** Each run has a `name`, a `label`, a `color`, and a `stamp` that changes when its log does. */
+/**
+ * Each run has a `name`, a `label`, a `color`, and a `stamp` that changes when its log does. A
+ * group of runs has its `members` too.
+ */
 export async function drawRuns(runs) {
   const { first, last } = wanted();
   const [{ x, smooth }, marks] = [view, runs.length <= FEW];
   const query = { x, first, last, smooth, marks, width: width(runs.length) };
   const keyOf = (run) => JSON.stringify([run.name, run.stamp, query]);
+  const remember = (run, answer) =>
+    fetched.set(run.name, { ...answer, key: keyOf(run), isMean: smooth > 1 || "members" in run });
   const stale = runs.filter((run) => fetched.get(run.name)?.key !== keyOf(run));
   grid.ariaBusy = String(runs.some((run) => !fetched.has(run.name)));
-  for (let start = 0; start < stale.length; start += AT_ONCE) {
-    const some = stale.slice(start, start + AT_ONCE);
+  for (const group of stale.filter((run) => run.members)) {
+    remember(group, await get("mean_curves", { ...query, run: group.members }));
+  }
+  for (const singles = stale.filter((run) => !run.members); singles.length; ) {
+    const some = singles.splice(0, AT_ONCE);
     const answers = await get("curves", { ...query, run: some.map((run) => run.name) });
-    some.forEach((run, at) => fetched.set(run.name, { ...answers[at], key: keyOf(run) }));
+    some.forEach((run, at) => remember(run, answers[at]));
   }
   fetched = new Map(runs.map(({ name }) => [name, fetched.get(name)]));
   grid.ariaBusy = "false";
@@ -57,8 +65,8 @@ function show(runs) {
 }
 
 function applyFilter() {
-  filter.hidden = charts.length <= UNFILTERED && !filter.value;
-  const text = filter.value.toLowerCase();
+  filter.hidden = charts.length <= UNFILTERED && !view.filter;
+  const text = view.filter.trim().toLowerCase();
   for (const { name, node } of charts) node.hidden = !name.toLowerCase().includes(text);
   const nothing = "Nothing has been logged yet. Each name given to run.log() gets a chart.";
   const why = charts.length ? "No metric has that in its name." : nothing;
@@ -70,11 +78,15 @@ function applyFilter() {
 function showToolbar() {
   slider.value = WINDOWS.findLastIndex((steps) => steps <= view.smooth);
   write(byId("smooth-steps"), view.smooth > 1 ? plural(view.smooth, "step") : "off");
+  preset(filter, view.filter);
   showFields();
 }
 
 slider.max = WINDOWS.length - 1;
 slider.oninput = () => change({ smooth: WINDOWS[slider.value] }, { quietly: true });
-filter.oninput = applyFilter;
+filter.oninput = () => {
+  change({ filter: filter.value }, { quietly: true });
+  applyFilter();
+};
 onChange(showToolbar);
 showToolbar();

@@ -1,5 +1,5 @@
 // Commands to a run. The server keeps them, so each belongs to its run, in every tab and after a
-// reload. Each has a `place` on the page, where its answer is shown.
+// reload. Each names the `widget` that shows its answer.
 
 import { get, post, remembered } from "./api.js";
 import { el, hide, write } from "./dom.js";
@@ -10,7 +10,7 @@ const UNKNOWN =
   "up to 60 s after it was sent; the journal will tell.";
 
 const read = remembered("commands");
-const unsent = new Map(); // by run and place: why the server did not take a command
+const unsent = new Map(); // by run and widget: why the server did not take a command
 let commands = [];
 let changes = 0; // that this page has made to the list
 let isServerGone = false;
@@ -36,11 +36,11 @@ export async function readCommands(stamps) {
 }
 
 /** The command as it stands, or the step of a snapshot that it `would_replace`. */
-export async function send(run, place, command) {
-  const key = JSON.stringify([run, place]);
+export async function send(run, widget, command) {
+  const key = JSON.stringify([run, widget]);
   unsent.delete(key);
   try {
-    const sent = await post("command", { run }, { ...command, place, as_typed: true });
+    const sent = await post("command", { run }, { ...command, widget });
     if ("would_replace" in sent) return sent;
     commands = [...commands.filter(({ id }) => id !== sent.id), sent];
     return sent;
@@ -53,7 +53,7 @@ export async function send(run, place, command) {
   }
 }
 
-/** What a live run answers. Once `isWanted()` is false, the question is withdrawn. */
+/** Gives the `answer` and the journal's count of `entries`. Unless `isWanted()`, it withdraws. */
 export async function ask(run, question, isWanted) {
   let asked = await post("command", { run }, question);
   while (isWaiting(asked) && isWanted()) {
@@ -62,10 +62,10 @@ export async function ask(run, question, isWanted) {
   }
   if (isWaiting(asked)) await post("cancel", { number: asked.id });
   if (asked.state === "refused") throw new Error(asked.message.replace(/^\w+ was refused: /, ""));
-  return asked.answer;
+  return asked;
 }
 
-/** How the last command of a place stands, with a button that withdraws it while it waits. */
+/** How the last command of a widget stands, with a button that withdraws it while it waits. */
 export class Answer {
   #own = [];
   #key = null;
@@ -83,12 +83,12 @@ export class Answer {
     this.node = el("div.answer", {}, this.output, this.cancel);
   }
 
-  /** `lastEntry` is the number of the last journal entry that would make an answer stale. */
-  show(run, place, lastEntry, textIfDone) {
-    this.#key = JSON.stringify([run.name, place]);
-    this.#own = commands.filter((each) => each.run === run.name && each.place === place);
+  /** An answer is stale if it is older than the journal's `lastEntry` or the run's `start`. */
+  show(run, widget, textIfDone, { lastEntry, start } = {}) {
+    this.#key = JSON.stringify([run, widget]);
+    this.#own = commands.filter((each) => each.run === run && each.widget === widget);
     const isCurrent = ({ id, entries, started }) =>
-      id !== this.#dismissed && !(entries <= lastEntry) && !(started < run.status.started);
+      id !== this.#dismissed && !(entries <= lastEntry) && !(started < start);
     const last = unsent.get(this.#key) ?? this.#own.findLast(isWaiting) ?? this.#own.at(-1);
     const shown = last && (isWaiting(last) || isCurrent(last)) ? last : { state: "none" };
     const texts = {

@@ -63,6 +63,20 @@ export function announce(node, text) {
   node.hidden = !text;
 }
 
+/** A text with a button that copies it. */
+export function copyable(name, text, unnamed) {
+  const code = el("code", {}, text);
+  const button = el("button.small", { ariaLabel: `Copy ${name || unnamed}` }, "Copy");
+  button.onclick = async () => {
+    getSelection().selectAllChildren(code); // which is all that a page served over HTTP may do
+    await navigator.clipboard?.writeText(text).then(
+      () => write(button, "Copied"),
+      () => {},
+    );
+  };
+  return el("div.copyable", {}, name && el("span", {}, name), code, button);
+}
+
 /** Put a value in a field, unless someone is typing there. */
 export function preset(input, value) {
   if (input !== document.activeElement) input.value = value;

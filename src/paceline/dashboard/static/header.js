@@ -3,6 +3,7 @@
 import { url } from "./api.js";
 import { Answer, send } from "./commands.js";
 import { announce, byId, hide, write } from "./dom.js";
+import { openStep } from "./view.js";
 import { count, duration, isLive, plural } from "./words.js";
 
 const DONE = { pause: "Paused", resume: "Resumed", snapshot: "Saved", stop: "Stopped" };
@@ -22,17 +23,24 @@ export function showHeader(latest) {
   write(byId("facts"), facts(run));
   announce(byId("ending"), ending(run));
   byId("status").dataset.status = byId("ending").dataset.status = status;
+  showNotFinite(run);
   write(toggle, status === "paused" ? "Resume" : "Pause");
-  answer.show(run, "header", run.last_turn, (done) =>
-    done && status !== "dead" ? told(done) : "",
-  );
+  const staleness = { lastEntry: run.last_status_change, start: run.status.started };
+  const textIfDone = (done) => (done && status !== "dead" ? told(done) : "");
+  answer.show(run.name, "header", textIfDone, staleness);
   for (const control of [toggle, stop, snapshot]) hide(control, !isLive(status), title);
-  byId("csv").href = url("api/csv", { run: run.name });
+  byId("csv").href = url("page/csv", { run: run.name });
 }
 
-function told({ command, step, name, answer }) {
-  if (command === "redo")
-    return `Rewound to step ${count(answer.step)}, to skip step ${count(step)}`;
+function showNotFinite({ name, status: { not_finite_since: step } }) {
+  const notice = byId("not-finite");
+  notice.hidden = step == null;
+  if (notice.hidden) return;
+  write(notice.firstElementChild, `The weights have not been finite since step ${count(step)}.`);
+  notice.lastElementChild.onclick = () => openStep(name, step);
+}
+
+function told({ command, name, answer }) {
   return `${DONE[command]}${name ? ` “${name}”` : ""} at step ${count(answer.step)}`;
 }
 
@@ -64,16 +72,14 @@ function ending(run) {
     status === "dead"
       ? `Its process vanished after step ${count(next_step)}, without a word.`
       : `${status[0].toUpperCase()}${status.slice(1)} at step ${count(next_step)} (${reason}).`;
-  if (status === "stopped" && !/^(from outside|rewound from step \d+)$/.test(reason)) {
-    return `${what} With reopen=True it can go on.`;
-  }
+  if (run.is_complete) return `${what} With reopen=True it can go on.`;
   return `${what} Start it again, and it goes on from step ${count(checkpoint ?? 0)}.`;
 }
 
 function unstarted(run) {
   const [start, { event, step }] = [run.status.next_step, run.origin ?? {}];
   const how = `Run your script on this folder, and it starts from step ${count(start)}`;
-  if (!event || run.last_turn >= 0) return `No process has reported on this run. ${how}.`;
+  if (!event || run.last_status_change >= 0) return `No process has reported on this run. ${how}.`;
   const what = `This ${event} has not been started.`;
   if (event === "replay") return `${what} ${how}, with all changes of ${parentOf(run)}.`;
   const copied = start ? ` Its metrics so far are those of ${parentOf(run)}.` : "";

@@ -7,35 +7,35 @@ import { count, describe } from "./words.js";
 const MOST = 500;
 const BY = { loop: "by the loop", signal: "by a signal", error: "after an error" };
 
-let story = null;
+let last = null; // the journal that was read
 
 /** The run's `epochs`, the `marks` of its whole journal, and its last `entries`. */
-export async function readStory({ name, stamps }) {
-  const known = story?.name === name ? story : { entries: [] };
-  if (known.stamp === stamps.story) return story;
-  const fresh = await get("story", { run: name, version: known.revision, number: known.count });
+export async function readJournal({ name, stamps }) {
+  const known = last?.name === name ? last : { entries: [] };
+  if (known.stamp === stamps.journal) return last;
+  const fresh = await get("journal", { run: name, version: known.revision, number: known.count });
   const earlier = fresh.revision === known.revision ? known.entries : [];
   const entries = [...earlier, ...fresh.entries].slice(-MOST);
-  return (story = { ...fresh, entries, name, stamp: stamps.story });
+  return (last = { ...fresh, entries, name, stamp: stamps.journal });
 }
 
-export function showJournal({ story, status }) {
-  const entries = story.entries.filter(({ event }) => event !== "rewound").reverse();
-  const byKey = new Map(entries.map((entry) => [`${story.revision} ${entry.number}`, entry]));
+export function showJournal({ journal, status }) {
+  const entries = journal.entries.filter(({ event }) => event !== "rewound").reverse();
+  const byKey = new Map(entries.map((entry) => [`${journal.revision} ${entry.number}`, entry]));
   const rows = keep(byId("journal"), [...byKey.keys()], (key) => row(byKey.get(key)));
-  rows.forEach(({ note }, place) => write(note, noteOn(entries[place], status)));
-  const total = count(story.count);
-  write(byId("journal-count"), story.count > MOST ? `last ${MOST} of ${total}` : "");
+  rows.forEach(({ note }, at) => write(note, noteOn(entries[at], status)));
+  const total = count(journal.count);
+  write(byId("journal-count"), journal.count > MOST ? `last ${MOST} of ${total}` : "");
 }
 
-function noteOn({ event, by, step, values, superseded = [], undone }, { status, next_step }) {
+function noteOn({ event, by, step, values, lasts, superseded = [], undone }, { status, ahead }) {
   if (undone) return "undone, as the run went back";
   if (superseded.length) {
     const isPart = superseded.length < Object.keys(values).length;
     return isPart ? `${superseded.join(" and ")} superseded` : "superseded";
   }
   // After a resume from an earlier checkpoint, or in a replay, changes wait for their step.
-  if (["set", "replan"].includes(event) && by === "outside" && step > next_step) {
+  if (lasts && ahead.some((each) => each.event === event && each.step === step)) {
     return status === "finished" ? "never reached" : "still ahead";
   }
   return BY[by] ?? "";

@@ -9,12 +9,13 @@ const TALL = 10; // pixels by which a spike stands out, at least
 /** The lowest and highest value that will be seen. */
 export function extent(lines, [from, to], isLog) {
   let [low, high] = [Infinity, -Infinity];
-  for (const { curve } of lines) {
-    const xs = curve.x ?? curve.steps;
-    const inside = curve.values.filter((_, place) => from <= xs[place] && xs[place] <= to);
+  for (const { extremes, regular } of lines.map((line) => line.curve)) {
+    const { steps, x = steps, values, stds } = extremes ?? regular;
+    const all = values.map((value, at) => [value - (stds?.[at] ?? 0), value + (stds?.[at] ?? 0)]);
+    const inside = all.filter((_, at) => from <= x[at] && x[at] <= to);
     // A line that only crosses the range has its points beyond both ends.
-    const crosses = !inside.length && xs[0] < from && xs.at(-1) > to;
-    for (const value of crosses ? curve.values : inside) {
+    const crosses = !inside.length && x[0] < from && x.at(-1) > to;
+    for (const value of (crosses ? all : inside).flat()) {
       if (isLog && value <= 0) continue;
       [low, high] = [Math.min(low, clamp(value)), Math.max(high, clamp(value))];
     }
@@ -22,29 +23,34 @@ export function extent(lines, [from, to], isLog) {
   return [low, high];
 }
 
-/** Give a line its `points` and those that are `broken` (not finite), with their pixels. */
-export function place(line, plot, isLog) {
-  const { steps, x = steps, values, means, not_finite, not_finite_values } = line.curve;
-  const left = (at) => plot.valToPos(at, "x");
+/**
+ * Give a line its points, with their pixels: the `extremes` of each pixel, a `regular` one for
+ * each, which may be a mean, and those that are `broken` (not finite).
+ */
+export function layOut(line, plot, isLog) {
+  const { extremes, regular, not_finite } = line.curve;
+  const bottom = plot.bbox.height / devicePixelRatio;
   const top = (value) => (isLog && value <= 0 ? null : plot.valToPos(clamp(value), "y"));
-  line.points = steps.map((step, at) => {
-    const [value, mean] = [values[at], means?.[at]];
-    return { step, value, mean, left: left(x[at]), top: top(value), meanTop: means && top(mean) };
-  });
-  line.broken = not_finite.map((step, at) => ({
-    step,
-    value: not_finite_values[at],
-    left: left(line.curve.not_finite_x?.[at] ?? step),
-    top: plot.bbox.height / devicePixelRatio,
-  }));
+  const points = ({ steps, x = steps, values, stds }, more) =>
+    values.map((value, at) => {
+      const point = { step: steps?.[at], x: x[at], value, std: stds?.[at] };
+      return { ...point, left: plot.valToPos(x[at], "x"), top: top(value), ...more?.(point) };
+    });
+  const band = ({ value, std = 0 }) => [top(value + std) ?? bottom, top(value - std) ?? bottom];
+  line.extremes = extremes ? points(extremes) : [];
+  line.regular = points(regular, (point) => ({ isMean: line.isMean, band: band(point) }));
+  line.broken = points(not_finite, () => ({ top: bottom }));
 }
 
+/** The points of the line that stands out. */
+export const mainPoints = (line) => (line.isMean ? line.regular : line.extremes);
+
 /** As SVG writes a path. What a log scale cannot show leaves a gap. */
-export function pathOf({ points, curve }, height = curve.means ? "meanTop" : "top") {
-  const part = (point, at) =>
-    point[height] === null
+export function pathOf(points) {
+  const part = ({ left, top }, at) =>
+    top === null
       ? ""
-      : `${points[at - 1]?.[height] == null ? "M" : "L"}${point.left.toFixed(1)} ${point[height].toFixed(1)}`;
+      : `${points[at - 1]?.top == null ? "M" : "L"}${left.toFixed(1)} ${top.toFixed(1)}`;
   return points.map(part).join("");
 }
 
@@ -58,36 +64,52 @@ export function draw(lines, { ctx, bbox }, isCrowded) {
   ctx.lineJoin = "bevel";
   for (const line of lines.toReversed()) {
     ctx.strokeStyle = ctx.fillStyle = line.stroke;
-    if (line.curve.means && !isCrowded) {
+    if (line.curve.regular.stds) drawBand(line.regular, ctx);
+    else if (line.isMean && !isCrowded) {
       [ctx.globalAlpha, ctx.lineWidth] = [0.25, 1];
-      ctx.stroke(new Path2D(pathOf(line, "top")));
+      ctx.stroke(new Path2D(pathOf(line.extremes)));
     }
+    const points = mainPoints(line);
     [ctx.globalAlpha, ctx.lineWidth] = isCrowded ? [0.7, 1] : [1, 1.4];
-    ctx.stroke(new Path2D(pathOf(line)));
-    if (line.points.length > (isCrowded ? 1 : SPARSE)) continue;
-    for (const point of line.points) {
-      const top = line.curve.means ? point.meanTop : point.top;
-      if (top === null) continue;
+    ctx.stroke(new Path2D(pathOf(points)));
+    if (points.length > (isCrowded ? 1 : SPARSE)) continue;
+    for (const { left, top } of points.filter((point) => point.top !== null)) {
       ctx.beginPath();
-      ctx.arc(point.left, top, 2.5, 0, 2 * Math.PI);
+      ctx.arc(left, top, 2.5, 0, 2 * Math.PI);
       ctx.fill();
     }
   }
   ctx.restore();
 }
 
+function drawBand(points, ctx) {
+  // A band of one point is as wide as its dot.
+  const [first] = points;
+  if (points.length === 1) points = [-3, 3].map((by) => ({ ...first, left: first.left + by }));
+  const edge = (side) => points.map(({ left, band }) => ({ left, top: band[side] }));
+  ctx.globalAlpha = 0.18;
+  ctx.fill(new Path2D(pathOf([...edge(0), ...edge(1).reverse()])));
+}
+
 const least = (items, cost) => items.reduce((a, b) => (cost(b) < cost(a) ? b : a), items[0]);
 
-/** The point of a line that lies nearest to this pixel on the x axis. */
-export function beside({ points, broken }, left) {
-  return least([...points, ...broken], (point) => Math.abs(point.left - left));
+/**
+ * A point of each line at `x`, to compare them by. Extremes will do only if all lines have one just
+ * there: otherwise one line's lowest might stand beside another's highest.
+ */
+export function pointsAt(lines, x) {
+  const exact = lines.map((line) => mainPoints(line).find((point) => point.x === x));
+  if (exact.every(Boolean)) return exact;
+  const distance = (point) => Math.abs(point.x - x);
+  return lines.map(({ regular, broken }) => least([...regular, ...broken], distance));
 }
 
 /**
  * The `point` of a line that is meant at this pixel, and the pointer's `distance` from it. A spike
  * is thinner than a hand is steady, so one nearby wins over its neighbours.
  */
-function meant({ points, broken }, left, top) {
+function meant({ extremes, regular, broken, isMean }, left, top) {
+  const points = isMean ? [...extremes, ...regular] : extremes;
   const across = (point) => Math.abs(point.left - left);
   const down = (height) => (height === null ? 0 : Math.abs(height - top));
   const [finite, nan] = [least(points, across), least(broken, across)];
@@ -95,21 +117,21 @@ function meant({ points, broken }, left, top) {
     return { point: nan, distance: across(nan) + down(nan.top) };
   }
   if (!finite) return { distance: Infinity };
-  const near = points.filter((point) => across(point) <= NEAR && point.top !== null);
-  const spike = near.length > 2 && spikeAmong(near);
+  const isNear = (point) => across(point) <= NEAR && point.top !== null;
+  const spike = spikeAmong(extremes.filter(isNear));
   if (spike) {
     const isBeside = (top - spike.point.top) * (top - spike.foot) < 0;
     const away = isBeside ? 0 : Math.min(down(spike.point.top), down(spike.foot));
     return { point: spike.point, distance: across(spike.point) + away };
   }
-  const away = (point) => Math.min(down(point.top), down(point.meanTop ?? point.top));
-  const distance = (point) => Math.hypot(across(point), away(point));
-  const point = least(near, distance) ?? finite;
+  const distance = (point) => Math.hypot(across(point), down(point.top));
+  const point = least(points.filter(isNear), distance) ?? least(isMean ? regular : points, across);
   return { point, distance: distance(point) };
 }
 
 /** The point that lies over twice as far from the middle as any other, and that middle. */
 function spikeAmong(points) {
+  if (points.length < 3) return null;
   const foot = points.map((point) => point.top).sort((a, b) => a - b)[points.length >> 1];
   const height = (point) => Math.abs(point.top - foot);
   const [point, next] = points.toSorted((a, b) => height(b) - height(a));

@@ -1,35 +1,58 @@
-// Keeps the page in step with the server. Each part is polled by itself, so the buttons work while a
-// long log is being read. A poll asks nothing unless a stamp has changed, so an idle page asks only
+// Keeps the page in step with the server. Each part is polled by itself, so the buttons work while
+// a long log is being read. A poll asks nothing unless a stamp has changed, so an idle page asks only
 // whether the list of runs has.
 
 import { get, remembered } from "./api.js";
 import { dark } from "./chart.js";
 import { drawRuns } from "./charts.js";
 import { onCommand, readCommands } from "./commands.js";
+import { readDiff } from "./diff.js";
 import { byId, el, fill, write } from "./dom.js";
 import { showGallery } from "./gallery.js";
 import { showHeader } from "./header.js";
-import { readStory, showJournal } from "./journal.js";
+import { readJournal, showJournal } from "./journal.js";
 import { poll } from "./poll.js";
+import { showProvenance } from "./provenance.js";
 import { showReplan } from "./replan.js";
 import { showRuns, showSearch } from "./runs.js";
 import { showSettings } from "./settings.js";
-import { metricOf, showTable } from "./table.js";
+import { readStep, showStep } from "./step-panel.js";
+import { showTable } from "./table.js";
 import { showTimeline } from "./timeline.js";
-import { change, colors, onChange, tick, view } from "./view.js";
+import { change, colors, onChange, takeClick, tick, view } from "./view.js";
 
 const PACE = { running: 1, paused: 2000 }; // ms for which the details of a live run are fresh
 const read = Object.fromEntries(
-  ["run", "config", "gallery", "scores"].map((route) => [route, remembered(route)]),
+  ["run", "config", "provenance", "gallery", "ranking"].map((route) => [route, remembered(route)]),
 );
 
 let overview = null;
-let scores = null;
+let ranking = null; // with the `query` that it answers
 let run = null; // the open one, with its details
 let answers = 0; // to commands, each of which may have changed it
 
 const listed = (name) => overview?.runs.find((each) => each.name === name);
 const opened = () => (run?.name === view.run && listed(run.name) ? run : null);
+const rankingQuery = () => ({
+  name: view.metric,
+  highest: { max: true, min: false }[view.best],
+  over: view.over,
+});
+const ranked = () => (ranking?.query === JSON.stringify(rankingQuery()) ? ranking : null);
+const group = (name) => ranked()?.groups?.runs.find((each) => each.name === name);
+
+/** The runs and the groups of runs that are drawn, each with its `color`. */
+function drawn() {
+  const found = (name) => listed(name) ?? group(name);
+  const known = [...colors()].filter(([name]) => found(name));
+  return known.map(([name, color]) => ({ ...upToDate(found(name)), color }));
+}
+
+/** The open run's details are newer than the list's. */
+function upToDate(brief) {
+  if (brief.name !== opened()?.name) return brief;
+  return { ...brief, ...run.status, stamp: `${run.stamps.curves} ${run.stamps.debug}` };
+}
 
 async function readOverview() {
   const fresh = await get("runs", { version: overview?.version });
@@ -43,14 +66,13 @@ async function readOverview() {
   refresh();
 }
 
-async function readScores() {
-  const metric = overview && !listed(view.run) && metricOf(overview);
-  if (!metric) return;
-  const fresh = await read.scores({ name: metric }, [overview.version, scores?.more && Date.now()]);
-  if (fresh.runs === scores?.runs) return;
-  scores = { ...fresh, metric };
-  showPage();
-  if (scores.more) refreshScores();
+async function readRanking() {
+  if (!overview || listed(view.run)) return;
+  const query = rankingQuery();
+  const fresh = await read.ranking(query, [overview.version, ranking?.more && Date.now()]);
+  if (fresh.runs === ranking?.runs) return;
+  ranking = { ...fresh, query: JSON.stringify(query) };
+  refresh();
 }
 
 async function readRun() {
@@ -63,55 +85,57 @@ async function readRun() {
     showPage();
     throw error;
   });
-  const [story, config] = await Promise.all([
-    readStory(details),
-    read.config(query, [details.status.started, details.stamps.story]),
+  const start = [details.status.started, details.stamps.journal];
+  const [journal, config, provenance] = await Promise.all([
+    readJournal(details),
+    read.config(query, start),
+    read.provenance(query, details.stamps.provenance),
   ]);
   if (brief.name !== view.run || details.status === run?.status) return;
-  const isNew = brief.name !== run?.name;
-  run = { ...details, story, config, label: brief.label };
-  // A fork opens beside its parent, unless other runs have been chosen.
-  if (isNew && listed(run.parent) && colors().size === 1)
-    tick([run.parent], true, { quietly: true });
+  run = { ...details, journal, config, provenance, label: brief.label };
   showPage();
-  refreshCurves();
-  refreshGallery();
+  for (const again of [refreshCurves, refreshGallery, refreshStep]) again();
 }
 
 async function readCurves() {
-  if (!overview || (listed(view.run) && !opened())) return;
-  const drawn = [...colors()].filter(([name]) => listed(name));
-  const runs = drawn.map(([name, color]) => {
-    const own = name === opened()?.name && { status: run.status.status, stamp: run.stamps.curves };
-    return { ...listed(name), ...own, color };
-  });
-  await drawRuns(runs);
+  if (overview && (opened() || !listed(view.run))) await drawRuns(drawn());
 }
 
 async function readGallery() {
   const asked = opened();
-  const lasts = asked && (await read.gallery({ run: asked.name }, asked.stamps.shown));
+  const lasts = asked && (await read.gallery({ run: asked.name }, asked.stamps.media));
   if (asked?.name === opened()?.name) showGallery(asked?.name, lasts ?? []);
 }
 
 function showPage() {
   if (!overview) return;
-  const [brief, drawn] = [listed(view.run), colors()];
-  const page = !overview.runs.length ? "empty" : brief ? "run" : "table";
+  const page = !overview.runs.length ? "empty" : listed(view.run) ? "run" : "table";
   document.body.dataset.page = page;
   document.body.classList.toggle("solo", page !== "run" || overview.runs.every(isRoot));
   byId("empty").hidden = page !== "empty";
   byId("table").hidden = page !== "table";
-  const isDrawing = [...drawn.keys()].some(listed);
+  const isDrawing = drawn().length > 0;
   byId("metrics").hidden = page === "run" ? !opened() : !isDrawing;
   byId("tick-hint").hidden = isDrawing;
   for (const part of document.querySelectorAll(".of-run")) part.hidden = !opened();
-  showMissing([...drawn.keys()].filter((name) => !listed(name)));
+  const isKnown = (name) => listed(name) || group(name) || (view.over.length && !ranked());
+  showMissing([...colors().keys()].filter((name) => !isKnown(name)));
   document.title = `${overview.folder} · paceline`;
   showSearch();
-  if (page === "table") showTable(overview, scores);
+  if (page === "table") showTable(overview, ranked());
   if (page === "run") showRuns({ ...overview, runs: overview.runs.map(upToDate) });
-  if (opened()) showRun(drawn.get(run.name));
+  if (opened()) showRun(colors().get(run.name));
+  showStep(drawn().find(({ name }) => name === (view.of || view.run)));
+  if (opened() || page === "table") followClick();
+}
+
+/** The link that was followed may be gone from the page, and the focus would go with it. */
+function followClick() {
+  const click = takeClick(view.run);
+  if (!click) return;
+  if (view.run === null || click.from === null) byId(view.run === null ? "folder" : "name").focus();
+  // A fork opens beside its parent, unless other runs have been chosen.
+  if (listed(opened()?.parent) && colors().size === 1) tick([run.parent], true, { quietly: true });
 }
 
 /** They stay in the link, for a run may be only about to start. */
@@ -129,12 +153,12 @@ function showMissing(names) {
 }
 
 const isRoot = ({ name }) => name === ".";
-const upToDate = (brief) => (brief.name === opened()?.name ? { ...brief, ...run.status } : brief);
 
 function showRun(color) {
   document.title = `${run.label} · ${run.status.status} · paceline`;
   byId("content").style.setProperty("--color", color);
   for (const show of [showHeader, showTimeline, showReplan, showSettings, showJournal]) show(run);
+  showProvenance(run.provenance);
   byId("config").hidden = !run.config.length;
   fill(byId("config").lastElementChild, run.config, () =>
     run.config.flatMap(([key, text]) => [el("dt", {}, key), el("dd", {}, text)]),
@@ -143,16 +167,18 @@ function showRun(color) {
 
 function refresh() {
   // The server can work on these while the page is being built.
-  for (const again of [refreshScores, refreshRun]) again();
+  for (const again of [refreshRanking, refreshRun]) again();
   showPage();
-  for (const again of [refreshCurves, refreshGallery]) again();
+  for (const again of [refreshCurves, refreshGallery, refreshStep, refreshDiff]) again();
 }
 
 const refreshOverview = poll(readOverview, 2000);
-const refreshScores = poll(readScores, 2000);
+const refreshRanking = poll(readRanking, 2000);
 const refreshRun = poll(readRun, 500);
 const refreshCurves = poll(readCurves, 2000);
 const refreshGallery = poll(readGallery, 2000);
+const refreshStep = poll(readStep, 2000);
+const refreshDiff = poll(() => overview && readDiff(drawn()), 2000);
 poll(() => overview && readCommands([overview.commands, run?.commands]), 200);
 
 onChange(refresh);

@@ -3,7 +3,7 @@
 import { el } from "./dom.js";
 import { describeMark, percent } from "./words.js";
 
-const PLACES = 150; // across a chart; values in one place share a mark
+const MOST = 150; // across a chart; values that lie close share a mark
 
 export function marks(lines, [from, to]) {
   const found = new Map();
@@ -17,8 +17,8 @@ export function marks(lines, [from, to]) {
       const title = `${lines.length > 1 ? `${run.label}\n` : ""}${describeMark(mark)}`;
       add(mark, mark.kind === "event" ? "event" : "change", mark.x ?? mark.step, run, title);
     }
-    for (const x of curve.not_finite_x ?? curve.not_finite) {
-      add(Math.round((PLACES * (x - from)) / (to - from)), "broken", x, run, "");
+    for (const x of curve.not_finite.x ?? curve.not_finite.steps) {
+      add(Math.round((MOST * (x - from)) / (to - from)), "broken", x, run, "");
     }
   }
   return [...found.values()];

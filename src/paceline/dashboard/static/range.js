@@ -1,9 +1,11 @@
 // What the charts' x axis counts, and which part of it they show.
 
+import { get } from "./api.js";
 import { announce, byId, preset } from "./dom.js";
 import { change, view } from "./view.js";
 import { brief } from "./words.js";
 
+const THOUSANDS = /^[1-9]\d{0,2}([,\s]\d{3})+$/;
 const { x, from, to } = byId("range").elements;
 
 const isCounted = () => view.x === "steps" || view.x === "samples";
@@ -20,12 +22,20 @@ export function zoomTo(low, high) {
   change({ from: String(first / scale), to: String(last / scale) });
 }
 
+/** Zoom to these steps of a run, whatever the axis counts. */
+export async function zoomToSteps(run, first, last) {
+  const { x } = view;
+  // A run that cannot be drawn by this axis says so above the charts.
+  const ends = await get("positions", { run, x, first, last }).catch(() => null);
+  if (ends && x === view.x) zoomTo(...ends);
+}
+
 /** The `first` and `last` that were asked for. With a `fault` in them, it is the whole axis. */
 export function wanted() {
   const texts = [view.from.trim(), view.to.trim()];
-  const [first, last] = texts.map((text) =>
-    text ? Number(text.replace(/,(?=\d{3})/g, "")) : null,
-  );
+  // Only in a count: as epochs or seconds, "1,500" may be one and a half.
+  const plain = (text) => (isCounted() && THOUSANDS.test(text) ? text.replace(/\D/g, "") : text);
+  const [first, last] = texts.map((text) => (text ? Number(plain(text)) : null));
   const whole = (fault) => ({ first: 0, last: null, fault: `${fault}, so all is shown.` });
   for (const [side, value] of [first, last].entries()) {
     if (!(value >= 0)) return whole(`“${texts[side]}” is not a number of ${unit()}`);
@@ -43,7 +53,7 @@ export function showRange(end) {
   const ends = `${isCounted() ? brief(Math.round(end)) : brief(end)} ${unit()}`;
   const beyond = Math.max(first, last) > end ? `Nothing is logged beyond ${ends}.` : "";
   announce(byId("range-fault"), fault || beyond);
-  to.placeholder = brief(isCounted() ? Math.round(end) : Number(end.toPrecision(3)));
+  to.placeholder = isCounted() ? brief(Math.round(end)) : Number(end.toPrecision(3));
   return [first, last ?? (end > first ? end : first + 1)];
 }
 

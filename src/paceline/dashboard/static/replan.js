@@ -6,6 +6,7 @@ import { announce, byId, el, hide, keep, write } from "./dom.js";
 import { blocks, stepsOf, summary } from "./timeline.js";
 import { count, isLive } from "./words.js";
 
+const CHANGES = ["replan", "rewind", "reopen"]; // the events that make a preview stale
 const [opener, form, preview, apply] = ["change-plan", "replan", "preview", "apply"].map(byId);
 const { batch_size: size, length_given: length, unit } = form.elements;
 const answer = new Answer(opener);
@@ -13,21 +14,28 @@ const answer = new Answer(opener);
 let run = null;
 let weights = [];
 let asked = null; // the values of the preview, for as long as they are those in the form
+let previewed = null; // the plan's `revision`, and the journal's count of `entries`, at the preview
+let confirmed = null; // the id of the command that Confirm has sent
 
 export function showReplan(latest) {
   const isOther = latest.name !== run?.name;
   run = latest;
-  const { status, plan, total_steps } = run.status;
-  if (isOther || !isLive(status)) close();
-  hide(opener, !isLive(status), byId("name"));
+  const { plan, total_steps, started } = run.status;
+  if (isOther) close();
   size.placeholder = plan.batch_size ?? "varies";
-  length.placeholder = { epochs: plan.epochs, steps: total_steps }[unit.value] ?? "";
+  const now = { epochs: plan.epochs, steps: total_steps }[unit.value];
+  length.placeholder = now ? count(now) : "";
   weights = keep(byId("weights"), Object.keys(plan.weights ?? {}), weight);
   for (const { name, input } of weights) input.placeholder = plan.weights[name];
-  const lastChange = run.story.entries.findLast(({ event }) => event === "replan")?.number ?? -1;
-  answer.show(run, "plan", lastChange, (done) =>
-    done ? `Plan changed at step ${count(done.answer.step)}` : "",
-  );
+
+  const lastEntry = run.journal.entries.findLast(({ event }) => CHANGES.includes(event))?.number;
+  const told = (done) => (done ? `Plan changed at step ${count(done.answer.step)}` : "");
+  const last = answer.show(run.name, "plan", told, { lastEntry, start: started });
+  if (last.id === confirmed && last.state === "done") close();
+  if (lastEntry >= previewed?.entries) {
+    forget();
+    say("refused", "The plan has changed since the preview. Preview again.");
+  }
 }
 
 function weight(name) {
@@ -51,7 +59,7 @@ function say(kind, text) {
 }
 
 function forget() {
-  asked = null;
+  asked = previewed = confirmed = null;
   say("", "");
   hide(preview, true, size);
 }
@@ -64,9 +72,9 @@ function close() {
 }
 
 function showPreview({ step, epochs, text, warnings }) {
-  const steps = Math.max(stepsOf(epochs), stepsOf(run.story.epochs));
+  const steps = Math.max(stepsOf(epochs), stepsOf(run.journal.epochs));
   for (const [id, rows] of [
-    ["old-plan", run.story.epochs],
+    ["old-plan", run.journal.epochs],
     ["new-plan", epochs],
   ]) {
     write(byId(id).querySelector("small"), summary(rows));
@@ -99,19 +107,22 @@ form.onsubmit = async (event) => {
   forget();
   const values = (asked = given());
   answer.dismiss();
-  say("waiting", "Waiting for the step to end…");
+  say("waiting", isLive(run.status.status) ? "Waiting for the step to end…" : "Counting…");
   try {
     const found = await ask(run.name, { command: "preview", values }, () => asked === values);
     if (asked !== values) return;
     say("", "");
-    showPreview(found);
+    previewed = { revision: found.answer.revision, entries: found.entries };
+    showPreview(found.answer);
   } catch (error) {
     if (asked !== values) return;
     asked = null;
     say("refused", error.message);
   }
 };
-apply.onclick = () => {
-  send(run.name, "plan", { command: "replan", values: asked });
-  close();
+apply.onclick = async () => {
+  const command = { command: "replan", values: asked, revision: previewed.revision };
+  forget(); // the form stays until the run has agreed
+  confirmed = (await send(run.name, "plan", command)).id ?? null;
+  showReplan(run);
 };

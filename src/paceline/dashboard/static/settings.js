@@ -2,34 +2,33 @@
 
 import { Answer, send } from "./commands.js";
 import { byId, el, fill, hide, keep, write } from "./dom.js";
-import { brief, count, isLive, typed } from "./words.js";
+import { change, view } from "./view.js";
+import { brief, count, typed } from "./words.js";
 
 const LABELS = { lr: "Learning rate", lr_scale: "Rate scale", weight_decay: "Weight decay" };
 const target = byId("target");
 
 let run = null;
 
-target.onchange = () => showSettings(run);
+target.onchange = () => change({ group: target.value }, { quietly: true });
 
 export function showSettings(latest) {
   run = latest;
   const targets = Object.keys(run.status.optimizers).flatMap((name) =>
     groupsOf(name).length > 1 ? [name, ...groupsOf(name)] : [name],
   );
-  const chosen = target.value;
-  fill(target, targets, () =>
-    targets.map((name) => new Option(name, name, false, name === chosen)),
-  );
+  fill(target, targets, () => targets.map((name) => new Option(name, name)));
+  target.value = targets.includes(view.group) ? view.group : targets[0];
   target.hidden = targets.length < 2;
 
   const own = targets.length ? Object.entries(LABELS) : [];
   const specs = [
     ...own.map(([field, label]) => override(target.value, field, label)),
-    ...run.knobs.map(([key, , usual]) => ({ key, label: key, unset: typed(usual), notes: [] })),
+    ...run.knobs.map(([key, , usual]) => knob(key, usual)),
   ];
   const keys = specs.map(({ key }) => JSON.stringify([run.name, key]));
   const fields = keep(byId("fields"), keys, (key) => new Field(specs[keys.indexOf(key)]));
-  fields.forEach((field, place) => field.show(specs[place]));
+  fields.forEach((field, at) => field.show(specs[at]));
   byId("no-fields").hidden = specs.length > 0;
 }
 
@@ -43,6 +42,19 @@ function groupsOf(name) {
   return Array.from({ length: run.status.optimizers[name] }, (_, group) => `${name}.${group}`);
 }
 
+/** What the journal will still set, as after a rewind: "5 from step 99". */
+function ahead(key) {
+  const told = ({ step, values: { [key]: value } }) =>
+    `${value === null ? "Lifted" : typed(value)} from step ${count(step)}`;
+  const isOwn = ({ event, values }) => event === "set" && Object.hasOwn(values, key);
+  return run.status.ahead.filter(isOwn).map(told);
+}
+
+function knob(key, usual) {
+  const canLift = (setting(key) ?? null) !== null || ahead(key).length > 0;
+  return { key, label: key, unset: typed(usual), notes: ahead(key), canLift };
+}
+
 /** What is set for a group. Its own key wins over its optimizer's, even if that lifts it. */
 function inForce(group, field) {
   const own = setting(`${group}.${field}`);
@@ -51,10 +63,10 @@ function inForce(group, field) {
 
 /** What a group trains with, as text. */
 function inUse(group, field) {
-  const { rates } = run.status;
+  const { rates, groups } = run.status;
   // A first group's rate goes by the optimizer's name, or by "lr" if there is one optimizer.
   const rate = rates[`${group}.lr`] ?? rates[`${optimizerOf(group)}.lr`] ?? rates.lr;
-  const own = { lr: rate, lr_scale: 1, weight_decay: run.groups[group]?.weight_decay }[field];
+  const own = { lr: rate, lr_scale: 1, weight_decay: groups[group]?.weight_decay }[field];
   return inForce(group, field) ?? (own === undefined ? "script’s" : brief(own));
 }
 
@@ -65,11 +77,11 @@ function override(name, field, label) {
   const listed = (some) => some.map((group) => group.split(".").at(-1)).join(", ");
   const values = groups.map((group) => inUse(group, field));
   const isUniform = new Set(values).size === 1;
-  const notes = groups.map((group, place) => {
+  const notes = groups.map((group, at) => {
     const own = group === name ? undefined : setting(`${group}.${field}`);
     const why = own === undefined ? "" : own === null ? " (exempt)" : " (set for this group)";
     const differs = setting(key) === undefined && !isUniform;
-    return (why || differs) && `Group ${listed([group])}: ${values[place]}${why}`;
+    return (why || differs) && `Group ${listed([group])}: ${values[at]}${why}`;
   });
   if (inherited !== undefined && setting(key) === undefined) notes.push(`Set for all of ${wider}`);
   if (inherited !== undefined && setting(key) === null) {
@@ -78,7 +90,7 @@ function override(name, field, label) {
   const isScaled = (group) => inForce(group, "lr_scale") !== null;
   const hidden = groups.filter((group) => isScaled(group) && inForce(group, "lr") !== null);
   const where = hidden.length < groups.length ? ` in group ${listed(hidden)}` : "";
-  const { lr, configured_lr } = run.groups[groups[0]] ?? {};
+  const { lr, configured_lr } = run.status.groups[groups[0]] ?? {};
   if (field === "lr_scale" && hidden.length) notes.push(`Ignored${where} while the rate is set`);
   if (field === "lr" && hidden.length) notes.push(`It hides the rate scale${where}`);
   if (field === "lr" && isUniform) {
@@ -86,7 +98,13 @@ function override(name, field, label) {
     if (isChanged && lr !== undefined) notes.push(`The script’s is ${brief(lr)}`);
     if ((configured_lr ?? lr) !== lr) notes.push(`Configured as ${brief(configured_lr)}`);
   }
-  const canLift = groups.some((group) => inForce(group, field) !== null);
+  notes.push(...ahead(key));
+  for (const other of [wider, ...groups].filter((each) => each !== name)) {
+    notes.push(...ahead(`${other}.${field}`).map((note) => `${note}, for ${other}`));
+  }
+  const canLift =
+    groups.some((group) => inForce(group, field) !== null) ||
+    [name, ...groups].some((each) => ahead(`${each}.${field}`).length);
   return {
     key,
     label,
@@ -97,7 +115,7 @@ function override(name, field, label) {
 }
 
 class Field {
-  #sent = null; // the command that carries the text in the input
+  #sent = null; // the `id` of the last command, and the `text` that it took from the input
 
   constructor({ key, label }) {
     this.key = key;
@@ -111,8 +129,8 @@ class Field {
     this.answer = new Answer(this.input);
     this.notes = el("small.notes");
     const parts = [el("label", {}, el("span", {}, label), this.input), el("button", {}, "Set")];
-    this.fieldset = el("fieldset", {}, ...parts, this.lift);
-    this.node = el("form.field", { ariaLabel: label }, this.fieldset, this.answer.node, this.notes);
+    const row = el("fieldset", {}, ...parts, this.lift);
+    this.node = el("form.field", { ariaLabel: label }, row, this.answer.node, this.notes);
     this.node.onsubmit = (event) => {
       event.preventDefault();
       this.#send(this.input.value);
@@ -121,16 +139,16 @@ class Field {
 
   show({ unset, notes, canLift }) {
     const value = setting(this.key) ?? null;
-    const entries = Object.hasOwn(run.last_set, this.key) ? run.last_set[this.key] : [];
+    const entries = new Map(run.last_set).get(this.key) ?? [];
     const lastEntry = Math.max(-1, ...entries.map((entry) => entry.number));
-    const shown = this.answer.show(run, `set ${this.key}`, lastEntry, () => this.#since(entries));
-    if (shown.state === "done" && shown.id === this.#sent?.id) {
-      if (this.input.value === this.#sent.values[this.key]) this.input.value = "";
+    const [widget, staleness] = [`set ${this.key}`, { lastEntry, start: run.status.started }];
+    const last = this.answer.show(run.name, widget, () => this.#since(entries), staleness);
+    if (last.state === "done" && last.id === this.#sent?.id) {
+      if (this.input.value === this.#sent.text) this.input.value = "";
       this.#sent = null;
     }
-    this.fieldset.disabled = !isLive(run.status.status);
     this.node.classList.toggle("set", value !== null);
-    hide(this.lift, !(canLift ?? value !== null), this.input);
+    hide(this.lift, !canLift, this.input);
     this.input.placeholder = value === null ? unset : typed(value);
     // Only a knob of text can be set to nothing.
     this.input.required = !run.knobs.some(([key, kind]) => key === this.key && kind === "text");
@@ -149,7 +167,7 @@ class Field {
   /** It travels as text, and the run says what is wrong with it. */
   async #send(text) {
     const command = { command: "set", values: { [this.key]: text } };
-    this.#sent = await send(run.name, `set ${this.key}`, command);
+    this.#sent = { text, id: (await send(run.name, `set ${this.key}`, command)).id };
     showSettings(run);
   }
 }

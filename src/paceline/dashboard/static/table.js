@@ -1,99 +1,119 @@
 // The table of all runs: how each stands, its last and best value of one metric, and the keys in
-// which their configs differ.
+// which their configs differ. Averaged over some of those keys, it has a row for each group.
 
 import { announce, byId, el, fill, keep, write } from "./dom.js";
 import { matching, Parts } from "./runs.js";
-import { change, colors, tick, view } from "./view.js";
-import { brief, count, duration, exact, plural } from "./words.js";
+import { change, colors, linkFor, tick, view } from "./view.js";
+import { brief, count, duration, exact, number, plural, shortened } from "./words.js";
 
-const LIKELY = [/^val.*loss/i, /^(val|eval)/i, /loss/i]; // to be the metric that ranks the runs
-const RISING = /acc|f1|auc|score|reward|return|bleu|rouge|iou|dice|precision|recall|psnr|ssim/i;
-const LONG = /^-?\d+\.\d{10,}(e-\d+)?$/;
 const [metric, best, all] = ["metric", "best", "tick-all"].map(byId);
 const byText = new Intl.Collator("en", { numeric: true }).compare;
 
 let listed = []; // the names in the table
+let isNewGrouping = false; // then all groups are ticked as soon as they are known
 
-/** The one that was chosen, or else the likeliest. */
-export function metricOf({ metrics }) {
-  const likely = LIKELY.map((pattern) => metrics.find((name) => pattern.test(name)));
-  return [view.metric, ...likely, metrics[0]].find((name) => metrics.includes(name)) ?? "";
-}
-
-/** `scores` has the `last`, `min` and `max` of the `runs` that have been read so far. */
-export function showTable(overview, scores) {
-  const name = metricOf(overview);
-  const usual = RISING.test(name) && !/loss/i.test(name) ? "max" : "min";
-  const mode = ["min", "max"].includes(view.best) ? view.best : usual;
-  fill(metric, overview.metrics, () => overview.metrics.map((each) => new Option(each, each)));
-  [metric.value, best.value] = [name, mode];
-  byId("ranking").hidden = !name;
-
-  const scored = new Map((scores?.metric === name ? scores.runs : []).map((s) => [s.name, s]));
-  const columns = columnsOf(overview, name && ((run) => scored.get(run.name)), mode);
-  const runs = sorted(matching(overview), columns);
-  const ranking = columns.find(({ id }) => id === "best");
-  const leader =
-    ranking && runs.filter((run) => ranking.key(run) != null).sort(order(ranking, 1))[0];
+/** `ranking` has the `runs` that have been read so far, best first, and any `groups` of them. */
+export function showTable(overview, ranking) {
+  const groups = ranking?.groups;
+  const [rows, noun] = groups ? [groups, "group"] : [overview, "run"];
+  const columns = groups ? groupColumns(ranking) : runColumns(overview, ranking);
+  const runs = sorted(matching({ ...overview, ...rows }), columns);
+  const rank = columns.find(({ id }) => id === "best");
+  const leader = rank && runs.filter((run) => rank.key(run) != null).sort(order(rank, 1))[0];
   listed = runs.map((run) => run.name);
+  if (groups && isNewGrouping) {
+    isNewGrouping = false;
+    return tick(listed, true, { quietly: true });
+  }
 
   const heads = keep(byId("columns"), ["", ...columns.map(({ id }) => id)], head);
-  columns.forEach((column, place) => heads[place + 1].show(column));
+  columns.forEach((column, at) => heads[at + 1].show(column));
   const drawn = colors();
-  keep(byId("rows"), listed, (each) => new Row(each)).forEach((row, place) => {
-    row.show(runs[place], drawn, columns.slice(2));
-    row.node.classList.toggle("leader", runs.length > 1 && runs[place] === leader);
+  keep(byId("rows"), listed, (each) => new Row(each)).forEach((row, at) => {
+    row.show(runs[at], drawn, columns.slice(2));
+    row.node.classList.toggle("leader", runs.length > 1 && runs[at] === leader);
   });
 
   const ticked = listed.filter((each) => drawn.has(each)).length;
   all.checked = ticked > 0 && ticked === runs.length;
   all.indeterminate = ticked > 0 && !all.checked;
-  byId("table").ariaBusy = String(Boolean(name) && (scores?.metric !== name || scores.more));
-  const found = runs.length < overview.runs.length ? `${count(runs.length)} of ` : "";
-  const shown = overview.runs.filter((run) => drawn.has(run.name)).length;
-  const more = shown ? `, ${count(shown)} drawn` : "";
-  write(byId("table-count"), `${found}${plural(overview.runs.length, "run")}${more}`);
+  byId("table").ariaBusy = String(!ranking || ranking.more);
+  const found = runs.length < rows.runs.length ? `${count(runs.length)} of ` : "";
+  const drawnCount = rows.runs.filter((run) => drawn.has(run.name)).length;
+  const more = drawnCount ? `, ${count(drawnCount)} drawn` : "";
+  write(byId("table-count"), `${found}${plural(rows.runs.length, noun)}${more}`);
   write(byId("folder"), overview.folder);
-  announce(byId("no-rows"), runs.length ? "" : "No run has all of those words.");
-  byId("untick").hidden = !shown;
+  announce(byId("no-rows"), runs.length ? "" : `No ${noun} has all of those words.`);
+  announce(byId("table-notes"), ranking?.notes.join("\n") ?? "");
+  byId("untick").hidden = !drawnCount;
+  showChoices(overview, ranking);
+}
+
+function showChoices({ metrics, keys }, ranking) {
+  fill(metric, metrics, () => metrics.map((each) => new Option(each, each)));
+  if (ranking) metric.value = ranking.metric;
+  if (ranking) best.value = { true: "max", false: "min" }[ranking.highest] ?? "";
+  byId("ranking").hidden = !metrics.length;
+  const offered = [...new Set([...keys, ...view.over])];
+  byId("over").hidden = !metrics.length || !offered.length;
+  write(byId("over").querySelector("strong"), view.over.join(", ") || "nothing");
+  for (const { key, box } of keep(byId("over-keys"), offered, overKey)) {
+    box.checked = view.over.includes(key);
+  }
+}
+
+function overKey(key) {
+  const box = el("input", { type: "checkbox" });
+  box.onchange = () => {
+    const others = view.over.filter((each) => each !== key);
+    isNewGrouping = true;
+    change({ over: box.checked ? [...others, key] : others, with: [], sort: "best" });
+  };
+  return { key, box, node: el("label", {}, el("span.tick", {}, box), key) };
 }
 
 /** A column sorts by its `key`, and shows its `text`. */
-function columnsOf({ keys, runs }, scoreOf, mode) {
-  const places = new Map(runs.map((run, place) => [run, place])); // they come sorted by name
-  const sign = mode === "max" ? -1 : 1;
-  const value = (id, label, which) => ({
-    id,
-    label,
-    sign,
-    key: (run) => [scoreOf(run)?.[which]?.value].find(Number.isFinite),
-    text: (run) => (scoreOf(run)?.[which] ? brief(scoreOf(run)[which].value) : ""),
-    title: (run) => (scoreOf(run)?.[which] ? exact(scoreOf(run)[which].value) : ""),
-  });
-  const number = (id, label, key, show) => ({
-    id,
-    label,
-    key,
-    text: (run) => (key(run) == null ? "" : show(key(run))),
-  });
-  const scores = [
-    value("best", "Best", mode),
-    number("at", "At step", (run) => scoreOf(run)?.[mode]?.step, count),
-    value("last", "Last", "last"),
+function column(id, label, key, show, title = show) {
+  const as = (format) => (run) => (key(run) == null ? "" : format(key(run)));
+  return { id, label, key, text: as(show), title: as(title) };
+}
+
+const textColumn = (...parts) => ({ ...column(...parts), isText: true });
+
+/** It sorts by the server's ranking, so that the order is that of `paceline compare`. */
+function rankColumn(label, ranked, valueOf, highest) {
+  const ranks = new Map(ranked.map(({ name }, rank) => [name, rank]));
+  const key = (run) => (valueOf(run) == null ? null : ranks.get(run.name));
+  return { ...column("best", label, valueOf, brief, exact), key, isFalling: highest };
+}
+
+function runColumns({ keys, runs, metrics }, ranking) {
+  const indices = new Map(runs.map((run, index) => [run, index])); // they come sorted by name
+  const scores = new Map(ranking?.runs.map((score) => [score.name, score]));
+  const score = (field) => (run) => scores.get(run.name)?.[field];
+  const ofMetric = [
+    rankColumn("Best", ranking?.runs ?? [], score("best"), ranking?.highest),
+    column("at", "At step", score("step"), count),
+    column("last", "Last", score("last"), brief, exact),
   ];
+  const ofConfig = (key, at) =>
+    textColumn(`config.${key}`, key, (run) => run.config[at], shortened, String);
   return [
-    { id: "name", label: "Run", isText: true, key: (run) => places.get(run) },
-    { id: "status", label: "Status", isText: true, key: (run) => run.status },
-    ...(scoreOf ? scores : []),
-    ...keys.map((label, place) => {
-      const key = (run) => run.config[place];
-      const title = (run) => key(run) ?? "";
-      // A sampled hyperparameter has more digits than anyone reads.
-      const text = (run) => (LONG.test(key(run)) ? brief(Number(key(run))) : title(run));
-      return { id: `config.${label}`, label, isText: true, key, text, title };
-    }),
-    number("steps", "Steps", (run) => run.next_step, count),
-    number("time", "Time", (run) => run.seconds, duration),
+    textColumn("name", "Run", (run) => indices.get(run)),
+    textColumn("status", "Status", (run) => run.status),
+    ...(metrics.length ? ofMetric : []),
+    ...keys.map(ofConfig),
+    column("steps", "Steps", (run) => run.next_step, count),
+    column("time", "Time", (run) => run.seconds, duration),
+  ];
+}
+
+function groupColumns({ groups, highest }) {
+  return [
+    textColumn("name", "Config", (group) => group.label),
+    textColumn("status", "Runs", (group) => group.members.length),
+    rankColumn("Mean of best", groups.runs, (group) => group.mean, highest),
+    column("std", "Std", (group) => group.std, number, exact),
   ];
 }
 
@@ -103,11 +123,11 @@ function sorted(runs, columns) {
   return column ? runs.toSorted(order(column, view.sort.startsWith("-") ? -1 : 1)) : runs;
 }
 
-function order({ key, sign = 1 }, direction) {
+function order({ key }, direction) {
   return (one, other) => {
     const [a, b] = [key(one), key(other)];
     if (a == null || b == null) return (a == null) - (b == null);
-    return sign * direction * (Number.isNaN(a - b) ? byText(a, b) : a - b);
+    return direction * (Number.isNaN(a - b) ? byText(a, b) : a - b);
   };
 }
 
@@ -116,8 +136,8 @@ function head(id) {
   const onclick = () => change({ sort: view.sort === id ? `-${id}` : id });
   const button = el("button", { onclick });
   const node = el("th", { scope: "col" }, button);
-  const show = ({ label, isText, sign = 1 }) => {
-    const direction = sign * ({ [id]: 1, [`-${id}`]: -1 }[view.sort] ?? NaN);
+  const show = ({ label, isText, isFalling }) => {
+    const direction = (isFalling ? -1 : 1) * ({ [id]: 1, [`-${id}`]: -1 }[view.sort] ?? NaN);
     write(button, label);
     node.className = isText ? "" : "number";
     node.ariaSort = { 1: "ascending", "-1": "descending" }[direction] ?? null;
@@ -136,10 +156,12 @@ class Row extends Parts {
 
   show(run, drawn, columns) {
     super.show(run, drawn);
+    // A group's link draws its runs one by one.
+    if (run.members) Object.assign(this.link, linkFor({ over: [], with: run.members }));
     const make = (id) => ({ node: this.fixed[id] ?? el("td") });
     const cells = keep(this.node, [0, 1, 2, ...columns.map(({ id }) => `column ${id}`)], make);
-    columns.forEach(({ id, isText, text, title = text }, place) => {
-      const { node } = cells[place + 3];
+    columns.forEach(({ id, isText, text, title }, at) => {
+      const { node } = cells[at + 3];
       write(node, text(run));
       node.title = title(run);
       node.className ||= isText ? "config" : `number ${id}`;
@@ -149,6 +171,10 @@ class Row extends Parts {
 
 metric.onchange = () => change({ metric: metric.value, best: "" });
 best.onchange = () => change({ metric: metric.value, best: best.value });
+byId("over").addEventListener("focusout", ({ currentTarget: menu, relatedTarget }) => {
+  if (relatedTarget && !menu.contains(relatedTarget)) menu.open = false;
+});
+addEventListener("click", ({ target }) => (byId("over").open &&= byId("over").contains(target)));
 all.onchange = () => tick(listed, all.checked);
 byId("untick").onclick = () => {
   all.focus();

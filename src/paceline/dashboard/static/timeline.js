@@ -2,7 +2,8 @@
 // the checkpoints, and where the run is.
 
 import { byId, el, fill, write } from "./dom.js";
-import { change } from "./view.js";
+import { zoomToSteps } from "./range.js";
+import { view } from "./view.js";
 import { count, describeMark, percent, plural } from "./words.js";
 
 const MOST_BLOCKS = 100; // with more epochs than this, equal ones share a block
@@ -18,12 +19,12 @@ const sum = (rows, term) => rows.reduce((all, row) => all + term(row), 0);
 export const stepsOf = (epochs) => sum(epochs, (row) => row.epochs * row.steps);
 
 export function summary(epochs) {
-  if (!epochs.length) return "a stream of unknown length";
+  if (!epochs.length) return "of unknown length";
   const number = sum(epochs, (row) => row.epochs);
   return `${plural(number, "epoch")}, ${plural(stepsOf(epochs), "step")}`;
 }
 
-export function showTimeline({ story: { epochs, marks }, checkpoints, status }) {
+export function showTimeline({ journal: { epochs, marks }, checkpoints, status }) {
   // A stream of unknown length has no end to draw, so the track leaves some room ahead.
   total = stepsOf(epochs) || (status.total_steps ?? Math.ceil(status.next_step * 1.25));
   write(byId("plan-summary"), summary(epochs));
@@ -37,7 +38,7 @@ export function showTimeline({ story: { epochs, marks }, checkpoints, status }) 
   fill(byId("changes"), [changes, total], () => changes.map(changeMark));
   fill(byId("key"), kinds, () => kinds.map((kind) => el("li", {}, el(`i.${kind}`), KINDS[kind])));
   fill(saves, [checkpoints, total], () => {
-    queueMicrotask(placeNames);
+    queueMicrotask(arrangeNames);
     return [...Map.groupBy(checkpoints.toReversed(), (each) => each.step)].map(save);
   });
 }
@@ -71,8 +72,9 @@ function block(tag, { epochs, steps, samples, batch_size }, epoch, first) {
   const word = epochs > 1 ? "epochs " : "epoch ";
   const size = batch_size === null ? "varies" : count(batch_size);
   const each = `${plural(steps, "step")}, ${plural(samples, "sample")}${epochs > 1 ? " each" : ""}`;
-  const title = `${word}${numbers}: ${each}, batch size ${size}\nsteps ${count(first)} to ${count(last)}`;
-  const zoom = () => change({ x: "steps", from: `${first}`, to: `${Math.max(last, first + 1)}` });
+  const range = `steps ${count(first)} to ${count(last)}`;
+  const title = `${word}${numbers}: ${each}, batch size ${size}\n${range}`;
+  const zoom = () => zoomToSteps(view.run, first, last);
   return el(
     `${tag}.epoch`,
     { title, onclick: tag === "button" ? zoom : null },
@@ -100,18 +102,18 @@ function save([step, saved]) {
 }
 
 /** Put each name in the first lane in which it covers no other. */
-function placeNames() {
+function arrangeNames() {
   const labels = [...saves.querySelectorAll("span")];
   const boxes = labels.map((label) => label.getBoundingClientRect());
   const ends = [];
-  labels.forEach((label, place) => {
-    const free = ends.findIndex((end) => end + 8 < boxes[place].left);
+  labels.forEach((label, index) => {
+    const free = ends.findIndex((end) => end + 8 < boxes[index].left);
     const lane = free < 0 ? ends.length : free;
-    if (lane < MOST_LANES) ends[lane] = boxes[place].right;
+    if (lane < MOST_LANES) ends[lane] = boxes[index].right;
     label.style.visibility = lane < MOST_LANES ? "" : "hidden";
     label.style.setProperty("--lane", lane);
   });
   saves.style.setProperty("--lanes", ends.length);
 }
 
-new ResizeObserver(placeNames).observe(byId("track"));
+new ResizeObserver(arrangeNames).observe(byId("track"));

@@ -29,12 +29,22 @@ export function brief(value) {
   return number(value, digits);
 }
 
+/** A config's value. A sampled hyperparameter has more digits than anyone reads. */
+export const shortened = (text) =>
+  /^-?\d+\.\d{10,}(e-\d+)?$/.test(text) ? brief(Number(text)) : text;
+
 export function duration(seconds) {
   if (seconds < 0.95) return `${seconds.toFixed(1)} s`;
   const whole = Math.round(seconds);
   const [hours, minutes] = [Math.floor(whole / 3600), Math.floor(whole / 60) % 60];
   if (hours) return `${count(hours)} h ${minutes} min`;
   return minutes ? `${minutes} min ${whole % 60} s` : `${whole} s`;
+}
+
+/** A point on an axis that counts "epochs", "samples" or "time". */
+export function position(axis, x) {
+  if (axis === "time") return duration(x);
+  return axis === "samples" ? plural(Math.round(x), "sample") : `${number(x)} epochs`;
 }
 
 /** A setting, which arrives as text. */

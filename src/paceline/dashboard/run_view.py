@@ -2,59 +2,64 @@
 
 import threading
 from dataclasses import asdict, replace
+from itertools import product
 from math import ceil, floor
 from pathlib import Path
 from typing import Any
 
 from paceline.dashboard import axis
-from paceline.dashboard.axis import Axis, Recorded
+from paceline.dashboard.axis import Axis, NoAxis, Recorded
+from paceline.dashboard.caches import MediaCache, MetricsCache
 from paceline.dashboard.curve import View
-from paceline.dashboard.entries import Entries, shown
-from paceline.dashboard.history import Gallery, History
+from paceline.dashboard.entries import Entries, for_page
 from paceline.dashboard.tail import Tail
 from paceline.dashboard.texts import as_text, kind_of
-from paceline.store import arrays, checkpoints, journal
+from paceline.store import arrays, checkpoints, comparing, journal, provenance
 from paceline.store.control import Control
-from paceline.store.files import read_json
 from paceline.store.folder import Folder
+from paceline.store.steering.offline import StoredRun
 
 _MOST_ENTRIES = 500  # in the journal's panel
 
 
-class Watched:
+class RunView:
     """Its methods may be called from several threads."""
 
     def __init__(self, path: Path) -> None:
-        self.control, self._folder = Control(path), Folder(path)
-        self.history, self.gallery = History(self.control), Gallery(self.control)
+        self.control, self.folder = Control(path), Folder(path)
+        self.metrics, self.media = MetricsCache(self.control), MediaCache(self.control)
         self._lock = threading.Lock()
-        log = self._folder.journal
+        log = self.folder.journal
         self._entries = Tail(log, Entries, lambda to, lines: to.add(journal.parse(lines, log)))
-        self._recorded = Tail(self._folder.times, Recorded, Recorded.add)
+        self._recorded = Tail(self.folder.times, Recorded, Recorded.add)
 
     def details(self) -> dict[str, Any]:
         """How it stands. The page asks for the rest when the stamps in here have changed."""
-        folder, status = self._folder, self.control.status()
+        folder, status = self.folder, self.control.status()
         stamps = {
-            "story": stamp(folder.journal, folder.manifest),
-            "shown": f"{stamp(folder.shown_index)} {status.started}",
+            "journal": stamp(folder.journal, folder.manifest),
+            "media": f"{stamp(folder.shown_index)} {status.started}",
+            "debug": stamp(folder.debug),
+            "provenance": stamp(provenance.path_in(folder)),
             "curves": f"{stamp(folder.metrics, folder.journal, folder.manifest)} "
             f"{status.started} {status.next_step}",
         }
         settings = {key: as_text(value) for key, value in status.settings.items()}
+        ahead = [for_page(each) if each["event"] == "set" else each for each in status.ahead]
+        as_texts = {"settings": settings, "ahead": ahead, "knobs": None}
         with self._lock:
             entries = self._entries.read()
             return {
-                "status": asdict(status) | {"settings": settings, "knobs": None},
+                "status": asdict(status) | as_texts,
                 "knobs": [[k, kind_of(v), as_text(v)] for k, v in status.knobs.items()],
-                "groups": read_json(folder.status).get("groups", {}),
                 "last_set": entries.last_set(status.next_step),
-                "last_turn": entries.last_turn,
+                "last_status_change": entries.last_status_change,
+                "is_complete": comparing.is_complete(status),
                 "origin": entries.origin,
                 "stamps": stamps,
             }
 
-    def story(self, revision: str, known: int) -> dict[str, Any]:
+    def journal(self, revision: str, known: int) -> dict[str, Any]:
         """The plan, marks for the journal, and its entries after those `known` at `revision`."""
         outline, status = self.control.epochs(), self.control.status()
         with self._lock:
@@ -64,11 +69,11 @@ class Watched:
                 "epochs": outline,
                 "revision": entries.revision,
                 "count": len(entries.all),
-                "entries": [shown(entry) for entry in entries.all[first:]],
+                "entries": [for_page(entry) for entry in entries.all[first:]],
                 "marks": entries.marks(0, max(status.total_steps or 0, entries.furthest)),
             }
 
-    def moment(self) -> dict[str, Any]:
+    def progress(self) -> dict[str, Any]:
         """By this the page tells whether the run has moved on since it answered a command."""
         with self._lock:
             entries = len(self._entries.read().all)
@@ -76,12 +81,29 @@ class Watched:
 
     def row(self, step: int) -> list[tuple[str, str]]:
         """What was logged at a step, as text that reads back as the very same numbers."""
-        values = ((name, curve.at(step)) for name, curve in self.history.curves().items())
+        values = ((name, curve.at(step)) for name, curve in self.metrics.curves().items())
         return [(name, str(as_text(value))) for name, value in values if value is not None]
+
+    def why_not_skip(self, step: int) -> str | None:
+        """Why a rewind could not skip this step, even with a checkpoint from before it."""
+        stored = StoredRun(self.folder)
+        try:
+            stored.check_skip({"steps": [[step, step + 1]]})
+        except ValueError as error:
+            return f"It cannot be skipped: {error}."
+        if stored.skips().has_step(step):
+            return "This step is skipped already, so other samples take the place of its own."
+        return None if self.has_run(step) else "This step has not run yet."
+
+    def has_run(self, step: int) -> bool:
+        """A step that failed counts, and so does one that was logged after the last report."""
+        status = self.control.status()
+        is_logged = any(curve.steps[-1] >= step for curve in self.metrics.curves().values())
+        return is_logged or step < status.next_step + (status.status == "failed")
 
     def curves(self, x: str, low: float, high: float | None, view: View) -> dict[str, Any]:
         """The points to draw from `low` on the axis `x` up to `high`, or to the run's end."""
-        curves, reached = self.history.curves(), self.control.status().next_step
+        curves, reached = self.metrics.curves(), self.control.status().next_step
         end = max([reached - 1, 0, *(int(curve.steps[-1]) for curve in curves.values())])
         along = self.axis(x)
         first = along.step_at(low)
@@ -89,11 +111,10 @@ class Watched:
         view = replace(view, first=max(floor(first), 0), last=max(ceil(last), 0))
         with self._lock:
             marks = self._entries.read().marks(view.first, view.last)
-        drawn = [{"name": name, **curve.drawn(view)} for name, curve in curves.items()]
+        drawn: list[dict[str, Any]] = [{"name": n, **c.drawn(view)} for n, c in curves.items()]
         if x != "steps":
-            for curve in drawn:
-                curve["x"] = along.of(curve["steps"]).tolist()
-                curve["not_finite_x"] = along.of(curve["not_finite"]).tolist()
+            for curve, kind in product(drawn, ("extremes", "regular", "not_finite")):
+                curve[kind]["x"] = along.of(curve[kind]["steps"])
             for mark in marks:  # an entry lies between two steps
                 mark["x"] = float(along.of(mark["step"] - 1))
         return {
@@ -105,28 +126,27 @@ class Watched:
         }
 
     def axis(self, x: str) -> Axis:
-        """A LookupError says why the run cannot be drawn by it."""
         if x == "steps":
             return axis.STEPS
         with self._lock:
             try:
                 recorded = self._recorded.read()
             except (ValueError, KeyError, TypeError):
-                raise LookupError("has a corrupt times.jsonl; delete that file") from None
+                raise NoAxis("has a corrupt times.jsonl; delete that file") from None
             if x == "time":
                 status = self.control.status()
                 return axis.time_axis(recorded, status.next_step, status.seconds)
-            manifest = self._folder.read_manifest()
+            manifest = self.folder.read_manifest()
             samples = axis.sample_axis(manifest, self._changed_sizes(), recorded)
         return samples if x == "samples" else axis.epoch_axis(manifest["epochs"], samples)
 
     def _changed_sizes(self) -> list[tuple[int, Any]]:
         """The newest checkpoint has the changes before it, which a fork's journal may lack."""
-        newest = checkpoints.listed(self._folder)[:1]
+        newest = checkpoints.listed(self.folder)[:1]
         changes = checkpoints.changes_in(newest[0].path) if newest else []
         sizes = [(each["step"], each["batch_size"]) for each in changes if "batch_size" in each]
         sizes += self._entries.read().sizes_after(newest[0].step if newest else -1)
-        return [(step, arrays.loaded(self._folder, size)) for step, size in sizes]
+        return [(step, arrays.loaded(self.folder, size)) for step, size in sizes]
 
 
 def stamp(*paths: Path) -> str:

@@ -9,7 +9,7 @@ from paceline.store.control import Control
 from paceline.store.folder import Folder
 
 
-class History:
+class MetricsCache:
     """An in-memory cache of one run's metrics, at 16 bytes for each logged value."""
 
     def __init__(self, control: Control) -> None:
@@ -39,7 +39,7 @@ class History:
         self._curves, self.size = curves, sum(len(curve.steps) for curve in curves.values())
 
 
-class Gallery:
+class MediaCache:
     """What `run.show` has kept: for each name, its texts or image files in the order of steps."""
 
     def __init__(self, control: Control) -> None:
