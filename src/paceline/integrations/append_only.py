@@ -4,7 +4,7 @@ import zlib
 from itertools import chain, takewhile
 from pathlib import Path
 
-from paceline.run.reporting.sink_thread import RunInfo
+from paceline.followers.tracker import RunInfo
 from paceline.store import metrics
 from paceline.store.metrics import Row
 
@@ -13,27 +13,33 @@ class Sent:
     """The rows that one tracker run holds, kept in the run's folder to compare repeated steps with.
 
     `tracker` is its name in warnings, `key` tells it from other runs, and `held` is its last step.
+    `is_own` says whether it was made for this run, and not named by the user.
     """
 
-    def __init__(self, run: RunInfo, start: int, tracker: str, key: str, held: int | None) -> None:
+    def __init__(
+        self, run: RunInfo, start: int, tracker: str, key: str, held: int | None, *, is_own: bool
+    ) -> None:
         self._run, self._tracker, self._key = run, tracker, key
         self._file = self._writer = None
         self._last: Row = {"step": -1}
         self._latest = -1  # the step of the run's own last row
-        is_known = False
         if (folder := run.folder) is not None:
             name = Path(f"sent-{zlib.crc32(key.encode()):08x}.jsonl")
             self._file = folder.following(name)
-            is_known = Path(self._file).exists()
+            is_own |= Path(self._file).exists()
             self._writer = metrics.Writer(self._file, 0 if held is None else held + 1)
             if (step := self._writer.last_step) is not None:
                 self._last = self._between(step, step)[step]
-        if held is not None and start == 0 and not is_known:
+        if held is not None and start == 0 and not is_own:
             self.warn(
                 "foreign",
                 f"already holds steps up to {held} from another run, and keeps those values; give "
                 "each run an id of its own, or none",
             )
+
+    def wanted_from(self, start: int) -> int:
+        """The first step to offer: the last that was sent can have gained values."""
+        return max(min(int(self._last["step"]), start - 1), 0)
 
     def added(self, rows: list[Row]) -> list[Row]:
         """The values that steps which were sent before have gained. Changed ones get a warning."""
@@ -72,7 +78,7 @@ class Sent:
         )
 
     def warn(self, cause: str, text: str) -> None:
-        self._run.warn(f"{self._key} {cause}", f"{self._tracker} {text}", UserWarning)
+        self._run.warn(f"{self._key} {cause}", f"{self._tracker} {text}")
 
     def _between(self, first: int, last: int) -> dict[int, Row]:
         if self._file is None:

@@ -11,10 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from paceline.followers.tracker import RunInfo
 from paceline.integrations.append_only import Sent, renamed
-from paceline.run.reporting.sink_thread import RunInfo
 from paceline.store.configs import flat
 from paceline.store.extras import missing_extra
+from paceline.store.secrets import masked
 from paceline.store.shown import Shown
 
 try:
@@ -27,7 +28,6 @@ except ModuleNotFoundError as error:
 __all__ = ["MLflowSink"]
 
 _ID = "paceline.id"
-_LOCAL = ("sqlite:", "file:", "/")
 _REFUSED = re.compile(r"[^/\w.\- ]" if sys.platform == "win32" else r"[^/\w.\- :]")
 _LONGEST_NAME, _LONGEST_VALUE = 250, 6000
 _ENDINGS = {"failed": "FAILED", "interrupted": "KILLED"}
@@ -68,16 +68,16 @@ class MLflowSink:
         tags: dict[str, Any] | None = None,
     ) -> None:
         self._uri = os.fspath(tracking_uri or mlflow.get_tracking_uri())
-        self._experiment, self._run_name, self._tags = experiment, run_name, dict(tags or {})
+        self._experiment, self._run_name = experiment, run_name
+        self._tags = masked({name: str(value) for name, value in (tags or {}).items()})
         self._run: RunInfo | None = None  # while it is attached
         self._id = self._status = ""  # of the MLflow run
         self._sent: Sent
         self._held: dict[str, int] = {}  # the last step that MLflow has of each metric
-        self._may_draw = not self._uri.startswith(_LOCAL)  # a request's retry has random jitter
         self._keys: dict[str, str] = {}  # MLflow's name for each of the run's
 
     def __repr__(self) -> str:
-        return f"MLflowSink({re.sub(r'//[^/]*@', '//', self._uri)!r})"  # without a password
+        return f"MLflowSink({masked(self._uri)!r})"
 
     def write(self, rows: list[dict[str, Any]]) -> None:
         """Send the values that MLflow does not have yet."""
@@ -109,20 +109,23 @@ class MLflowSink:
             if (status := _ENDINGS.get(run.status, "FINISHED")) != self._status:
                 self._client.set_terminated(self._id, status)
 
-    def _attach(self, run: RunInfo, start: int) -> int | None:
+    def _attach(self, run: RunInfo, start: int) -> int:
         self._client = mlflow.MlflowClient(self._uri)
         found = self._find_or_create(run)
         is_new = run is not self._run or found.info.run_id != self._id
         self._id, self._status = found.info.run_id, found.info.status
-        self._may_draw |= not found.info.artifact_uri.startswith(_LOCAL)
         # MLflow gives each metric's value at its highest step.
         self._held = {metric.key: metric.step for metric in found.data.to_proto().metrics}
         held = max(self._held.values(), default=None)
         if is_new:
-            self._sent = Sent(run, start, f"the MLflow run {found.info.run_name!r}", self._id, held)
+            name, is_own = (
+                f"the MLflow run {found.info.run_name!r}",
+                found.data.tags.get(_ID) == run.id,
+            )
+            self._sent = Sent(run, start, name, self._id, held, is_own=is_own)
             self._run, self._keys = run, {}
         self._send_config(run, found.data.params)
-        return held
+        return self._sent.wanted_from(start)
 
     def _show(self, item: Shown) -> None:
         is_text = isinstance(item.value, str)
@@ -138,7 +141,7 @@ class MLflowSink:
         experiment = self._experiment_id()
         for found in client.search_runs([experiment], f"tags.`{_ID}` = '{run.id}'"):
             return client.get_run(found.info.run_id)
-        tags = {name: str(value) for name, value in self._tags.items()} | {_ID: run.id}
+        tags = self._tags | {_ID: run.id}
         name = self._run_name or run.name or f"run-{run.id[:8]}"
         return client.create_run(experiment, tags=tags, run_name=name)
 

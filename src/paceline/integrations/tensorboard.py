@@ -1,15 +1,19 @@
 """A run's metrics, texts and images in TensorBoard's event files."""
 
+import os
+import re
 import struct
 import textwrap
 import time
 from collections.abc import Iterator
-from os import PathLike
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from paceline.run.reporting.sink_thread import RunInfo
+from paceline.followers.tracker import RunInfo
+from paceline.store import metrics
 from paceline.store.extras import missing_extra
+from paceline.store.secrets import masked
 from paceline.store.shown import Shown
 
 try:
@@ -27,7 +31,7 @@ class TensorBoardSink:
     Texts and images from `run.show` are written too.
 
     Args:
-        log_dir: The directory for the event files. It is created if needed.
+        log_dir: The local directory for the event files. It is created if needed.
 
     >>> plan = Plan(torch.arange(10.0), batch_size=2)
     >>> with Run("runs/board", plan, {}, sinks=[TensorBoardSink("runs/board/events")]) as run:
@@ -37,8 +41,13 @@ class TensorBoardSink:
     1
     """
 
-    def __init__(self, log_dir: str | PathLike[str]) -> None:
-        self._log_dir = Path(log_dir).absolute()
+    def __init__(self, log_dir: str | os.PathLike[str]) -> None:
+        if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(log_dir)):
+            raise ValueError(
+                f"log_dir is the URL {masked(os.fspath(log_dir))}, but TensorBoardSink writes only "
+                "to a file system; give a local path"
+            )
+        self._log_dir = Path(log_dir).expanduser().absolute()
         self._file: Any = None
         self._suffix = "paceline"  # with the run's id, it tells the run's own files from others
         self._last: dict[str, Any] | None = None  # the last row in the files
@@ -65,27 +74,22 @@ class TensorBoardSink:
         if file is not None:
             file.close()
 
-    def _attach(self, run: RunInfo, start: int) -> int | None:
-        """Take the abandoned steps out of the files, for the default loader ignores marks."""
+    def _attach(self, run: RunInfo, start: int) -> int:
+        """Cut the abandoned steps off the files, for the default loader ignores marks."""
         self.close()
         self._suffix = f"paceline-{run.id}"
-        last: dict[str, Any] = {"step": -1}
-        for path in (paths := sorted(self._log_dir.glob(f"*.tfevents.*.{self._suffix}"))):
-            has_abandoned = False
-            for _, event in _events(path):
-                has_abandoned |= event.step >= start
-                if (values := event.summary.value) and last["step"] <= event.step < start:
-                    last = last if last["step"] == event.step else {"step": event.step}
-                    last |= {v.tag: v.simple_value for v in values if v.HasField("simple_value")}
-            if has_abandoned:
-                aside = path.with_name(f".{self._suffix}.partial")  # no name that TensorBoard reads
-                with open(aside, "wb") as file:
-                    file.writelines(data for data, event in _events(path) if event.step < start)
-                aside.replace(path)
-        self._last = last
-        self._go_back(start if paths else 0)
+        paths = sorted(self._log_dir.glob(f"*.tfevents.*.{self._suffix}"))
+        first = min(start, _first_to_redo(paths, run))
+        for path in paths:
+            ends = (
+                at for at, event in _events(path) if event.summary.value and event.step >= first
+            )
+            if (end := next(ends, None)) is not None:
+                os.truncate(path, end)
+        self._go_back(first)
         self._flush()
-        return None if last["step"] < 0 else int(last["step"])
+        self._last = {"step": first - 1}
+        return first
 
     def _show(self, item: Shown) -> None:
         value: dict[str, Any] = {"tag": item.name}
@@ -119,6 +123,23 @@ class TensorBoardSink:
             self._file.flush()
 
 
+def _first_to_redo(paths: list[Path], run: RunInfo) -> int:
+    """The first step at which the files differ from the run, or else their last, which a kill may
+    have cut short. They can be of steps that were abandoned while no sink was there to notice."""
+    assert run.folder is not None
+    rows = chain.from_iterable(metrics.read(run.folder.metrics))
+    row: dict[str, Any] = {"step": -1}
+    for _, event in chain.from_iterable(map(_events, paths)):
+        if held := {
+            v.tag: v.simple_value for v in event.summary.value if v.HasField("simple_value")
+        }:
+            before = row["step"]
+            row = row if event.step == before else next(rows, {"step": before + 1})
+            if row["step"] != event.step or not _holds(row, held):
+                return int(min(row["step"], event.step))
+    return max(int(row["step"]), 0)
+
+
 def _holds(row: dict[str, Any], earlier: dict[str, Any]) -> bool:
     """Whether a row has all values of an earlier one, as an event file stores them."""
 
@@ -129,11 +150,11 @@ def _holds(row: dict[str, Any], earlier: dict[str, Any]) -> bool:
     return stored(row) == stored(earlier)
 
 
-def _events(path: Path) -> Iterator[tuple[bytes, Any]]:
-    """Each complete record, and its event. A record is a length, the event, and their checksums."""
+def _events(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each complete record's place and event. A record is a length, the event, and checksums."""
     with open(path, "rb") as file:
         while len(head := file.read(12)) == 12:
             size = int.from_bytes(head[:8], "little")
             if not size or len(rest := file.read(size + 4)) < size + 4:
                 return
-            yield head + rest, Event.FromString(rest[:size])
+            yield file.tell() - size - 16, Event.FromString(rest[:size])

@@ -4,12 +4,15 @@ import html
 import inspect
 import io
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
+from paceline.followers.tracker import RunInfo
 from paceline.integrations.append_only import Sent, renamed
-from paceline.run.reporting.sink_thread import RunInfo
+from paceline.store.configs import as_data
 from paceline.store.extras import missing_extra
+from paceline.store.secrets import masked
 from paceline.store.shown import Shown
 
 try:
@@ -44,6 +47,12 @@ class WandbSink:
         if unknown := options.keys() - inspect.signature(wandb.init).parameters.keys():
             raise TypeError(f"WandbSink got {min(unknown)!r}, which is no keyword of wandb.init")
         self._options = {k: v for k, v in {"project": project, **options}.items() if v is not None}
+        if not isinstance(config := self._options.get("config", ""), str):  # which names a file
+            self._options["config"] = masked(as_data(config))
+        self._script = {
+            "program": sys.argv[0],
+            "x_stats_pid": os.getpid(),
+        }  # not the helper process
         self._run: RunInfo | None = None  # while it is attached
         self._wandb: Any = None
         self._sent: Sent
@@ -79,7 +88,7 @@ class WandbSink:
         if theirs is not None:
             theirs.finish(exit_code=int(run is not None and run.status == "failed"))
 
-    def _attach(self, run: RunInfo, start: int) -> int | None:
+    def _attach(self, run: RunInfo, start: int) -> int:
         if run is not self._run:
             self._wandb = theirs = self._init(run)
             if theirs.offline:
@@ -89,9 +98,10 @@ class WandbSink:
             self._last_row = -1 if held is None else held
             self._open = self._last_row + 1
             key = f"{theirs.settings.project}/{theirs.id}"
-            self._sent = Sent(run, start, f"the W&B run {theirs.id!r}", key, held)
+            name = f"the W&B run {theirs.id!r}"
+            self._sent = Sent(run, start, name, key, held, is_own=theirs.id == run.id)
             self._run = run
-        return None if self._last_row < 0 else self._last_row
+        return self._sent.wanted_from(start)
 
     def _show(self, item: Shown) -> None:
         if item.step >= self._open:
@@ -114,8 +124,11 @@ class WandbSink:
             **self._options,
         }
         # With no timeout, a server that is down would keep the process from ever exiting.
-        settings = _unless_set(finish_timeout=("WANDB_FINISH_TIMEOUT", _FINISH_TIMEOUT))
-        settings["finish_timeout_raises"] = True
+        settings = _unless_set(
+            finish_timeout=("WANDB_FINISH_TIMEOUT", _FINISH_TIMEOUT),
+            save_code=("WANDB_SAVE_CODE", False),
+        )
+        settings |= {"finish_timeout_raises": True, **self._script}
         for key, ours in (("config", run.config), ("settings", settings)):
             if isinstance(given := options.get(key, {}), dict):
                 options[key] = ours | given

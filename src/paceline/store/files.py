@@ -39,11 +39,14 @@ def retried(
         lasting: Further errors that waiting does not cure.
     """
     may_pass = _may_pass_remotely if remote else _may_pass_locally
-    for wait in _REMOTE_WAITS if remote else _WAITS:
+    waits, failed = _REMOTE_WAITS if remote else _WAITS, 0.0
+    for wait in waits:
         try:
             return operation()
         except Exception as error:
-            if isinstance(error, lasting) or not may_pass(error):
+            failed = failed or time.monotonic()
+            is_late = time.monotonic() - failed > sum(waits)  # a library may retry by itself too
+            if isinstance(error, lasting) or is_late or not may_pass(error):
                 raise
         time.sleep(wait)
     return operation()

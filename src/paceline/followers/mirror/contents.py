@@ -1,10 +1,8 @@
 """What a mirror holds, which checkpoints it keeps, and whether it is ahead of a folder."""
 
-import json
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, Literal
 
 from paceline.store import checkpoints, journal
@@ -39,7 +37,7 @@ class Contents:
     """One consistent state of a run."""
 
     manifest: dict[str, Any] = field(default_factory=dict)
-    decisions: list[str] = field(default_factory=list)  # see `labels`
+    path: str = ""  # of the folder that it was uploaded from
     saves: list[Save] = field(default_factory=list)  # newest first
     files: Files = field(default_factory=dict)  # all others, by their path in the folder
 
@@ -65,13 +63,6 @@ def decisions(entries: Iterable[Entry]) -> list[Entry]:
     ]
 
 
-def labels(entries: Iterable[Entry]) -> list[str]:
-    """A short text for each entry, the same in every process that makes the same decision."""
-    incidental = dict.fromkeys(("time", "serial", "serials"))
-    texts = ((e["event"], json.dumps(e | incidental, sort_keys=True)) for e in entries)
-    return [f"{event} {zlib.crc32(text.encode()):08x}" for event, text in texts]
-
-
 def rewinds(entries: Iterable[Entry]) -> list[Entry]:
     return [each for each in entries if each["event"] == "rewind"]
 
@@ -93,16 +84,23 @@ def kept(saves: Iterable[Save], keep: int | None) -> list[Save]:
     return [save for save in ordered if save in staying]
 
 
-def leader(folder: Folder, mirror: Contents) -> Literal["folder", "mirror", "neither"]:
-    """Which of two copies of one run has all that the other has. If they are level, the folder."""
+def leader(
+    folder: Folder, mirror: Contents, records: Folder
+) -> Literal["folder", "mirror", "neither"]:
+    """Which of two copies of one run has all that the other has. If they are level, the folder.
+
+    `records` holds the mirror's journal, unless the mirror has lost it.
+    """
     made = decisions(journal.read(folder.journal))
-    pairs = enumerate(zip(labels(made), mirror.decisions, strict=False))
-    shared = next((n for n, (a, b) in pairs if a != b), min(len(made), len(mirror.decisions)))
-    ours, theirs = len(made) > shared, len(mirror.decisions) > shared
+    mirrored = decisions(journal.read(records.journal)) if records.journal.exists() else made
+    incidental = dict.fromkeys(("time", "serial", "serials"))  # if two processes decide the same
+    pairs = zip(made, mirrored, strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] | incidental == pair[1] | incidental, pairs)))
+    ours, theirs = len(made) > shared, len(mirrored) > shared
     theirs |= any(mirror.size(name) and not _size(folder, name) for name in (JOURNAL, METRICS))
     if rewound := rewinds(made[shared:]):  # which gave up only the saves that it knew of
         theirs |= any(save.serial > rewound[0]["serials"][1] for save in mirror.saves)
-    elif not any(label.startswith("rewind") for label in mirror.decisions[shared:]):
+    elif not rewinds(mirrored[shared:]):
         here = *_newest_valid(folder), _size(folder, JOURNAL)
         there = *max((save.order for save in mirror.saves), default=(-1, 0)), mirror.size(JOURNAL)
         ours |= here[0] > there[0]

@@ -6,19 +6,33 @@ and if a kill interrupts the moves that follow, the next start finishes them.
 
 import os
 import shutil
+import tempfile
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from paceline.followers.mirror.contents import JOURNAL, Files, Save
 from paceline.followers.mirror.remote import Corrupt, Remote
 from paceline.store import checkpoints
-from paceline.store.files import sync
+from paceline.store.files import sync, write_json
 from paceline.store.folder import Folder
 
 # With these names, a folder that has nothing else still counts as vacant.
 _PARTIAL, _COMPLETE = ".run.json.downloading", ".run.json.downloaded"
 _DIRECTORIES = ("arrays", "superseded", "snapshots", "checkpoints")
+
+
+@contextmanager
+def records(remote: Remote) -> Iterator[Folder]:
+    """A temporary folder with the mirror's manifest and, where intact, its journal and config."""
+    with tempfile.TemporaryDirectory(prefix="paceline-") as path:
+        folder = Folder(Path(path))
+        write_json(folder.manifest, remote.contents.manifest)
+        for file in (folder.journal, folder.hyperparameters):
+            with suppress(KeyError, Corrupt):
+                file.write_bytes(b"".join(remote.get(remote.contents.files[file.name])))
+        yield folder
 
 
 def fetch(folder: Folder, remote: Remote) -> None:
@@ -35,7 +49,7 @@ def fetch(folder: Folder, remote: Remote) -> None:
             if name == JOURNAL:
                 raise
             faults.append(f"{fault}; it is restored only up to there")
-    draft.write_manifest(remote.contents.manifest)
+    write_json(draft.manifest, remote.contents.manifest, durable=True)
     for directory, _, _ in os.walk(draft.path):
         sync(Path(directory))
     for text in faults:

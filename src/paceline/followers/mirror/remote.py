@@ -8,7 +8,7 @@ import json
 import os
 import re
 import socket
-import time
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -16,13 +16,12 @@ from hashlib import sha256
 from typing import Any
 
 from paceline.followers.mirror.contents import Contents, Files, Parts, Save
-from paceline.store.checkpoints import index_checksum
 from paceline.store.extras import missing_extra
+from paceline.store.secrets import masked
 
-_FORMAT = 1
+_FORMAT = 2
 _INDEXES, _PARTS = "paceline-index", "paceline-parts"
 _LITTER = {"", ".DS_Store", "Thumbs.db", "lost+found"}
-_CREDENTIALS = re.compile(r"(?<=://)(?:[^/@:]*:(?!:).*|[^/@]+)(?=@)|(?<=\?).+")
 
 
 class Refused(FileExistsError):
@@ -37,37 +36,35 @@ class Remote:
     """One process's view of the mirror. It makes no request until `read`."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
-        self.name = _CREDENTIALS.sub("***", url)
+        self._url, self.name = url, masked(url)
         self.contents = Contents()
-        self.last_transfer = 0.0  # by the monotonic clock
         self._connection: tuple[Any, str] | None = None
         self._token = os.urandom(8).hex()
         self._newest = ""  # the name of the last index that was read or written
         self._intact: set[str] = set()  # parts that need no upload
         self._present: set[str] = set()  # those, and what killed processes have left
+        self._corrupt: set[str] = set()
         try:
             import fsspec
         except ImportError:
             raise ImportError(missing_extra("Run(mirror=)", "remote")) from None
+        protocols = [fsspec.core.split_protocol(link)[0] or "file" for link in url.split("::")]
         try:
-            for link in url.split("::"):
-                fsspec.get_filesystem_class(fsspec.core.split_protocol(link)[0] or "file")
+            classes = {protocol: fsspec.get_filesystem_class(protocol) for protocol in protocols}
         except (ImportError, ValueError) as error:
             kind = ImportError if isinstance(error, ImportError) else ValueError
             raise kind(f"mirror={self.name!r} cannot be used: {self.explain(error)}") from None
+        # What the script has set or registered is unknown to fsspec in another process.
+        self._options = {protocol: fsspec.config.conf.get(protocol, {}) for protocol in protocols}
+        self.is_portable = all(_is_installed(*each) for each in classes.items())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_connection": None}
 
     def explain(self, error: BaseException) -> str:
         """An error in one line, without the URL's credentials."""
         text = str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}"
-        text = self.masked(text)
-        for found in _CREDENTIALS.findall(self._url):
-            for secret in re.findall(r"[:=]([^&]+)", found) or [found]:
-                text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
-        return " ".join(text.split())
-
-    def masked(self, text: str) -> str:
-        return text.replace(self._url, self.name)
+        return " ".join(masked(text, url=self._url).split())
 
     def read(self) -> None:
         """Learn what the mirror holds."""
@@ -80,24 +77,35 @@ class Remote:
         if not names and self._fs.async_impl:
             with suppress(PermissionError):  # access may be limited to the prefix
                 self._fs.ls(self._path().partition("/")[0])  # a missing bucket is no empty mirror
+        self._read_newest(names)
+        self._list_parts()
+
+    def refresh(self) -> None:
+        """Before an upload: notice what an earlier helper process wrote, and what was deleted."""
+        if max(names := self._own_indexes(), default="") != self._newest:
+            self._read_newest(names)
+        self._list_parts()
+
+    def _read_newest(self, names: list[str]) -> None:
         index = next(filter(None, map(self._index, reversed(names))), None)
         if index is None and (newer := set(self._indexes()).difference(names)):
             raise self._conflict(max(newer))
         if index is None and any(_number(name) > 1 for name in names):  # a kill can tear the first
             raise Corrupt(f"its {_INDEXES} is corrupt")
         self.contents = _contents(index["contents"]) if index else Contents()
-        self._present = self._list(_PARTS)
-        self._intact = self.contents.digests() & self._present
         self._newest = max(names, default="")
 
-    def check_is_sole_writer(self) -> list[str]:
-        """The names of the indexes, unless another process has written since this one started."""
+    def _list_parts(self) -> None:
+        """A part that no index names may have been cut short, unless this process wrote it."""
+        self._present = self._list(_PARTS)
+        self._intact = (self._intact | self.contents.digests() - self._corrupt) & self._present
+
+    def _own_indexes(self) -> list[str]:
+        """The names of the indexes, unless another run has written one since this one started."""
         names = self._indexes()
         for name in names:
             if name > self._newest and self._token not in name:
                 raise self._conflict(name)
-        if self._newest and self._newest not in names:  # someone has emptied it
-            self.contents, self._newest, self._intact = Contents(), "", set()
         return names
 
     def disconnect(self) -> None:
@@ -105,14 +113,11 @@ class Remote:
         if self._connection is not None and not self._connection[0].async_impl:
             self._connection = None
 
-    def put(self, data: bytes) -> tuple[str, int]:
-        """Upload a part, unless it is there."""
-        if (digest := sha256(data).hexdigest()) not in self._intact:
-            self._present.add(digest)
-            self._write(_PARTS, digest, data)
-            self._intact.add(digest)
-            self.last_transfer = time.monotonic()
-        return digest, len(data)
+    def put(self, digest: str, data: bytes) -> None:
+        """Upload a part."""
+        self._write(_PARTS, digest, data)
+        self._intact.add(digest)
+        self._corrupt.discard(digest)
 
     def has(self, parts: Parts) -> bool:
         return all(digest in self._intact for digest, _ in parts)
@@ -122,33 +127,35 @@ class Remote:
             try:
                 data = self._fs.cat_file(self._path(_PARTS, digest))
             except FileNotFoundError:
-                self.check_is_sole_writer()  # that one may have pruned it
+                self._own_indexes()  # that one may have pruned it
                 data = b""
             if sha256(data).hexdigest() != digest:
                 self._intact.discard(digest)
+                self._corrupt.add(digest)
                 raise Corrupt(f"the part {digest[:12]} is missing or does not match its checksum")
             yield data
 
     def forget(self, corrupt: Iterable[Save]) -> None:
-        """Leave these out of the next index."""
+        """Count these no longer."""
         lost = set(corrupt)
         saves = [save for save in self.contents.saves if save not in lost]
         self.contents = replace(self.contents, saves=saves)
 
     def commit(self, contents: Contents) -> None:
         """Make these the mirror's contents, and then delete what they do not need."""
-        before = self.check_is_sole_writer()
+        before = self._own_indexes()
+        self._list_parts()
         if not contents.digests() <= self._intact:
             raise FileNotFoundError("files of the mirror were deleted during an upload")
         name = f"{_number(max(before, default='0')) + 1:012d}-{self._token}.json"
         writer = f"process {os.getpid()} on {socket.gethostname()}"
         index = {"format": _FORMAT, "writer": writer, "contents": asdict(contents)}
-        self._write(_INDEXES, name, json.dumps(index | {"crc32": index_checksum(index)}).encode())
+        self._write(_INDEXES, name, json.dumps(index | {"crc32": _checksum(index)}).encode())
         # Of two processes that write at once, at least one sees the other here, and backs off.
         if rivals := set(self._indexes()) - {*before, name}:
             self._remove(_INDEXES, name)
             raise self._conflict(max(rivals))
-        self.contents, self._newest, self.last_transfer = contents, name, time.monotonic()
+        self.contents, self._newest = contents, name
         self._intact = contents.digests()
         for old in before:
             self._remove(_INDEXES, old)
@@ -171,18 +178,19 @@ class Remote:
             index: dict[str, Any] = json.loads(self._fs.cat_file(self._path(_INDEXES, name)))
         except (ValueError, FileNotFoundError):
             return None
-        if not isinstance(index, dict) or index.pop("crc32", None) != index_checksum(index):
+        if not isinstance(index, dict) or index.pop("crc32", None) != _checksum(index):
             return None
         if index["format"] > _FORMAT:
             raise Refused(f"{self.name} was written by a newer paceline; upgrade paceline")
         return index
 
     def _connected(self) -> tuple[Any, str]:
-        from fsspec.core import url_to_fs
+        import fsspec
 
+        fsspec.config.conf |= {name: options for name, options in self._options.items() if options}
         # Not the instance that fsspec shares with the user's code, which may cache listings.
         options = {"skip_instance_cache": True, "use_listings_cache": False}
-        self._connection = self._connection or url_to_fs(self._url, **options)
+        self._connection = self._connection or fsspec.core.url_to_fs(self._url, **options)
         return self._connection
 
     @property
@@ -212,6 +220,18 @@ class Remote:
             self._fs.rm_file(self._path(directory, name))
 
 
+def _is_installed(protocol: str, system: type) -> bool:
+    """Whether this protocol means the same files in any process."""
+    from fsspec.registry import known_implementations
+
+    package = known_implementations.get(protocol, {}).get("class", "").partition(".")[0]
+    return protocol != "memory" and system.__module__.partition(".")[0] == package
+
+
+def _checksum(index: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(index).encode())
+
+
 def _number(name: str) -> int:
     return int(name.partition("-")[0])
 
@@ -224,4 +244,4 @@ def _contents(data: dict[str, Any]) -> Contents:
         Save(**save | {key: files(save[key]) for key in ("files", "arrays")})
         for save in data["saves"]
     ]
-    return Contents(data["manifest"], data["decisions"], saves, files(data["files"]))
+    return Contents(data["manifest"], data.get("path", ""), saves, files(data["files"]))

@@ -5,8 +5,8 @@ folder. So a folder that is being deleted takes nothing with it.
 """
 
 import json
+import time
 import zlib
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from hashlib import sha256
@@ -22,18 +22,22 @@ from paceline.followers.mirror.contents import (
     decisions,
     is_abandoned,
     kept,
-    labels,
     rewinds,
 )
 from paceline.followers.mirror.remote import Remote
+from paceline.followers.task import Progress
 from paceline.store import arrays, checkpoints, journal, metrics, shown
 from paceline.store.checkpoints import DAMAGED, INDEX, Checkpoint
+from paceline.store.files import read_json
 from paceline.store.folder import Folder
 from paceline.store.journal import Entry
+from paceline.store.secrets import masked
 
 _PART = 2**25  # bytes
 _LOG_PART = 2**22
 _MOST_OPEN = 256  # files that are opened ahead of their upload
+# Only what is named is uploaded, so never the user's source code, nor debug/.
+_SMALL = ("config*.yaml", "hyperparameters.json", "digests.json", "provenance.json")
 
 Opened = dict[str, IO[bytes]]
 
@@ -46,13 +50,14 @@ class Uploader:
     def __init__(self, folder: Folder, remote: Remote, keep: int | None) -> None:
         self._folder, self._remote, self._keep = folder, remote, keep
         self._corrupt: set[Save] = set()
+        self._progress = Progress()
 
-    def upload(self, warn: Callable[[str], None]) -> tuple[Contents, bool]:
+    def upload(self, progress: Progress) -> tuple[Contents, bool]:
         """Upload the snapshots, the logs and the newest checkpoint that the mirror lacks.
 
         Return what to commit, and whether that leaves no older checkpoint to upload.
         """
-        folder = self._folder
+        folder, self._progress = self._folder, progress
         # No checkpoint may be ahead of the manifest or the journal, so they are read after it.
         local = self._local()
         manifest, entries = folder.read_manifest(), journal.read(folder.journal)
@@ -74,13 +79,14 @@ class Uploader:
                         mirrored[save] = self._put_save(save, sources)
                     except ValueError as fault:
                         self._corrupt.add(save)
-                        warn(f"{local[save].path} is corrupt, and is not mirrored: {fault}")
+                        text = f"{local[save].path} is corrupt, and is not mirrored: {fault}"
+                        progress.warn(text, text)
                         raise Changed from None
         saves = [mirrored[save] for save in chosen]
         files = self._put_others(entries, saves[0].step if saves else 0)
         if rewinds(journal.read(folder.journal)) != rewound:
             raise Changed
-        contents = Contents(manifest, labels(decisions(entries)), saves, files)
+        contents = Contents(manifest, str(folder.path), saves, files)
         return contents, len(wanted) <= 1
 
     def _local(self) -> dict[Save, Checkpoint]:
@@ -136,7 +142,7 @@ class Uploader:
 
     def _put_save(self, save: Save, opened: Opened) -> Save:
         index = opened[INDEX].read()
-        files = {INDEX: [self._remote.put(index)]}
+        files = {INDEX: [self._put(index)]}
         for name, expected in json.loads(index)["files"].items():
             if name not in opened:
                 raise ValueError(f"{name} is missing")
@@ -149,7 +155,7 @@ class Uploader:
     def _put_file(self, file: IO[bytes]) -> tuple[Parts, int]:
         parts, checksum = [], 0
         while data := file.read(_PART):
-            parts.append(self._remote.put(data))
+            parts.append(self._put(data))
             checksum = zlib.crc32(data, checksum)
         return parts, checksum
 
@@ -161,10 +167,10 @@ class Uploader:
         for name in named - set(files):
             with open(folder.path / name, "rb") as file:
                 files[name] = self._put_file(file)[0]
-        small = ("config*.yaml", folder.hyperparameters.name, folder.digests.name)
-        for path in (path for pattern in small for path in folder.path.glob(pattern)):
+        for path in (path for pattern in _SMALL for path in folder.path.glob(pattern)):
             text = path.read_bytes().decode(errors="surrogateescape")
-            files[path.name] = [remote.put(remote.masked(text).encode(errors="surrogateescape"))]
+            text = json.dumps(masked(read_json(path))) if path.suffix == ".json" else masked(text)
+            files[path.name] = [self._put(text.encode(errors="surrogateescape"))]
         with open(folder.journal, "rb") as file:
             files[JOURNAL] = self._put_log(JOURNAL, file, file.read().rfind(b"\n") + 1)
         for path in (folder.metrics, *folder.path.glob(folder.shown_index.name)):
@@ -197,5 +203,11 @@ class Uploader:
             data += b"" if data.endswith(b"\n") else file.readline()
             if not data.endswith(b"\n"):
                 raise Changed
-            parts.append(self._remote.put(data))
+            parts.append(self._put(data))
         return parts
+
+    def _put(self, data: bytes) -> tuple[str, int]:
+        if not self._remote.has([part := (sha256(data).hexdigest(), len(data))]):
+            self._remote.put(part[0], data)
+            self._progress.moved = time.monotonic()
+        return part
