@@ -29,7 +29,8 @@ def main() -> None:
     followers, sys.argv, temporary = pickle.load(requests)
     threading.Thread(target=_end_with, args=(run, temporary), daemon=True).start()
     for follower in followers:
-        follower.folder.hold()
+        with suppress(FileNotFoundError):
+            follower.folder.hold()  # so as to follow it if it is moved
     workers = [_Worker(follower) for follower in followers]
     with suppress(EOFError, OSError, pickle.UnpicklingError):
         answers.write(READY)

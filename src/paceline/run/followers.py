@@ -56,8 +56,8 @@ class Followers:
         self, sinks: Iterable[Sink], mirror: str | None, folder: Folder | None, keep: int | None
     ) -> None:
         given = _checked(sinks)
-        self._trackers = [sink for sink in given if isinstance(sink, Tracker)]
-        self._sinks = [sink for sink in given if not isinstance(sink, Tracker)]
+        self._trackers = [sink for sink in given if issubclass(type(sink), Tracker)]
+        self._sinks = [sink for sink in given if not issubclass(type(sink), Tracker)]
         self._folder, self._mirror = folder, None
         if mirror is not None:
             if folder is None:
@@ -151,22 +151,19 @@ class Followers:
 
     def _open(self, config: Config) -> None:
         self._is_open, self._waiting_since = True, time.monotonic()
-        if self._trackers and self._folder is None:
-            self._temporary = _TemporaryFolder()
         for sink in self._trackers:
-            run = RunInfo(folder=self._temporary and self._temporary.folder, config=config)
-            if (folder := self._folder) is not None:
-                run.id, run.name, run.folder = (
-                    folder.read_manifest()["id"],
-                    folder.path.name,
-                    folder,
-                )
-            self._add(TrackerFollower(sink, run), is_portable=_is_portable(sink))
+            self._add(TrackerFollower(sink, self._info(config)), is_portable=_is_portable(sink))
         if self._mirror is not None:
             self._add(self._mirror, is_portable=self._mirror.remote.is_portable)
         if self._in_helper:
             temporary = self._temporary.folder.path if self._temporary else None
             self._helper = Helper(self._in_helper, self._latest, temporary)
+
+    def _info(self, config: Config) -> RunInfo:
+        if (folder := self._folder) is not None:
+            return RunInfo(folder.read_manifest()["id"], folder.path.name, folder, config)
+        self._temporary = self._temporary or _TemporaryFolder()
+        return RunInfo(folder=self._temporary.folder, config=config)
 
     def _add(self, follower: Follower, *, is_portable: bool) -> None:
         self._followers.append(follower)
@@ -221,8 +218,9 @@ class Followers:
         return time.monotonic() - max(follower.progress.moved, self._waiting_since)
 
     def _has_all(self, follower: Follower) -> bool:
-        level = follower.progress.level_with
-        return level is not None and (level.saves, level.ending) == (self._saves, self._news.ending)
+        if (level := follower.progress.level_with) is None:
+            return False
+        return bool(level.ending) if self._news.ending else level.saves == self._saves
 
     def _mirror_status(self) -> dict[str, Any] | None:
         if self._mirror is None:
@@ -244,7 +242,9 @@ class Followers:
                 method()
         except (Exception, SystemExit) as error:
             text = traceback.format_exception_only(error)[0].strip()
-            self._warn(sink, "failed", f"{str(sink)[:200]} failed, and may miss rows: {text}")
+            self._warn(
+                sink, "failed", f"{masked(str(sink))[:200]} failed, and may miss rows: {text}"
+            )
 
     def _warn(self, about: object, cause: str, text: str) -> None:
         self._warnings.once(f"{id(about)} {cause}", masked(text), UserWarning)

@@ -81,8 +81,8 @@ class Mirror:
             if is_behind:
                 raise ConnectionError(
                     f"the run cannot be restored from its mirror {self.remote.name} ({cause}), and "
-                    f"{self.folder.path} may be behind it, so it does not start; check the URL, the "
-                    "bucket and the credentials, and start again"
+                    f"{self.folder.path} may be behind it, so it does not start; check the URL, "
+                    "the bucket and the credentials, and start again"
                 ) from None
             self._warn_of_outage()
         else:

@@ -41,8 +41,7 @@ class Remote:
         self._connection: tuple[Any, str] | None = None
         self._token = os.urandom(8).hex()
         self._newest = ""  # the name of the last index that was read or written
-        self._intact: set[str] = set()  # parts that need no upload
-        self._present: set[str] = set()  # those, and what killed processes have left
+        self._sizes: dict[str, int] = {}  # of the parts that are there; a kill can cut one short
         self._corrupt: set[str] = set()
         try:
             import fsspec
@@ -68,7 +67,7 @@ class Remote:
 
     def read(self) -> None:
         """Learn what the mirror holds."""
-        if others := sorted(self._list("") - {_INDEXES, _PARTS}):
+        if others := sorted(self._list("").keys() - {_INDEXES, _PARTS}):
             raise Refused(
                 f"{self.name} holds something other than a paceline mirror, such as "
                 f"{others[0]!r}; give mirror= a URL that is empty or does not exist"
@@ -78,13 +77,13 @@ class Remote:
             with suppress(PermissionError):  # access may be limited to the prefix
                 self._fs.ls(self._path().partition("/")[0])  # a missing bucket is no empty mirror
         self._read_newest(names)
-        self._list_parts()
+        self._sizes = self._list(_PARTS)
 
     def refresh(self) -> None:
         """Before an upload: notice what an earlier helper process wrote, and what was deleted."""
         if max(names := self._own_indexes(), default="") != self._newest:
             self._read_newest(names)
-        self._list_parts()
+        self._sizes = self._list(_PARTS)
 
     def _read_newest(self, names: list[str]) -> None:
         index = next(filter(None, map(self._index, reversed(names))), None)
@@ -94,11 +93,6 @@ class Remote:
             raise Corrupt(f"its {_INDEXES} is corrupt")
         self.contents = _contents(index["contents"]) if index else Contents()
         self._newest = max(names, default="")
-
-    def _list_parts(self) -> None:
-        """A part that no index names may have been cut short, unless this process wrote it."""
-        self._present = self._list(_PARTS)
-        self._intact = (self._intact | self.contents.digests() - self._corrupt) & self._present
 
     def _own_indexes(self) -> list[str]:
         """The names of the indexes, unless another run has written one since this one started."""
@@ -116,11 +110,13 @@ class Remote:
     def put(self, digest: str, data: bytes) -> None:
         """Upload a part."""
         self._write(_PARTS, digest, data)
-        self._intact.add(digest)
+        self._sizes[digest] = len(data)
         self._corrupt.discard(digest)
 
     def has(self, parts: Parts) -> bool:
-        return all(digest in self._intact for digest, _ in parts)
+        return all(
+            self._sizes.get(name) == size and name not in self._corrupt for name, size in parts
+        )
 
     def get(self, parts: Parts) -> Iterator[bytes]:
         for digest, _ in parts:
@@ -130,7 +126,6 @@ class Remote:
                 self._own_indexes()  # that one may have pruned it
                 data = b""
             if sha256(data).hexdigest() != digest:
-                self._intact.discard(digest)
                 self._corrupt.add(digest)
                 raise Corrupt(f"the part {digest[:12]} is missing or does not match its checksum")
             yield data
@@ -144,8 +139,8 @@ class Remote:
     def commit(self, contents: Contents) -> None:
         """Make these the mirror's contents, and then delete what they do not need."""
         before = self._own_indexes()
-        self._list_parts()
-        if not contents.digests() <= self._intact:
+        needed, present = contents.digests(), self._list(_PARTS).keys()
+        if not needed <= present:
             raise FileNotFoundError("files of the mirror were deleted during an upload")
         name = f"{_number(max(before, default='0')) + 1:012d}-{self._token}.json"
         writer = f"process {os.getpid()} on {socket.gethostname()}"
@@ -156,12 +151,10 @@ class Remote:
             self._remove(_INDEXES, name)
             raise self._conflict(max(rivals))
         self.contents, self._newest = contents, name
-        self._intact = contents.digests()
         for old in before:
             self._remove(_INDEXES, old)
-        for digest in self._present - self._intact:
+        for digest in present - needed:
             self._remove(_PARTS, digest)
-            self._present.remove(digest)
 
     def _conflict(self, name: str) -> Refused:
         writer = (self._index(name) or {}).get("writer", "another process")
@@ -200,15 +193,17 @@ class Remote:
     def _path(self, *names: str) -> str:
         return "/".join([self._connected()[1].rstrip("/"), *filter(None, names)])
 
-    def _list(self, directory: str) -> set[str]:
+    def _list(self, directory: str) -> dict[str, int]:
+        """Its entries' names and sizes."""
         path = self._path(directory)
         try:
             entries = self._fs.ls(path, detail=True)
         except FileNotFoundError:
-            return set()
+            return {}
         # Some stores list a directory's own marker. A file at the URL lists itself too, and counts.
-        names = (e["name"] for e in entries if e["name"].rstrip("/") != path or e["size"])
-        return {name.rstrip("/").rpartition("/")[2] for name in names} - _LITTER
+        listed = (e for e in entries if e["name"].rstrip("/") != path or e["size"])
+        sizes = {e["name"].rstrip("/").rpartition("/")[2]: e["size"] for e in listed}
+        return {name: size for name, size in sizes.items() if name not in _LITTER}
 
     def _write(self, directory: str, name: str, data: bytes) -> None:
         if not self._fs.async_impl:  # object stores have no directories, and would make a bucket
