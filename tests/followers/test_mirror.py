@@ -1,21 +1,25 @@
 import os
 import shutil
 import sys
-import threading
 from pathlib import Path
 
 import pytest
 import torch
-from support.mirroring import impatient, job, reported, saves, wait_for  # noqa: F401
+from support.mirroring import in_process, job, reported, saves, wait_for  # noqa: F401
 from support.training import files_in, make_plan, on_step, train
 
 from paceline import Control, Plan, Run, Weighted
-from paceline.followers.mirror import Mirror, background
+from paceline.followers.mirror import mirror
+from paceline.followers.mirror.mirror import Mirror
 from paceline.followers.mirror.remote import Remote
+from paceline.run import followers
 from paceline.store import branch, checkpoints, journal
 from paceline.store.folder import Folder, FolderGone
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("in_process")]
+
+
+ORDER_IN_0_2 = ORDER
 
 
 @pytest.fixture
@@ -55,7 +59,7 @@ def contents(url):
 
 def restored(path, url):
     path.mkdir(exist_ok=True)
-    Mirror(url, Folder(path), 3).restore(contents(url).manifest["plan"])
+    Mirror(url, Folder(path), 3).restore(contents(url).manifest["plan"], None)
     return path
 
 
@@ -78,7 +82,7 @@ def test_a_folder_deleted_under_a_live_run_is_restored(here, url, expected):
         wait_for(run, checkpoint=4, state="current")
         shutil.rmtree(here)
 
-    with pytest.warns(UserWarning, match="is behind.*of step 4"), pytest.raises(FolderGone):
+    with pytest.warns(UserWarning, match="may be behind"), pytest.raises(FolderGone):
         job(here, url, on_step(4, delete))
     steps = []
     assert_same(job(here, url, lambda run, step: steps.append(step.index)), expected)
@@ -98,7 +102,7 @@ def test_metrics_that_vanish_under_a_live_run_stay_in_the_mirror(here, url, monk
     def delete(run):
         wait_for(run, checkpoint=4, state="current")
         (here / "metrics.jsonl").unlink()
-        monkeypatch.setattr(background, "_PATIENCE", 0.2)
+        monkeypatch.setattr(followers, "_PATIENCE", 0.2)
 
     with pytest.warns(UserWarning, match="metrics.jsonl"):
         job(here, url, on_step(4, delete))
@@ -128,15 +132,76 @@ def test_a_mirror_cut_off_in_mid_upload_resumes(tmp_path, url, store, expected, 
         assert saves(path) == [("", 12), ("best", 9)]
 
 
-def test_an_upload_that_hangs_holds_up_neither_the_loop_nor_the_end(here, url, monkeypatch):
-    release = threading.Event()
-    monkeypatch.setattr(Remote, "_write", lambda *_: release.wait())
-    impatience = on_step(11, lambda run: monkeypatch.setattr(background, "_PATIENCE", 0.05))
-    with pytest.warns(UserWarning) as given:
-        job(here, url, impatience)
-    release.set()
-    assert "is behind (the upload took too long); it has no checkpoint" in str(given[-1].message)
-    assert (Control(here).status().status, reported(here)["state"]) == ("finished", "behind")
+def test_parts_that_the_store_deletes_or_a_kill_cuts_short_are_uploaded_again(
+    here, there, url, store, monkeypatch
+):
+    def expire(run):
+        wait_for(run, checkpoint=run.next_step // 2 * 2, state="current")
+        for number, part in enumerate(sorted((store / "paceline-parts").iterdir())):
+            part.unlink() if number % 2 else os.truncate(part, 1)
+
+    def expire_while_idle(run):
+        expire(run)
+        monkeypatch.setattr(mirror, "_RECHECK", 0)
+        wait_for(run, state="current")
+        assert saves(restored(there.with_name("meanwhile"), url)) == saves(here)
+        monkeypatch.setattr(mirror, "_RECHECK", 1000)
+        expire(run)
+
+    job(here, url, on_step(10, expire_while_idle))
+    assert saves(restored(there, url)) == saves(here)
+    for part in (store / "paceline-parts").iterdir():
+        part.unlink()
+    job(here, url)
+    assert saves(restored(there.with_name("later"), url)) == saves(here)
+
+
+@pytest.mark.filterwarnings("ignore:.*finite")
+def test_the_newest_finite_checkpoint_is_kept(here, url):
+    model, plan = torch.nn.Linear(1, 1), Plan(torch.arange(12), batch_size=1)
+    with Run(here, plan, dict(model=model), checkpoint="2 steps", keep=1, mirror=url) as run:
+        for step in run:
+            model.weight.data.fill_(1 if step.index < 5 else torch.nan)
+    assert [save.step for save in contents(url).saves] == [12, 4]
+
+
+def test_source_code_and_debug_reports_stay_in_the_folder(here, url, store):
+    def add(run):
+        (here / "debug").mkdir()
+        (here / "debug/report.json").write_text('"private"')
+
+    job(here, url, on_step(0, add), steps=2)
+    assert not any(name.startswith(("debug", "sources")) for name in contents(url).files)
+    assert not any(b"def test_" in data or b"private" in data for data in files_in(store).values())
+
+
+def test_runs_of_a_sweep_cannot_share_a_mirror_but_a_job_can_move(tmp_path, url):
+    def start(name, lr, **options):
+        path = tmp_path / name / "run"
+        job(path, url, steps=2, config={"lr": lr, "out": str(path.parent)}, **options)
+        return Control(path).status().next_step
+
+    assert start("a", 0.1) == 2
+    with pytest.raises(FileExistsError, match=r"config differs: lr \(0.1, now 0.2\); give each"):
+        start("b", 0.2)
+    with pytest.warns(UserWarning, match="out"):
+        assert start("moved", 0.1) == 4
+    with pytest.warns(UserWarning, match="lr"):
+        assert start("b", 0.2, reopen=True) == 6
+
+
+def test_a_mirror_of_release_0_2_is_restored_and_goes_on(tmp_path, store, url):
+    def start(name, steps):
+        plan = Plan(torch.arange(8), batch_size=1)
+        with Run(tmp_path / name, plan, {}, mirror=url, progress=False) as run:
+            for step in run.take(steps):
+                run.log(sample=step.batch[0])
+        return [row["sample"] for row in run.history()]
+
+    shutil.copytree(Path(__file__).with_name("mirror-0.2"), store)
+    restored(tmp_path / "level", url)
+    assert start("level", 1) == ORDER_IN_0_2[:5]
+    assert start("empty", 3) == ORDER_IN_0_2
 
 
 def test_metrics_are_not_uploaded_again_and_again(here, url, monkeypatch):
@@ -352,7 +417,7 @@ def test_credentials_are_neither_printed_nor_stored(tmp_path, here, monkeypatch,
     job(here, url, on_step(0, lambda run: (here / "config.yaml").write_text(url)), steps=2)
     shutil.rmtree(here)
     monkeypatch.setattr(Remote, "_write", fail)
-    monkeypatch.setattr(background, "_PATIENCE", 0.1)
+    monkeypatch.setattr(followers, "_PATIENCE", 0.1)
     with pytest.warns(UserWarning, match=r"memory://\*\*\*@.* with \*\*\* failed") as given:
         job(here, url, steps=2)
     texts = [*files_in(here).values(), *capsys.readouterr(), *(each.message for each in given)]
@@ -361,7 +426,7 @@ def test_credentials_are_neither_printed_nor_stored(tmp_path, here, monkeypatch,
 
 @pytest.mark.parametrize(
     ("mirror", "text"),
-    [("", "must be a URL"), (3, "must be a URL"), ("s4://a", "s4"), ("here/copy", "overlap")],
+    [("", "must be a URL"), (3, "must be a URL"), ("s4://a", "s4"), (Path("s3://a"), "both slashes"), ("here/copy", "overlap")],
 )
 def test_a_url_that_cannot_work_is_refused_at_once(tmp_path, monkeypatch, mirror, text):
     monkeypatch.chdir(tmp_path)

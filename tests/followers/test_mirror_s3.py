@@ -1,17 +1,18 @@
 import os
+import random
 import shutil
 import signal
 
 import pytest
 import torch
-from support import s3
-from support.mirroring import impatient, job, reported, saves, wait_for  # noqa: F401
+from support import s3, until
+from support.mirroring import in_process, job, reported, saves, wait_for  # noqa: F401
 from support.processes import on_ranks, started
 from support.training import make_plan, make_state, on_step, train
 
 from paceline import Control
 from paceline.cli import report
-from paceline.followers.mirror import background
+from paceline.run import followers
 
 
 @pytest.fixture(scope="module")
@@ -56,15 +57,34 @@ def test_a_killed_job_whose_folder_is_deleted_ends_the_same(tmp_path, server, ur
     torch.testing.assert_close(*best, rtol=0, atol=0)
 
 
+def test_a_503_changes_no_bit(tmp_path, server, url):
+    def then(run, step):
+        if step.index % 4 == 1:
+            server.refuse_once()
+            run.snapshot()
+        if step.index % 4 == 2:
+            wait_for(run, checkpoint=step.index)
+        run.log(drawn=random.random())
+
+    server.refuse_once()  # for the look at the mirror when the run starts
+    found = job(tmp_path / "run", url, then)
+    assert server.refusals() > 1
+    expected = job(tmp_path / "plain", None, lambda run, _: run.log(drawn=random.random()))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("in_process")
 def test_an_outage_is_shown_warned_of_and_outlasted(tmp_path, server, url, monkeypatch):
     def then(run, step):
         if step.index == 0:
             server.switch(on=False)
         if step.index == 4:
             wait_for(run, state="retrying")
-            with monkeypatch.context() as patch, pytest.warns(match="not being mirrored"):
-                patch.setattr(background, "_PATIENCE", 0.0)
-                run._session._report()
+            with monkeypatch.context() as patch, pytest.warns(match="taken nothing"):
+                patch.setattr(followers, "_PATIENCE", 0.0)
+                run._followers.status()
+        if step.index == 5:
+            until(lambda: run._session.report() or reported(tmp_path)["state"] == "retrying")
             shown = report.pairs(Control(tmp_path).status().mirror)
             assert "state=retrying" in shown and "error=PermissionError" in shown
             server.switch(on=True)
@@ -82,6 +102,7 @@ def test_with_no_local_run_a_mirror_out_of_reach_prevents_the_start(tmp_path, se
     assert os.listdir(tmp_path) == ["lock"]
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_run_that_started_in_an_outage_leaves_a_mirror_that_is_ahead(tmp_path, server, url):
     job(tmp_path / "old", None, steps=1)
     shutil.copytree(tmp_path / "old", tmp_path / "new")

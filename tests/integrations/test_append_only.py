@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mlflow
-import numpy as np
-import psutil
 import pytest
 import torch
 import wandb
-from support import TESTS, same, until
+from support import TESTS, until
 from support.command_line import PROJECT
+from support.mirroring import helper_of
 from support.processes import started
 from support.trackers import wandb_server
 from support.training import Crash
@@ -27,14 +26,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from paceline import Control, InOrder, Plan, Run
 from paceline.cli.main import main
+from paceline.followers import task
 from paceline.integrations import wandb_files
 from paceline.integrations.mlflow import MLflowSink
-from paceline.integrations.tensorboard import TensorBoardSink
 from paceline.integrations.wandb import WandbSink
-from paceline.run.reporting import sink_thread
-from paceline.run.reporting.showing import encoded
+from paceline.run import followers
 from paceline.store import branch
-from paceline.store.shown import Shown
 
 pytestmark = [
     pytest.mark.usefixtures("trackers"),
@@ -42,6 +39,13 @@ pytestmark = [
 ]
 
 PLAN = Plan(torch.arange(12), batch_size=1, sampler=InOrder())
+
+
+@pytest.fixture(autouse=True)
+def in_process(request, monkeypatch):
+    """A helper process takes seconds to import the clients, so only the tests of kills have one."""
+    if "kill" not in request.node.name:
+        monkeypatch.setattr(followers, "_is_portable", lambda sink: False)
 
 
 @dataclass
@@ -113,26 +117,31 @@ def has_sent(run, step):
     until(is_sent)
 
 
-def test_a_kill_leaves_one_run_with_the_config_and_each_step_once():
+def test_kills_of_the_helper_and_the_run_leave_one_run_with_each_step_once(monkeypatch):
     def killed(environment, folder):
         os.environ.update(environment)
         os.chdir(folder)
         sinks = [MLflowSink(), WandbSink()]
         with Run("run", PLAN, {}, checkpoint="4 steps", sinks=sinks, config=config) as run:
-            for step in run.take(7):
-                run.log(sample=step.batch[0], drawn=random.random())
-                run.show(**{"image": torch.zeros(3, 4, 5)} if step.index == 2 else {})
-            has_sent(run, 6)
-            for process in psutil.Process().children():  # W&B's, with all that it has buffered
-                process.kill()
+            for steps in (4, 3):
+                for step in run.take(steps):
+                    run.log(sample=step.batch[0], drawn=random.random())
+                    run.show(**{"image": torch.zeros(3, 4, 5)} if step.index == 2 else {})
+                has_sent(run, run.next_step - 1)
+                helper = helper_of(run)
+                assert not any("libtorch" in each.path for each in helper.memory_maps())
+                for process in helper.children() if steps == 3 else ():
+                    process.kill()  # W&B's, with all that it has buffered
+                helper.kill()
             os.kill(os.getpid(), signal.SIGKILL)
 
     config, environment, folder = {"optimizer": {"lr": 0.1}}, dict(os.environ), os.getcwd()
     with started(lambda: killed(environment, folder)) as process:
         assert process.exit_code() == -signal.SIGKILL
     assert len(in_mlflow()[0].values["drawn"]) == 7
-    for _ in range(2):  # the second time, it has finished
-        run = train("run", after={"test": 0.5}, config=config)
+    train("run", after={"test": 0.5}, config=config)
+    monkeypatch.setattr(followers, "_is_portable", lambda sink: False)
+    run = train("run", after={"test": 0.5}, config=config)  # which has finished
     (flow,), (biases,) = in_mlflow(), in_wandb()
     assert flow.config == {"optimizer.lr": "0.1"} and biases.config == config
     for tracked in (flow, biases):
@@ -226,7 +235,7 @@ def test_an_id_that_holds_another_runs_steps_gets_a_warning():
 
 
 def test_mlflow_catches_up_after_an_outage(database, monkeypatch):
-    monkeypatch.setattr(sink_thread, "_REST", 0)
+    monkeypatch.setattr(task, "_FIRST_REST", 0)
     log_batch, failures = mlflow.MlflowClient.log_batch, []
 
     def fails_once(client, run_id, metrics=(), **options):
@@ -267,21 +276,10 @@ def test_online_wandb_is_asked_what_it_holds_and_cannot_keep_the_run_from_ending
                 server.answers.clear()
                 super().write(rows)
 
-        with pytest.warns(UserWarning, match="may miss rows: TimeoutError"):
+        with pytest.warns(UserWarning, match=r"may be behind \(TimeoutError"):
             train("other", sinks=[CutOff(settings={"finish_timeout": 0.1})])
         server.answers.set()
         wandb.teardown()
-
-
-def test_the_clients_that_go_unguarded_draw_from_no_global_generator():
-    before = random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()
-    for sink in (MLflowSink(), WandbSink(), TensorBoardSink("events")):
-        assert not getattr(sink, "_may_draw", False)
-        sink.write([{"step": 0, "loss": 1.0}])
-        sink._show(Shown(0, "image", encoded("image", torch.zeros(3, 4, 5))))
-        sink.close()
-    assert same(before, (random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()))
-    assert MLflowSink("http://127.0.0.1")._may_draw  # it connects only when it writes
 
 
 def test_a_config_can_name_all_three_sinks(tmp_path, monkeypatch):

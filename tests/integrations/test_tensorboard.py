@@ -101,6 +101,12 @@ def test_nothing_is_created_before_the_first_write(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_url_is_refused(tmp_path):
+    for given in ("s3://bucket/board", type(tmp_path)("gs://bucket/board")):
+        with pytest.raises(ValueError, match="writes only to a file system"):
+            TensorBoardSink(given)
+
+
 def by_default_loader(folder, name):
     """(step, value) from the data server that `tensorboard --logdir` starts, on loopback."""
     if not (binary := tensorboard_data_server.server_binary()):

@@ -1,22 +1,25 @@
 """A run with snapshots to mirror, and ways to look at the result."""
 
-import time
-
+import psutil
 import pytest
 
 from paceline import Control
-from paceline.checkpoint.saver import wait_for_saves
-from paceline.followers.mirror import background
-from paceline.store import checkpoints
+from paceline.checkpoint.saving import wait_for_saves
+from paceline.followers import task
+from paceline.followers.mirror import mirror, remote
+from paceline.store import checkpoints, files
 from paceline.store.folder import Folder
+from support import until
 from support.training import train
 
 
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(background, "_REST", 0.005)
-    monkeypatch.setattr(background, "_LONGEST_REST", 0.02)
-    monkeypatch.setattr(background, "_START_WAITS", (0.0,))
+@pytest.fixture
+def in_process(monkeypatch):
+    """The mirror works between steps and never rests, so that a test can reach into it."""
+    monkeypatch.setattr(remote, "_is_installed", lambda *_: False)
+    monkeypatch.setattr(mirror, "_REST", 0)
+    monkeypatch.setattr(task, "_FIRST_REST", 0)
+    monkeypatch.setattr(files, "_REMOTE_WAITS", (0.01,))
 
 
 def job(path, url, then=lambda run, step: None, **options):
@@ -39,9 +42,11 @@ def saves(path):
 def wait_for(run, **wanted):
     """Until the status of the run's mirror has these values."""
     wait_for_saves(Folder(run.path))
-    while not wanted.items() <= (status := run._writer.mirror.status()).items():
-        time.sleep(0.005)
-    return status
+    until(lambda: wanted.items() <= run._followers.status()["mirror"].items())
+
+
+def helper_of(run):
+    return psutil.Process(run._followers.status()["helper_pid"])
 
 
 def reported(path):

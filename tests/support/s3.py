@@ -8,13 +8,18 @@ from contextlib import contextmanager
 BUCKET = "runs"
 
 _SERVER = """
-import logging, os, sys
+import contextlib, logging, os, sys, time
 from moto.server import create_backend_app
 from werkzeug.serving import make_server
 
 s3 = create_backend_app("s3")
 
 def app(environ, respond):
+    with contextlib.suppress(FileNotFoundError):
+        os.rename(sys.argv[1] + "-once", f"{sys.argv[1]}-refused-{time.monotonic()}")
+        environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        respond("503 Slow Down", [("Content-Type", "application/xml")])
+        return [b"<Error><Code>SlowDown</Code><Message>later</Message></Error>"]
     if not os.path.exists(sys.argv[1]):
         return s3(environ, respond)
     environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
@@ -49,6 +54,13 @@ class Server:
 
     def switch(self, *, on):
         self._switch.unlink(missing_ok=True) if on else self._switch.touch()
+
+    def refuse_once(self):
+        """The next request gets a 503."""
+        self._switch.with_name("off-once").touch()
+
+    def refusals(self):
+        return len(list(self._switch.parent.glob("off-refused-*")))
 
 
 @contextmanager

@@ -24,6 +24,7 @@ class Save:
     name: str | None
     snapshot: bool
     checksum: int  # of its index
+    finite: bool = True  # whether its weights are
     files: Files = field(default_factory=dict, compare=False)
     arrays: Files = field(default_factory=dict, compare=False)
 
@@ -79,7 +80,8 @@ def kept(saves: Iterable[Save], keep: int | None) -> list[Save]:
     ordered = sorted(dict.fromkeys(saves), key=lambda s: (-s.step, -s.serial, s.name or ""))
     current = {save.name or save.step: save for save in reversed(ordered)}
     plain = [save for save in ordered if not save.snapshot and current[save.step] is save]
-    staying = {save for save in current.values() if save.snapshot}.union(plain[:keep])
+    staying = {save for save in current.values() if save.snapshot}
+    staying.update(checkpoints.to_keep(plain, keep))
     staying.update(checkpoints.once_current(ordered, sorted(save.order for save in staying)))
     return [save for save in ordered if save in staying]
 

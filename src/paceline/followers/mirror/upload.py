@@ -96,10 +96,10 @@ class Uploader:
         found, listed = {}, listing()
         for each in listed:
             try:
-                checksum = checkpoints.index_checksum(checkpoints.read_index(each.path))
+                checksum = checkpoints.read_index(each.path)["crc32"]
             except ValueError:
                 continue
-            save = Save(each.step, each.serial, each.name, each.snapshot, checksum)
+            save = Save(each.step, each.serial, each.name, each.snapshot, checksum, each.finite)
             if save not in self._corrupt and not (each.path / DAMAGED).exists():
                 found[save] = each
         if listed != listing():
@@ -132,7 +132,7 @@ class Uploader:
         try:
             for path in checkpoint.path.iterdir():
                 add(path.name, path)
-            if checkpoints.index_checksum(checkpoints.read_index(checkpoint.path)) != save.checksum:
+            if checkpoints.read_index(checkpoint.path)["crc32"] != save.checksum:
                 raise Changed
         except (FileNotFoundError, ValueError):
             raise Changed from None
