@@ -33,7 +33,11 @@ def log(run, steps, value=0):
 
 def wait_until_sent(run, root):
     sent = (run.next_step - 1, "value")
-    until(lambda: list(run.take(0)) or sent in [e[:2] for e in followed.in_tensorboard(root / "board")])
+    until(
+        lambda: (
+            list(run.take(0)) or sent in [e[:2] for e in followed.in_tensorboard(root / "board")]
+        )
+    )
 
 
 def check(root):
@@ -93,9 +97,13 @@ def test_it_ends_with_a_killed_run_whose_child_lives_on_and_leaves_nothing(tmp_p
             os.kill(os.getpid(), signal.SIGKILL)
 
     with started(killed) as process:
-        helper, child = until(lambda: [*tmp_path.glob("pids")] and (tmp_path / "pids").read_text()).split()
+        helper, child = until(
+            lambda: [*tmp_path.glob("pids")] and (tmp_path / "pids").read_text()
+        ).split()
         try:
-            until(lambda: not psutil.pid_exists(int(helper)) or is_gone(psutil.Process(int(helper))))
+            until(
+                lambda: not psutil.pid_exists(int(helper)) or is_gone(psutil.Process(int(helper)))
+            )
         finally:
             os.kill(int(child), signal.SIGKILL)
         assert process.exit_code() == -signal.SIGKILL
@@ -103,7 +111,11 @@ def test_it_ends_with_a_killed_run_whose_child_lives_on_and_leaves_nothing(tmp_p
 
 
 def test_one_that_hangs_holds_up_neither_the_loop_nor_the_end(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.warns(UserWarning) as given, running(tmp_path) as run:
+    with (
+        monkeypatch.context() as patch,
+        pytest.warns(UserWarning) as given,
+        running(tmp_path) as run,
+    ):
         (helper := helper_of(run)).suspend()
         log(run, 24)
         patch.setattr(followers, "_PATIENCE", 0.05)
@@ -130,7 +142,10 @@ def test_preemption_saves_and_does_not_wait_for_a_tracker_that_hangs(tmp_path):
 
 def test_a_tracker_that_fails_is_tried_again_and_holds_up_no_other(tmp_path):
     (tmp_path / "board").touch()
-    with pytest.warns(UserWarning, match="will be tried again: FileExists"), running(tmp_path) as run:
+    with (
+        pytest.warns(UserWarning, match="will be tried again: FileExists"),
+        running(tmp_path) as run,
+    ):
         log(run, 8)
         until(lambda: list(run.take(0)) or Control(run.path).status().mirror.get("checkpoint") == 8)
         (tmp_path / "board").unlink()

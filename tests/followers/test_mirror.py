@@ -16,10 +16,13 @@ from paceline.run import followers
 from paceline.store import branch, checkpoints, journal
 from paceline.store.folder import Folder, FolderGone
 
-pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("in_process")]
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.usefixtures("in_process"),
+]
 
 
-ORDER_IN_0_2 = ORDER
+ORDER_IN_0_2 = [3, 0, 5, 7, 2, 6, 1, 4]
 
 
 @pytest.fixture
@@ -426,7 +429,13 @@ def test_credentials_are_neither_printed_nor_stored(tmp_path, here, monkeypatch,
 
 @pytest.mark.parametrize(
     ("mirror", "text"),
-    [("", "must be a URL"), (3, "must be a URL"), ("s4://a", "s4"), (Path("s3://a"), "both slashes"), ("here/copy", "overlap")],
+    [
+        ("", "must be a URL"),
+        (3, "must be a URL"),
+        ("s4://a", "s4"),
+        (Path("s3://a"), "both slashes"),
+        ("here/copy", "overlap"),
+    ],
 )
 def test_a_url_that_cannot_work_is_refused_at_once(tmp_path, monkeypatch, mirror, text):
     monkeypatch.chdir(tmp_path)

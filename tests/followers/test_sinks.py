@@ -57,7 +57,9 @@ def test_a_slow_sink_loses_no_row_to_a_kill_and_a_restore_from_the_mirror(tmp_pa
                 file.writelines(f"{row['step']}\n" for row in rows)
 
     def start(steps):
-        with running(tmp_path / "run", Slow(), checkpoint="5 steps", mirror=tmp_path / "copy") as run:
+        with running(
+            tmp_path / "run", Slow(), checkpoint="5 steps", mirror=tmp_path / "copy"
+        ) as run:
             log(run, steps)
             if run.next_step == 5:
                 wait_for(run, checkpoint=5)

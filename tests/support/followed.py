@@ -32,5 +32,7 @@ def check(path, log_dir=None, mirror=None):
         assert sorted(in_tensorboard(log_dir)) == sorted(expected)
     if mirror is not None:
         with tempfile.TemporaryDirectory() as copy:
-            Mirror(mirror, Folder(Path(copy))).restore(Folder(Path(path)).read_manifest()["plan"], None)
+            Mirror(mirror, Folder(Path(copy))).restore(
+                Folder(Path(path)).read_manifest()["plan"], None
+            )
             assert repr(Control(copy).metrics()) == repr(rows)
