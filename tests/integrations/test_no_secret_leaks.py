@@ -1,4 +1,4 @@
-"""A secret is planted wherever a user can type one, and looked for in all that is stored or shown."""
+"""Secrets are planted wherever a user can type one, and sought in all that is stored or shown."""
 
 import importlib
 import json
@@ -67,8 +67,8 @@ def url(tmp_path):
 class Search:
     """Collects, by where they turn up, the places whose secrets have leaked."""
 
-    def __init__(self, cli, capsys):
-        self.leaks, self._cli, self._capsys = {}, cli, capsys
+    def __init__(self, command_line, capsys):
+        self.leaks, self._cli, self._capsys = {}, command_line, capsys
 
     def text(self, where, text):
         if found := re.findall(r"S3CRET(\w+?)Z", str(text)):
@@ -101,7 +101,8 @@ class Search:
 
     def mirrors(self):
         memory = fsspec.filesystem("memory")
-        assert (names := memory.find("/"))
+        names = memory.find("/")
+        assert names
         self.text("the mirror", [memory.cat_file(name) for name in names])
 
     def views(self, *names):
@@ -159,7 +160,8 @@ def test_from_a_script(search, url, database, monkeypatch):
         print(plan, repr(run), run.status)
 
     def steer(run):
-        run.set(api_key=secret("Set"), endpoint=url("SetUrl"))
+        with search.output("set", fails=True):  # a resume could not get it back from the journal
+            run.set(api_key=secret("Set"), endpoint=url("SetUrl"))
         run.stop(f"{url('Reason')} has moved")
 
     def fail(run):
@@ -182,8 +184,8 @@ def test_from_a_script(search, url, database, monkeypatch):
         shutil.rmtree("runs/a")
         train("a", 1, steer)
     del sys.modules["settings"]
-    search.command("set", "runs/b", f"api_key={secret('Command')}", f"endpoint={url('CommandUrl')}")
-    search.command("set", "runs/b", f"hf_token={secret('Misspelt')}", status=None)
+    for change in (f"api_key={secret('Command')}", f"endpoint={url('Command')}", url("Bare")):
+        search.command("set", "runs/b", change, status=None)
     search.command("fork", "runs/b", "runs/fork")
     search.views("a", "b", "fork")
     search.files("runs", "cache", "board", "wandb", database.removeprefix("sqlite:///"))

@@ -12,6 +12,8 @@ TEXTS = {
     "postgresql+psycopg2://me:S3CRET@db/runs": "postgresql+psycopg2://***@db/runs",
     "simplecache::https://me:S3CRET@host/*.tar": "simplecache::https://***@host/*.tar",
     "no file (https://host/a.tar?sv=1&sig=S3%2FCRET).": "no file (https://host/a.tar?***).",
+    "https://host/a.tar?S3CRETS3CRET": "https://host/a.tar?***",
+    "https://host/a.tar?dl=1&rlkey=S3CRET": "https://host/a.tar?***",
     "https://host/a-??.tar?sig=S3CRET": "https://host/a-??.tar?***",
     '["http://a:S3CRET@h/1?s=x","http://a:S3CRET@h/2"]': '["http://***@h/1?***","http://***@h/2"]',
     "train.py --hf-token S3CRET --lr 1": "train.py --hf-token *** --lr 1",
@@ -24,6 +26,8 @@ TEXTS = {
 }
 HARMLESS = [
     "s3://bucket/shard-??.tar",
+    "s3://bucket/part-?-of-00000008.tar",
+    "https://host/a.parquet?download=true",
     "s3://bucket/part-?/label=1/a.parquet",
     "hf://datasets/org/name@main/a.parquet",
     "http://127.0.0.1:8000/a@2x.tar",

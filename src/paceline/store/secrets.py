@@ -37,7 +37,11 @@ _USER = re.compile(
 )
 _NO_USER = ("file:", "abfs", "wasb")  # Azure names a container before the @
 # In a glob, "?" stands for one character.
-_QUERY = re.compile(r"(?<=[^\s?])\?(?P<query>[\w.%-]+=[^\s'\"]*[^\s'\",.:;)\]]|[\w.%-]+=)")
+_QUERY = re.compile(
+    r"""(?<=[^\s?])\?(?!(?:download|raw|dl)=(?:true|1)(?![&\w]))
+    (?P<query>[\w.%-]+=[^\s'"]*[^\s'",.:;)\]] | [\w.%-]+= | [\w%-]{12,}+(?![./*?\[]\S))""",
+    re.VERBOSE,
+)
 _VALUE = (
     r"""(?P<value>"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\$\{[^\s}]*\}|(?:Bearer |Basic )?[^\s,'")}]+)"""
 )
