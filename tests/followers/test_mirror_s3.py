@@ -82,9 +82,13 @@ def test_an_outage_is_shown_warned_of_and_outlasted(tmp_path, server, url, monke
             wait_for(run, state="retrying")
             with monkeypatch.context() as patch, pytest.warns(match="taken nothing"):
                 patch.setattr(followers, "_PATIENCE", 0.0)
-                run._followers.status()
+                run._options.followers.status()
         if step.index == 5:
-            until(lambda: run._session.report() or reported(tmp_path)["state"] == "retrying")
+            until(
+                lambda: (
+                    run._session.between.write_report() or reported(tmp_path)["state"] == "retrying"
+                )
+            )
             shown = report.pairs(Control(tmp_path).status().mirror)
             assert "state=retrying" in shown and "error=PermissionError" in shown
             server.switch(on=True)

@@ -48,7 +48,7 @@ def test_names_that_look_like_formulas_stay_text(tmp_path):
 def test_the_journal_drops_a_torn_end_and_names_a_corrupt_line(tmp_path):
     path = tmp_path / "journal.jsonl"
     path.write_text('{"step": 0, "event": "start"}\n{"step": 3, "ev')
-    journal.Journal(path).commit(journal.entry(1, "pause"))
+    journal.Journal(path).commit({"step": 1, "event": "pause"})
     assert [entry["event"] for entry in journal.read(path)] == ["start", "pause"]
     path.write_text(path.read_text() + "oops\n")
     with pytest.raises(ValueError, match="line 3 of"):

@@ -42,11 +42,11 @@ def saves(path):
 def wait_for(run, **wanted):
     """Until the status of the run's mirror has these values."""
     wait_for_saves(Folder(run.path))
-    until(lambda: wanted.items() <= run._followers.status()["mirror"].items())
+    until(lambda: wanted.items() <= run._options.followers.status()["mirror"].items())
 
 
 def helper_of(run):
-    return psutil.Process(run._followers.status()["helper_pid"])
+    return psutil.Process(run._options.followers.status()["helper_pid"])
 
 
 def reported(path):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from paceline.store import checkpoints, journal
 from paceline.store.folder import Folder
 from paceline.store.journal import Entry
+from paceline.store.steering.events import parsed
 
 Parts = list[tuple[str, int]]  # a file, as the SHA-256 and the size of each of its pieces
 Files = dict[str, Parts]
@@ -60,7 +61,7 @@ def decisions(entries: Iterable[Entry]) -> list[Entry]:
     return [
         each
         for each in entries
-        if each["event"] in ("skip", "rewind", "reopen") or journal.applies_again(each)
+        if each["event"] != "rewound" and any(event.lasts for event in parsed([each]))
     ]
 
 
