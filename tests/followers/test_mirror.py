@@ -75,7 +75,8 @@ def test_the_mirror_ends_with_what_the_folder_has_and_nothing_else(here, there, 
     assert reported(here) == {"url": str(store), "state": "current", "checkpoint": 12}
     assert saves(restored(there, url)) == saves(here)
     assert saves(here) == [("", 8), ("", 10), ("", 12), ("best", 7), ("best", 9)]
-    for name in ("run.json", "journal.jsonl", "metrics.jsonl", "snapshots/best/state.pt"):
+    assert Folder(there).read_manifest() == Folder(here).read_manifest()
+    for name in ("journal.jsonl", "metrics.jsonl", "snapshots/best/state.pt"):
         assert (there / name).read_bytes() == (here / name).read_bytes()
     assert set(os.listdir(store / "paceline-parts")) == contents(url).digests()
 
@@ -414,9 +415,10 @@ def test_a_mirror_that_is_emptied_is_filled_again(here, there, url, store):
 
 def test_credentials_are_neither_printed_nor_stored(tmp_path, here, monkeypatch, capsys):
     def fail(self, *_):
-        raise OSError("login as me with hunter2 failed")
+        raise OSError(f"login as me with {password} failed")
 
-    url = f"memory://me:hunter2@{tmp_path.name}"
+    password = os.urandom(6).hex()  # the folder keeps this file's text
+    url = f"memory://me:{password}@{tmp_path.name}"
     job(here, url, on_step(0, lambda run: (here / "config.yaml").write_text(url)), steps=2)
     shutil.rmtree(here)
     monkeypatch.setattr(Remote, "_write", fail)
@@ -424,7 +426,7 @@ def test_credentials_are_neither_printed_nor_stored(tmp_path, here, monkeypatch,
     with pytest.warns(UserWarning, match=r"memory://\*\*\*@.* with \*\*\* failed") as given:
         job(here, url, steps=2)
     texts = [*files_in(here).values(), *capsys.readouterr(), *(each.message for each in given)]
-    assert (here / "config.yaml").exists() and "hunter2" not in str(texts)
+    assert (here / "config.yaml").exists() and password not in str(texts)
 
 
 @pytest.mark.parametrize(

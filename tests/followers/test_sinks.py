@@ -14,7 +14,8 @@ import torch
 from support.mirroring import wait_for
 from support.processes import started
 
-from paceline import Control, Plan, Run
+from paceline import Plan, Run
+from paceline.store.files import read_json
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:paceline")
 
@@ -97,5 +98,5 @@ def test_a_sink_may_be_bound_to_the_loops_thread_and_needs_no_helper_process(tmp
 
     with running(tmp_path, sink := Database()) as run:
         log(run, 12)
-        assert Control(tmp_path).status().helper_pid is None
+        assert read_json(tmp_path / "status.json")["helper_pid"] is None
     assert sink.steps == list(range(12))

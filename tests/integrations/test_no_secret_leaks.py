@@ -20,6 +20,7 @@ import torch
 from starlette.testclient import TestClient
 from support import TESTS
 from support.command_line import cli, project  # noqa: F401
+from support.reruns import Forked
 
 from paceline import Control, Plan, Run, Shards
 from paceline.dashboard.guard import Address
@@ -121,7 +122,7 @@ class Search:
             self.command("status", f"runs/{name}")
             self.command("status", f"runs/{name}", "--json")
             self.command("export", f"runs/{name}")
-        self.command("compare", "runs", "--metric", "loss")
+        self.command("compare", "runs", "--by", "loss")
         for flags in ([], ["--json"]):
             self.command("diff", *(f"runs/{name}" for name in names[:2]), *flags, status=1)
 
@@ -186,7 +187,7 @@ def test_from_a_script(search, url, database, monkeypatch):
     del sys.modules["settings"]
     for change in (f"api_key={secret('Command')}", f"endpoint={url('Command')}", url("Bare")):
         search.command("set", "runs/b", change, status=None)
-    search.command("fork", "runs/b", "runs/fork")
+    search.command("fork", "runs/b", "runs/fork", "--step", "1")
     search.views("a", "b", "fork")
     search.files("runs", "cache", "board", "wandb", database.removeprefix("sqlite:///"))
     search.mirrors()
@@ -222,6 +223,23 @@ def test_from_a_config(search, url):
     assert search.leaks == {}
 
 
+def test_in_a_debug_report(search, url):
+    Path("train.py").write_text(
+        "import sys, torch, paceline\n"
+        "with paceline.Run('runs/a', paceline.Plan(torch.ones(4), batch_size=2), {}) as run:\n"
+        "    for step in run:\n"
+        "        run.log(loss=1)\n"
+        f"        assert not step.index, [{url('Line')!r}, sys.argv]\n"
+    )
+    script = Forked(words=("train.py", "--token", secret("Option"), url("Argument")))
+    assert script.train()
+    report = script.debug(run="runs/a")
+    assert "http://***@" in report["origin"]["code"] and "--token" in report["command"]
+    search.text("the report", report)
+    search.files("runs")
+    assert search.leaks == {}
+
+
 def test_in_errors(search, url):
     plan = Plan(torch.arange(2), batch_size=1)
     attempts = {
@@ -244,7 +262,7 @@ def test_in_errors(search, url):
 def test_of_an_old_folder_that_holds_them_in_clear(search, url):
     for name in ("a", "b"):
         folder = shutil.copytree(TESTS / "fixtures/experiment-0.2", Path("runs", name))
-        config = {"data": url(f"Config{name}"), "hub": {"token": secret(f"Key{name}")}}
+        config = {"data": url("Config", name), "hub": {"token": secret(f"Key{name}")}}
         (folder / "hyperparameters.json").write_text(json.dumps(config))
         change = {"event": "set", "by": "outside", "values": {"api_key": secret(f"Set{name}")}}
         ending = {"event": "failed", "reason": f"OSError: {url(f'Reason{name}')}"}

@@ -51,7 +51,7 @@ _NAMED = [
     for pattern in (
         rf"""{_NAME}(?: ?= ?|["']: ?){_VALUE}""",  # an override, a repr, JSON
         rf"(?:^[ \t-]*|[{{,] ?){_NAME}: +{_VALUE}",  # YAML, a header
-        rf"(?=--){_NAME} +(?!-){_VALUE}",  # an option
+        rf"""(?=--){_NAME}(?:["'],)? +(?!["']?-){_VALUE}""",  # an option, also in a list's repr
     )
 ]
 _PREFIXED = re.compile(
