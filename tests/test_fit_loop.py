@@ -1,3 +1,6 @@
+import ast
+import inspect
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -7,7 +10,9 @@ from support import same
 from support.processes import on_ranks
 from torch.nn.functional import mse_loss
 from torch.optim import LBFGS, SGD, lr_scheduler
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+import paceline
 from paceline import EarlyStopping, InOrder, KeepBest, Plan, Run, fit, load
 
 
@@ -54,6 +59,94 @@ def test_a_plateau_scheduler_steps_on_each_validation():
     assert log["lr"] == [1, 1, 1, 1, 0.5, 0.5]
     with pytest.raises(ValueError, match="monitor is 'val_loss', but there are only"):
         fitted(ones(), plateau)
+
+
+class WarmUp:
+    """Wraps a plateau scheduler, and notes what it is stepped with."""
+
+    def __init__(self, optimizer):
+        self.after, self.seen = lr_scheduler.ReduceLROnPlateau(optimizer), []
+
+    def step(self, epoch=None, metrics=None):
+        self.seen.append(metrics)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class PositionalWarmUp(WarmUp):
+    def step(self, value):
+        self.seen.append(value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "schedule", "seen"),
+    [
+        (WarmUp, None, [-2, -4]),
+        (PositionalWarmUp, None, [-2, -4]),
+        (WarmUp, "step", [None, -2, None, -4]),
+    ],
+)
+def test_a_warm_up_that_wraps_a_plateau_scheduler_gets_the_metric(kind, schedule, seen):
+    made = []
+    fitted(
+        ones(2, epochs=2),
+        lambda o: made.append(kind(o)) or made[0],
+        validation=ones(),
+        schedule=schedule,
+    )
+    assert made[0].seen == seen
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_plateau_on_a_float_works_in_a_group_for_cuda_alone():
+    def train(rank):
+        weight = torch.zeros((), device="cuda", requires_grad=True)
+        optimizer = SGD([weight], lr=1)
+        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
+        with Run(None, ones(), {"optimizer": optimizer, "scheduler": plateau}) as run:
+            fit(run, lambda x: {"loss": weight * 1, "flat": 1.0}, monitor="flat")
+        return [row["lr"] for row in run.history()]
+
+    assert on_ranks(1, train, backend="nccl") == [[1, 1, 0.5, 0.25]]
+
+
+def test_the_ema_is_that_of_a_loop_by_hand_is_validated_and_resumes(tmp_path):
+    def train(path, stop=None):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(1, 1)
+        ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.75))
+        state = {"model": model, "optimizer": SGD(model.parameters(), lr=1), "ema": ema}
+        with Run(path, ones(epochs=2), state, reopen=True) as run:
+            fit(
+                run,
+                lambda x: model(x).square().mean() / 3,
+                validation=ones(1),
+                validate="step",
+                score=lambda x: {"bias": ema.module.bias, "raw": model.bias},
+                callback=lambda run, step, stats: step.index == stop and run.stop(),
+            )
+        return deepcopy(dict(ema.state_dict())), run.history()
+
+    _, rows = expected = train(None)
+    by_hand = [rows[0]["val_raw"]]
+    for row in rows[1:]:
+        by_hand.append(0.75 * by_hand[-1] + 0.25 * row["val_raw"])
+    assert [row["val_bias"] for row in rows] == pytest.approx(by_hand)
+    train(tmp_path, stop=2)
+    assert same(train(tmp_path), expected)
+
+
+def test_fit_uses_only_public_names():
+    nodes = list(ast.walk(ast.parse(inspect.getsource(inspect.getmodule(fit)))))
+    imports = [n for n in nodes if isinstance(n, ast.ImportFrom) and "paceline" in n.module]
+    assert {node.module for node in imports} == {"paceline"}
+    assert {alias.name for node in imports for alias in node.names} <= set(paceline.__all__)
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    assert {name for name in attributes if name.startswith("_")} <= {"__name__"}
 
 
 @pytest.mark.parametrize(
@@ -210,7 +303,7 @@ def test_bf16_and_compile_reach_the_loss():
         ({"validation": [ones()]}, "validation is a list"),
         ({"validation": {"val": ones()}}, r"validation\['val'\] is a Plan"),
         ({"validate": "often"}, "validate: "),
-        ({"schedule": None}, "schedule: "),
+        ({"schedule": "often"}, "schedule: "),
         ({"score": 1}, "score is 1"),
         ({"weigh": "tokens"}, "weigh is 'tokens'"),
         ({"callback": []}, "callback is a list"),
