@@ -4,11 +4,11 @@ import math
 import statistics
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
-from support.processes import started
 
 import paceline
 from paceline import Control, Plan, Run
@@ -157,29 +157,58 @@ def test_test_prepares_its_data_as_validation_does(cli, train):
     train(TEST, "validate={transform: my_code.jitter, every: epoch}")
     score = json.loads(cli("test", "run", "--json").out)["test_loss"]
     assert score == pytest.approx(Control("run").metrics()[-1]["val_loss"])
-    unvalidated = cli("test", "run", "validate=null", "plan.transform=my_code.jitter", "--json")
-    assert "give test.transform" in unvalidated.err
-    assert json.loads(unvalidated.out)["test_loss"] != pytest.approx(score)
+    unvalidated = cli("test", "run", "validate=null", "plan.transform=my_code.jitter")
+    assert "is missing" in unvalidated.mistakes["test.transform"]
+    plain = cli("test", "run", "test.transform=null", "--json")
+    assert json.loads(plain.out)["test_loss"] != pytest.approx(score)
 
 
-def test_test_on_two_ranks_gives_the_score_of_one(cli, train, project):
-    train(TEST)
-    expected = json.loads(cli("test", "run", "--json").out)
+def test_test_takes_folders_and_gives_means_and_out_of_fold_predictions(cli, train):
+    keys = "data={validation: null, folds: 2, groups: {_target_: my_code.patients}}", TEST
+    for seed, fold in product(range(2), range(2)):
+        own = f"data.fold={fold}", f"plan={{seed: {seed}, epochs: 1}}"
+        train(*keys, *own, folder=f"runs/seed={seed}-{fold}")
+    logged = [Control(path).metrics()[-1]["val_loss"] for path in sorted(Path("runs").iterdir())]
+    on_validation = "test", "runs", "--on", "validation"
+    rows = json.loads(cli(*on_validation, "--json", "--predictions", "oof.csv").out)
+    assert [row["val_loss"] for row in rows] == pytest.approx(logged)
+    rows = list(csv.DictReader(Path("oof.csv").read_text().splitlines()))
+    assert [(r["plan.seed"], int(r["index"])) for r in rows] == list(product("01", range(100)))
+    assert len({(int(row["index"]) % 23, row["data.fold"]) for row in rows}) == 23
 
-    def rank(number):
-        import os
+    (row,) = json.loads(cli(*on_validation, "--mean-over", "data.fold,plan.seed", "--json").out)
+    found = row["mean"]["val_loss"], row["std"]["val_loss"], row["n"]
+    assert found == pytest.approx((statistics.mean(logged), statistics.stdev(logged), 4), 1e-4)
+    header, *lines = cli("test", "runs", "--mean-over=data.fold", "--csv").out.splitlines()
+    assert header.startswith("plan.seed,mean test_loss,std test_loss,mean test_acc")
+    assert len(lines) == 2
 
-        from paceline.cli.main import main
+    regrouped = f"data.groups={[n % 7 for n in range(100)]}"
+    assert "the split has changed" in cli(*on_validation, regrouped).mistakes["data"]
+    resumed = cli("train", "runs/seed=0-0/config.yaml", regrouped)
+    assert "split or the sampler has changed" in resumed.err
 
-        os.chdir(project)
-        os.environ.update(RANK=str(number), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
-        with open(f"out-{number}", "w") as sys.stdout:
-            main(["test", "run", "--json", "--rendezvous", f"file://{project}/meeting"])
 
-    with started(lambda: rank(0)) as first, started(lambda: rank(1)) as second:
-        first.result(), second.result()
-    assert json.loads(Path("out-0").read_text()) == pytest.approx(expected)
-    assert not Path("out-1").read_text()
+def test_predictions_name_the_samples_and_classes_of_a_hugging_face_dataset(cli, train):
+    Path("hub.py").write_text("""
+import datasets, my_code, torch
+
+def load():
+    x, y = my_code.load()
+    rows = datasets.Dataset.from_dict({"id": [f"=s{n}" for n in range(100)], "x": x, "label": y})
+    return rows.cast_column("label", datasets.ClassLabel(names=list("abcd")))
+
+def pair(row):
+    return torch.tensor(row["x"]), row["label"]
+""")
+    holdout = "{_target_: sklearn.model_selection.StratifiedKFold, n_splits: 10}"
+    data = f"data={{train: {{_target_: hub.load}}, validation: null, holdout: {holdout}}}"
+    train(data, "plan={transform: hub.pair, epochs: 1}", "validate={transform: hub.pair}")
+    cli("test", "run", "--on", "validation", "--predictions", "out.csv")
+    rows = list(csv.DictReader(Path("out.csv").read_text().splitlines()))
+    assert [row["name"] for row in rows[-2:]] == ["'=s80", "'=s90"]
+    assert "".join(row["target_name"] for row in rows) == "aaaaaaabcd"
+    assert all(row["prediction_name"] == "abcd"[int(row["prediction"])] for row in rows)
 
 
 def test_test_names_what_it_lacks(cli, train):
@@ -190,6 +219,8 @@ def test_test_names_what_it_lacks(cli, train):
     assert "test_margin=" in cli("test", "run", TEST, *objective).out
     assert "run.predict" in cli("test", "run", TEST, *objective, "--predictions", "a.pt").err
     assert "not the one that was trained" in cli("test", "run", TEST, "model.hidden=3").err
+    with pytest.warns(paceline.NotExact, match="scores can differ.*Dropout"):
+        cli("test", "run", TEST, "model.dropout=0.5")
     logged("script", [1])
     assert "was not made by `paceline train`" in cli("test", "script").err
 

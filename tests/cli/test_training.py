@@ -53,7 +53,7 @@ def test_the_folder_is_named_after_the_config_by_default(cli):
 
 
 def test_the_seed_alone_decides_a_run(train):
-    overrides = "model.dropout=0.2", "plan.transform=my_code.jitter"
+    overrides = "model.dropout=0.2", "plan.transform=my_code.jitter", "validate={transform: null}"
     first = train(*overrides, folder="a")
     torch.rand(3)
     train(*overrides, "run.workers=2", folder="b").assert_equals(first)

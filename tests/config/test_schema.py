@@ -63,6 +63,8 @@ def test_a_file_that_another_module_hides_is_named(cli):
         ("loss=torch.nn", "loss", "is a module"),
         ("loss=null", "loss", "is missing"),
         ("objective=my_code.objective", "objective", "takes the place of loss"),
+        ("data.train=patients.csv", "data.train", 'my_code.load, path: "patients.csv"}'),
+        ("ema=1.5", "ema", "a decay between 0 and 1"),
         ("data=null", "data.train", "is missing"),
         ("data=7", "data", "must be a mapping"),
         ("plan.epochs=true", "plan.epochs", "an integer"),

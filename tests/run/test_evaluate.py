@@ -73,9 +73,9 @@ def test_fit_validates_a_torchmetrics_metric_over_the_whole_set(compile):
 
     state = {"optimizer": torch.optim.SGD([weight])}
     validation = Plan(data, batch_size=25, sampler=InOrder())
-    with Run(None, Plan(data, batch_size=100, epochs=2), state) as run:
-        with torch.compiler.set_stance(force_backend="eager"):
-            fit(run, loss, validation=validation, compile=compile)
+    eager = torch.compiler.set_stance(force_backend="eager")
+    with Run(None, Plan(data, batch_size=100, epochs=2), state) as run, eager:
+        fit(run, loss, validation=validation, compile=compile)
     expected = pytest.approx(sklearn.roc_auc_score(y, logits))
     assert [row["val_auroc"] for row in run.history()] == [expected] * 2
 

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from paceline.cli import report, tables
-from paceline.cli.options import PATH, overrides_argument, rendezvous_option, run_argument
+from paceline.cli.options import PATH, rendezvous_option
 from paceline.config.mistakes import suggestion
 from paceline.store import configs
 from paceline.store.control import Control
@@ -22,6 +23,8 @@ from paceline.store.text import printable
 
 if TYPE_CHECKING:
     from paceline.store.comparing import Group, Result
+
+_UNUSED_DATA = {"test": ("data.train", "data.validation"), "validation": ("data.test",)}
 
 _folders = click.argument("folders", nargs=-1, required=True, type=PATH, metavar="FOLDER...")
 _mean_over = click.option(
@@ -48,7 +51,7 @@ def compare(
     highest: bool | None,
     over: Sequence[str],
     plot: Path | None,
-    form: str,
+    form: str | None,
 ) -> None:
     """Rank runs by their best value of a metric, with the config keys that differ.
 
@@ -149,55 +152,141 @@ def _runs_in(folders: Sequence[Path]) -> dict[str, Path]:
 
 
 @click.command
-@run_argument
-@overrides_argument
+@click.argument("arguments", nargs=-1, required=True, metavar="FOLDER... [KEY=VALUE]...")
 @click.option(
     "--at",
     metavar="NAME|STEP",
     help="A snapshot, a step, or last. By default, best if there is one, and otherwise last.",
 )
 @click.option(
+    "--on",
+    type=click.Choice(["test", "validation"]),
+    default="test",
+    help="The data to score. With folds, the predictions on validation are out of fold.",
+)
+@_mean_over
+@click.option(
     "--predictions", type=PATH, metavar="FILE", help="Write the outputs to a .csv or .pt file."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@tables.format_options
 @rendezvous_option
 def test(
-    run: Path,
-    overrides: Sequence[str],
+    arguments: Sequence[str],
     at: str | None,
+    on: str,
+    over: Sequence[str],
     predictions: Path | None,
-    as_json: bool,
+    form: str | None,
     rendezvous: str | None,
 ) -> None:
-    """Score a run's model on the data.test of its config. The run's folder is only read.
+    """Score each run's model on the data.test of its config. The runs' folders are only read.
 
-    KEY=VALUE overrides a config key, as in run.device=cpu.
+    Each FOLDER is a run, or a folder of runs. KEY=VALUE overrides a config key, as in
+    run.device=cpu.
     """
     from paceline.config.files import load
 
-    names = [each.name for each in Control(run).checkpoints()]
-    if not configs.saved_by_train(folder := Folder(run)):
-        raise ValueError(
-            f"{run} was not made by `paceline train`, so its model and data are unknown; in your "
-            'script, call paceline.load(path, state, at="best") and run.evaluate or run.predict'
-        )
-    source = load(folder.config, overrides)
-    from paceline.config.objects import testing
+    overrides = [each for each in arguments if "=" in each and not os.path.exists(each)]
+    if not (folders := [Path(each) for each in arguments if each not in overrides]):
+        raise click.UsageError("name a run, or a folder of runs")
+    if predictions is not None:
+        _check_output(predictions)
+    is_one = len(folders) == 1 and Folder(folders[0]).manifest.exists() and not over
+    paths = {str(folders[0]): folders[0]} if is_one else _runs_in(folders)
+    runs = [replace(_read(path, name)[0], best=0.0) for name, path in paths.items()]
+    if over:  # what would be left out of a mean need not be tested
+        groups = _groups(runs, over, highest=False)
+        runs = [run for group in groups for run in group.runs]
+    elif not is_one:
+        runs = [run for run in runs if _has_checkpoint(run, paths[run.name])]
+    if not runs:
+        raise ValueError("no run can be tested")
+    chosen = _checkpoints(at, {run.name: paths[run.name] for run in runs}, on)
+    unused = "run.mirror", "run.sinks", *_UNUSED_DATA[on]
+    sources = {run.name: load(Folder(paths[run.name]).config, overrides, unused) for run in runs}
 
-    if at is None and "best" not in names and names:
-        _say("the run has no snapshot named best, as KeepBest takes, so its last model is tested")
-    chosen: str | int | None = at or ("best" if "best" in names else None)
-    if at is not None and at not in names:
-        chosen = int(at) if at.isdecimal() else None if at == "last" else at
-    if (result := testing.test(source, run, chosen, predictions, rendezvous, _say)) is None:
+    from paceline.config.objects import predictions as outputs
+    from paceline.config.objects.testing import Tester
+
+    with ExitStack() as stack:
+        tester = Tester(stack, on, predictions is not None, rendezvous)
+        tested = {name: tester.test(sources[name], paths[name], chosen[name]) for name in sources}
+    if tester.launch.rank:
         return
-    step, scores = result
-    name = chosen if isinstance(chosen, str) else None
-    if as_json:
-        print(report.strict_json({"at": name, "step": step, **scores}))
+
+    differing = dict(zip(tested, _differing(runs), strict=True))
+    metrics = dict.fromkeys(metric for each in tested.values() for metric in each.scores)
+    rows = {
+        name: {"at": chosen[name] if isinstance(chosen[name], str) else None, "step": each.step}
+        | {metric: each.scores.get(metric) for metric in metrics}
+        for name, each in tested.items()
+    }
+    if over:
+        means = [_row(group, _means(group, rows, metrics)) for group in groups]
+        tables.show(means, form, {})
+    elif not is_one or form in ("csv", "markdown"):
+        listed = [
+            dict(name=r.name, status=r.status, **rows[r.name], config=differing[r.name])
+            for r in runs
+        ]
+        tables.show(listed, form, {})
+    elif form == "json":
+        print(report.strict_json(*rows.values()))
     else:
-        where = f"{run} at step {step}" + (f" ({name})" if name else "")
-        print(f"{printable(where)}: {report.pairs(scores)}")
+        ((name, row),) = rows.items()
+        where = f"{name} at step {row['step']}" + (f" ({row['at']})" if row["at"] else "")
+        print(f"{printable(where)}: {report.pairs(tested[name].scores)}")
+
+    if predictions is not None:
+        parts = [({"run": n, **differing[n]}, each.predictions) for n, each in tested.items()]
+        outputs.write(parts[0][1] if is_one else outputs.joined(parts), predictions)
+
+
+def _check_output(path: Path) -> None:
+    """Refuse before the work, and not after it."""
+    if path.suffix.lower() not in (".csv", ".pt"):
+        raise ValueError(f"--predictions is {path}; its name must end in .csv or .pt")
+    if not path.parent.is_dir():
+        raise ValueError(f"--predictions is {path}, but there is no folder {path.parent}")
+
+
+def _has_checkpoint(run: "Result", path: Path) -> bool:
+    if run.status != "unreadable" and Control(path).checkpoints():
+        return True
+    _say(f"{run.name} has no checkpoint to test, and is left out")
+    return False
+
+
+def _checkpoints(at: str | None, paths: dict[str, Path], on: str) -> dict[str, str | int | None]:
+    """Which one to load from each run. None is the last."""
+    chosen: dict[str, str | int | None] = {}
+    for name, path in paths.items():
+        saved = [each.name for each in Control(path).checkpoints()]
+        if not configs.saved_by_train(Folder(path)):
+            raise ValueError(
+                f"{path} was not made by `paceline train`, so its model and data are unknown; in "
+                'your script, call paceline.load(path, state, at="best") and run.evaluate'
+            )
+        chosen[name] = at or ("best" if "best" in saved else None)
+        if at is not None and at not in saved:
+            chosen[name] = int(at) if at.isdecimal() else None if at == "last" else at
+    if at is None and (last := [name for name in chosen if chosen[name] is None]):
+        who = last[0] if len(last) == 1 else f"each of {len(last)} runs"
+        _say(f"{who} has no snapshot named best, as KeepBest takes, so its last model is tested")
+    if at is None and on == "validation" and "best" in chosen.values():
+        _say("best may have been chosen on this very data, which flatters it; --at last is not")
+    return chosen
+
+
+def _means(group: "Group", rows: dict[str, Any], metrics: Iterable[str]) -> dict[str, Any]:
+    """The "mean" and "std" of each metric."""
+    from paceline.store.comparing import mean_and_std
+
+    means, stds = {}, {}
+    for metric in metrics:
+        values = [value for run in group.runs if (value := rows[run.name][metric]) is not None]
+        means[metric], stds[metric] = mean_and_std(values)
+    return {"mean": means, "std": stds}
 
 
 def _say(text: str) -> None:

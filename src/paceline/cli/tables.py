@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from typing import Any, TypeVar
 
 import click
@@ -34,6 +35,8 @@ def format_options(command: F) -> F:
 def show(rows: Sequence[Row], form: str | None, titles: Mapping[str, str]) -> None:
     """Print rows that have the same keys. Each key of a row's "config" gets a column.
 
+    So does each metric of "mean" and "std", if those are mappings.
+
     Args:
         titles: The headers that differ from their keys.
     """
@@ -41,15 +44,19 @@ def show(rows: Sequence[Row], form: str | None, titles: Mapping[str, str]) -> No
         print(strict_json(rows))
         return
     is_exact = form == "csv"
+    shown: Callable[[Any], Any] = (lambda value: value) if is_exact else _score
     columns: list[list[Any]] = []
     for name in rows[0] if rows else ():
         if name == "config":
             for key in dict.fromkeys(key for row in rows for key in row[name]):
                 values = (_setting(row[name], key, is_exact) for row in rows)
                 columns.append([key, *values])
-        elif name not in _ONLY_IN_JSON:
-            values = (row[name] if is_exact else _score(row[name]) for row in rows)
-            columns.append([titles.get(name, name), *values])
+        elif name == "mean" and isinstance(rows[0][name], Mapping):
+            for metric, part in product(rows[0][name], ("mean", "std")):
+                title = f"{part} {metric}" if part == "mean" or is_exact else part
+                columns.append([title, *(shown(row[part][metric]) for row in rows)])
+        elif name not in _ONLY_IN_JSON and not isinstance(rows[0][name], Mapping):
+            columns.append([titles.get(name, name), *(shown(row[name]) for row in rows)])
     if is_exact:
         cells = [[as_text(v) if isinstance(v, str) else v for v in column] for column in columns]
         csv.writer(sys.stdout, lineterminator="\n").writerows(zip(*cells, strict=True))

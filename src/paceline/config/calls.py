@@ -1,6 +1,7 @@
 """`_target_`: a call that is imported and checked now, and made later."""
 
 import inspect
+import json
 import pkgutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -85,9 +86,7 @@ def read_call(given: Any, where: Where, supplied: tuple[str, ...] = ()) -> Call:
     """A mapping with a `_target_`. It and the targets inside it can omit `supplied` arguments."""
     where = replace(where, supplied=supplied or where.supplied)
     if not isinstance(given, dict):
-        name = given if isinstance(given, str) and "." in given else "my_code.name"
-        off = ", or null for none" if str(given).lower() in ("none", "false") else ""
-        raise ValueError(f"is {given!r}; write it like {{_target_: {name}}}{off}")
+        raise ValueError(f"is {given!r}; {_advice(given, where)}")
     if "_target_" not in given:
         near = closest("_target_", map(str, given))
         raise ValueError(f"has no _target_{f'; is {near!r} meant to be it?' if near else ''}")
@@ -106,6 +105,22 @@ def read_call(given: Any, where: Where, supplied: tuple[str, ...] = ()) -> Call:
             kwargs[name] = _read_argument(target, name, value, where / name)
     call = Call(where.key, target, _read_any(args, where / "_args_"), kwargs, is_partial)
     return replace(call, wanted=_check_arguments(call, supplied, where))
+
+
+def _advice(given: Any, where: Where) -> str:
+    """How to write a target in the place of this value."""
+    with suppress(ValueError):
+        _imported(given, where)
+        return f"write it like {{_target_: {given}}}"
+    if str(given).lower() in ("none", "false"):
+        return "write it like {_target_: my_code.name}, or null for none"
+    if where.key.startswith("data.") and isinstance(given, str):
+        return (
+            "data comes from a function: in my_code.py beside the config, write load(path), which "
+            "returns a dataset or tensors (inputs, labels), and give "
+            f"{{_target_: my_code.load, path: {json.dumps(given, ensure_ascii=False)}}}"
+        )
+    return "write it like {_target_: my_code.name}"
 
 
 def read_function(given: Any, where: Where) -> Call:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from traceback import walk_tb
 
+from paceline.store.secrets import masked
 from paceline.store.text import printable
 
 _OWN_PACKAGES = {"paceline", "click", "contextlib", "pathlib", "shutil", "os"}
@@ -13,7 +14,8 @@ class ConfigError(Exception):
 
     def __init__(self, name: str, mistakes: Sequence[tuple[str, str]]) -> None:
         count = "a mistake" if len(mistakes) == 1 else f"{len(mistakes)} mistakes"
-        lines = [f"{name} has {count}", *(f"  {key}: {text}" for key, text in mistakes)]
+        lines = [f"{name} has {count}"]
+        lines += [f"  {masked([key])[0]}: {masked(text)}" for key, text in mistakes]
         super().__init__("\n".join(map(printable, lines)))
 
 

@@ -5,18 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import MarkedYAMLError, YAMLError
 
+from paceline.config import folders as saved_folders
 from paceline.config.errors import ConfigError
 from paceline.config.interpolation import Resolver
 from paceline.config.mistakes import Mistake, Mistakes
+from paceline.config.withheld import PREFIX, is_withheld, leaves, withheld
+from paceline.store.migrate import saved_config
 
 Tree = dict[Any, Any]
 
 _MAX_BYTES = 2**20
 _MAX_FILES = 100
+_MAX_NODES = 10_000
 _BAD_START_HINT = "; indent with spaces, not tabs, and start no line or value with a bare `, @ or %"
 
 
@@ -27,11 +32,15 @@ class Source:
     tree: Tree
     folders: tuple[Path, ...]  # where its code and its files are looked for
     mistakes: Mistakes
-    to_save: Tree  # unlike `tree`, it has no value that came from an environment variable
+    to_save: Tree  # unlike `tree`, it has no secret, and no value from an environment variable
 
 
-def load(path: Path, overrides: Sequence[str] = ()) -> Source:
-    """Read a config, and apply overrides such as "plan.epochs=6"."""
+def load(path: Path, overrides: Sequence[str] = (), unused: Sequence[str] = ()) -> Source:
+    """Read a config, and apply overrides such as "plan.epochs=6".
+
+    Args:
+        unused: Keys whose secrets a saved config may go without.
+    """
     mistakes = Mistakes(str(path))
     config = OmegaConf.create(_extended(path, mistakes, []))
     mistakes.report()
@@ -41,15 +50,24 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Source:
                 _override(config, override)
             except (ValueError, LookupError, TypeError, OmegaConfBaseException) as error:
                 mistakes.add(override, _cause(error))
-            except YAMLError as error:
-                invalid = "its value is not YAML; quote an override that has spaces in it"
-                mistakes.add(override, _cause(error) if _is_too_large(error) else invalid)
-        tree, errors = Resolver(_plain(config)).resolved()
-        to_save = Resolver(_plain(config), skip_calls=True).to_save()
+            except YAMLError:
+                mistakes.add(override, "its value is not YAML; quote an override that has spaces")
+        written = _plain(config)
+        tree, errors = Resolver(written).resolved()
+        to_save = withheld(Resolver(withheld(written), skip_calls=True).to_save())
     except Mistake as mistake:
         raise ConfigError(str(path), [(mistake.key, mistake.text)]) from None
     for key, cause in errors.items():
         mistakes.add(key, _cause(cause))
+    for key, value in leaves(written):
+        if is_withheld(value) and not f"{key}.".startswith(tuple(f"{each}." for each in unused)):
+            mistakes.add(
+                key,
+                f"is saved as {value.removeprefix(PREFIX)}, without its secret; pass {key}=VALUE, "
+                f"or '{key}=${{oc.env:NAME}}', which can be saved",
+            )
+    hidden = dict(leaves(withheld(tree)))
+    mistakes.hide({v: hidden[key] for key, v in leaves(tree) if hidden.get(key, v) != v})
     folders = tuple(Path(folder).resolve() for folder in _paths(tree, "folders", mistakes))
     return Source(tree, folders, mistakes, to_save)
 
@@ -61,10 +79,33 @@ def read(path: Path) -> Tree:
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError("it is larger than 1 MiB; put long lists in files of their own")
     with open(path, "rb") as file:
+        _check_size(file)
+        file.seek(0)
         tree = OmegaConf.to_container(OmegaConf.load(file))
     if not isinstance(tree, dict) or not any(value is not None for value in tree.values()):
         raise ValueError("it has no keys; a config has lines such as `plan: {epochs: 4}`")
-    return tree
+    return saved_config(tree) if _is_saved(path, tree) else tree
+
+
+def _is_saved(path: Path, tree: Tree) -> bool:
+    return "folders" in tree and path.with_name("run.json").exists()
+
+
+def _check_size(text: Any) -> None:
+    """A few aliases can stand for billions of nodes."""
+    waiting, count = [yaml.compose(text, yaml.SafeLoader)], 0
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, yaml.MappingNode):
+            inner = [part for pair in node.value for part in pair]
+        else:
+            inner = node.value if isinstance(node, yaml.SequenceNode) else []
+        waiting += inner
+        if (count := count + len(inner)) > _MAX_NODES:
+            raise ValueError(
+                "it expands to too many YAML nodes, or has recursive aliases; use fewer aliases, "
+                "and put long lists in files"
+            )
 
 
 def _extended(
@@ -80,15 +121,18 @@ def _extended(
     except (OSError, ValueError, YAMLError, OmegaConfBaseException, RecursionError) as error:
         mistakes.add(str(path), _cause(error))
         return {}
-    folders = [str(path.parent / name) for name in [Path(), *_paths(tree, "folders", mistakes)]]
+    listed = tree.get("folders")
+    if isinstance(listed, dict) or (_is_saved(path, tree) and isinstance(listed, list)):
+        folders = saved_folders.found(tree.pop("folders"), path.parent, tree)
+        # A file that is taken out of its run may have code beside it.
+        folders = [str(path.parent)] * (not path.with_name("run.json").exists()) + folders
+    else:
+        folders = [str(path.parent / name) for name in [Path(), *_paths(tree, "folders", mistakes)]]
     merged: Tree = {}
     for name in _paths(tree, "extends", mistakes):
         base = _extended(path.parent / name, mistakes, opened, (*children, path.resolve()))
         folders += base.pop("folders", [])
         merged = _merged(merged, base)
-    # A run's own folder holds no code, and naming it would tie its forks to it.
-    if len(folders) > 1 and path.with_name("run.json").exists():
-        del folders[0]
     return {**_merged(merged, tree), "folders": list(dict.fromkeys(folders))}
 
 
@@ -120,6 +164,7 @@ def _override(config: DictConfig, override: str) -> None:
     for parent in (".".join(parts[:depth]) for depth in range(1, len(parts))):
         if isinstance(held := _selected(resolved, parent), str | int | float):
             raise ValueError(f"{parent} is {held!r}, and has no keys; replace its value instead")
+    _check_size(text)
     value = _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
     if isinstance(value, dict) and isinstance(_selected(resolved, key), DictConfig):
         public = Resolver(_plain(config), skip_calls=True).config
@@ -133,17 +178,11 @@ def _selected(config: DictConfig, key: str) -> Any:
     return OmegaConf.select(config, key, throw_on_resolution_failure=False)
 
 
-def _is_too_large(error: BaseException) -> bool:
-    return str(getattr(error, "problem", "")).startswith(("YAML node exp", "YAML aliases exp"))
-
-
 def _plain(value: Any) -> Any:
     return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
 
 
 def _cause(error: BaseException) -> str:
-    if _is_too_large(error):
-        return "it expands to too many YAML nodes; use fewer aliases, and put long lists in files"
     if isinstance(error, MarkedYAMLError) and (mark := error.problem_mark):
         start = error.context_mark
         context = f", {error.context} from line {start.line + 1}" if start else ""

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from paceline.config.mistakes import Mistake
+from paceline.config.withheld import is_withheld
 
 _MAX_VALUES = 50_000
 _MAX_CHARACTERS = 2**22
@@ -39,7 +40,8 @@ class Resolver:
 
     Args:
         tree: The config as plain data, unresolved.
-        skip_calls: Whether to leave out `${oc.env:NAME}` and the like, and all that depends on it.
+        skip_calls: Whether to leave out `${oc.env:NAME}` and the like, withheld secrets, and all
+            that depends on them.
     """
 
     def __init__(self, tree: dict[Any, Any], *, skip_calls: bool = False) -> None:
@@ -50,7 +52,9 @@ class Resolver:
         self._cache: dict[tuple[int, Any], tuple[Any, Any]] = {}
         self._put_placeholders(tree, self.config, "")
         for reference in self._references:
-            reference.visited = skip_calls and ":" in reference.text
+            reference.visited = skip_calls and (
+                ":" in reference.text or is_withheld(reference.text)
+            )
         for number in range(len(self._references)):
             self._resolve(number)
 
@@ -67,7 +71,7 @@ class Resolver:
         for name in _names(tree):
             if isinstance(value := tree[name], dict | list):
                 self._put_placeholders(value, node[name], _join(key, name))
-            elif isinstance(value, str) and "${" in value:
+            elif isinstance(value, str) and ("${" in value or is_withheld(value)):
                 node[name] = _placeholder(len(self._references))
                 self._references.append(_Reference(node, name, _join(key, name), value))
 

@@ -1,6 +1,6 @@
 """Collecting a config's mistakes, so that they are all reported together."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config.errors import ConfigError, raised_within
+from paceline.config.withheld import PREFIX
 
 
 class Mistake(Exception):
@@ -25,10 +26,15 @@ class Mistakes:
         self._name = name
         self._found: dict[str, str] = {}
         self._misspelt: list[str] = []
+        self._secrets: dict[Any, Any] = {}
 
     def add(self, key: str, text: str) -> None:
         # A value that could not be resolved is a mistake once, and not again for being absent.
         self._found.setdefault(key, text)
+
+    def hide(self, secrets: Mapping[Any, Any]) -> None:
+        """Values that a mistake may quote, each with what to show in its place."""
+        self._secrets |= secrets
 
     def misspelt(self, key: str) -> None:
         """Mark a key as absent only because of a typo that is already recorded."""
@@ -60,7 +66,13 @@ class Mistakes:
     def report(self) -> None:
         """Raise ConfigError if there are any."""
         if self._found:
-            raise ConfigError(self._name, list(self._found.items()))
+            raise ConfigError(self._name, [(k, self._hidden(t)) for k, t in self._found.items()])
+
+    def _hidden(self, text: str) -> str:
+        for secret, shown in self._secrets.items():
+            if isinstance(secret, str):
+                text = text.replace(repr(secret), repr(shown.removeprefix(PREFIX)))
+        return text
 
 
 @contextmanager
@@ -72,7 +84,7 @@ def blamed_on(key: str) -> Iterator[None]:
         raise
     except Exception as error:
         refused = isinstance(error, ValueError | TypeError | LookupError | RuntimeError)
-        if refused and raised_within(error, ("torch", "numpy")):
+        if refused and raised_within(error, ("torch", "numpy", "sklearn")):
             raise Mistake(key, str(error)) from None
         if not hasattr(error, "__notes__"):
             error.add_note(f"while making the config's `{key}`")

@@ -58,7 +58,9 @@ def read(kind: str, given: Any, where: Where) -> Numbers:
     if isinstance(given, list):
         numbers = _listed(given, where.key)
     elif isinstance(given, str):
-        numbers = _from_file(_find(given, where.folders), where.key, kind)
+        is_range = re.match(r"range\(|\d+ *(-|:|\.\.)", given)
+        hint = "; write a range as {start: 0, stop: 100}" if is_range else ""
+        numbers = _from_file(find(given, where.folders, hint), where.key, kind)
     else:
         forms = "a list, {start: 0, stop: 100}" if kind == "indices" else "a list"
         raise ValueError(f"is {given!r}; it must be {forms} or the name of a file")
@@ -93,13 +95,12 @@ def _listed(given: list[Any], key: str) -> Numbers:
     return Numbers(key, np.array(values), "the list", "entry {}".format)
 
 
-def _find(name: str, folders: tuple[Path, ...]) -> Path:
+def find(name: str, folders: tuple[Path, ...], hint: str) -> Path:
+    """A file beside the config or in the working directory."""
     places = list(dict.fromkeys([*folders, Path.cwd()]))
     for folder in places:
         if (path := folder / Path(name).expanduser()).is_file():
             return path
-    is_range = re.match(r"range\(|\d+ *(-|:|\.\.)", name)
-    hint = "; write a range as {start: 0, stop: 100}" if is_range else ""
     raise ValueError(f"there is no file {name!r} in {' or '.join(map(str, places))}{hint}")
 
 

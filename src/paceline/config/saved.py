@@ -5,8 +5,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from paceline.config import folders
 from paceline.config.files import Source, Tree, read
 from paceline.config.interpolation import escaped
+from paceline.config.withheld import withheld
 from paceline.store import configs
 from paceline.store.files import replacing, write_json
 from paceline.store.folder import Folder
@@ -22,7 +24,7 @@ def save(source: Source, path: Path, step: int) -> None:
         _write(before, path.with_stem(f"{path.stem}-before-step-{step}"))
         # The checkpoint's values are used, not edited ones, and a replay needs the same.
         tree |= {key: before[key] for key in _IN_CHECKPOINT if key in before}
-    _write(tree, path)
+    _write(tree | {"folders": escaped(folders.to_save(source.folders, path.parent))}, path)
     write_json(Folder(path.parent).hyperparameters, configs.of_tree(tree), durable=True)
 
 
@@ -36,6 +38,7 @@ def changes(source: Source, path: Path) -> list[str]:
     if not path.exists():
         return []
     now, before = _tree(source), _read(source, path)
+    before.pop("folders", None)  # the run itself says which files of code have changed
     keys = [key for key in now | before if (now.get(key) or None) != (before.get(key) or None)]
     parts = [configs.as_data({key: tree.get(key) for key in keys}) for tree in (now, before)]
     new, old = configs.differing(parts)
@@ -43,7 +46,7 @@ def changes(source: Source, path: Path) -> list[str]:
 
 
 def _tree(source: Source) -> Tree:
-    tree = {**source.to_save, "folders": [escaped(str(folder)) for folder in source.folders]}
+    tree = {key: value for key, value in source.to_save.items() if key != "folders"}
     if isinstance(run := tree.get("run"), dict):
         # A SLURM job that is requeued from this file must not reopen a run that has stopped itself.
         tree["run"] = {key: value for key, value in run.items() if key != "reopen"}
@@ -51,7 +54,7 @@ def _tree(source: Source) -> Tree:
 
 
 def _read(source: Source, path: Path) -> Any:
-    return _with_references(read(path), source.tree, source.to_save)
+    return withheld(_with_references(read(path), source.tree, source.to_save))
 
 
 def _with_references(saved: Any, resolved: Any, to_save: Any) -> Any:

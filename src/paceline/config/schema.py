@@ -8,10 +8,12 @@ from typing import Annotated, Any
 import torch
 from pydantic import BeforeValidator
 
+from paceline.checkpoint import lengths
 from paceline.config import numbers
 from paceline.config.calls import Call, as_by_step, read_call
 from paceline.config.datasets import DATA_ARGUMENTS
 from paceline.config.files import Source
+from paceline.config.groups import read_groups
 from paceline.config.mistakes import Mistakes, Where
 from paceline.config.numbers import Numbers
 from paceline.config.sections import Section, read_by, validate
@@ -37,8 +39,9 @@ from paceline.data.read.workers.pool import TIMEOUT
 from paceline.run.rules import Rule
 from paceline.timeline.intervals import every
 
-LENGTHS = ("total_steps", "T_max", "total_iters", "num_training_steps")
+LENGTHS = (*lengths.LENGTHS, "num_training_steps")
 EPOCH, STEP = every(epochs=1), every(steps=1)
+OMITTED: Any = object()  # the default of a key for which null means something else
 
 Samplers = ListOf[Annotated[Call, target(*DATA_ARGUMENTS)]]
 _FoldsTarget = Annotated[
@@ -57,6 +60,14 @@ def _holdout(given: Any, where: Where) -> float | Numbers | Call:
     if (type(given) is float and 0 < given < 1) or (type(given) is int and given > 0):
         return given
     raise ValueError(f"is {given!r}; it must be a fraction such as 0.2, a count, or indices")
+
+
+def _ema(given: Any, where: Where) -> float | Call:
+    if isinstance(given, dict):
+        return read_call(given, where, ("model",))
+    if type(given) is float and 0 < given < 1:
+        return given
+    raise ValueError(f"is {given!r}; it must be a decay between 0 and 1, such as 0.999")
 
 
 def _device(given: Any, where: Where) -> torch.device:
@@ -94,6 +105,7 @@ class Data(Section):
     folds: Count | _FoldsTarget | None = None
     fold: NonNegative | None = None
     epochs_per_fold: Count | None = None
+    groups: Annotated[Any, read_by(read_groups)] | None = None
 
 
 @dataclass(frozen=True)
@@ -119,7 +131,7 @@ class Validation(Section):
     batch_size: Count | None = None
     max_steps_per_epoch: Count | None = None
     sampler: Samplers | None = None
-    transform: Functions | None = None
+    transform: Functions | None = OMITTED
     collate: Functions | None = None
 
 
@@ -128,7 +140,7 @@ class TestKeys(Section):
     """For `paceline test`. What is left out is as in the first validation."""
 
     batch_size: Count | None = None
-    transform: Functions | None = None
+    transform: Functions | None = OMITTED
     collate: Functions | None = None
 
 
@@ -162,13 +174,14 @@ class Config(Section):
     metrics: Named[Function] | None = None
     objective: Function | None = None
     scheduler: Annotated[Call, target("optimizer", *LENGTHS)] | None = None
-    schedule: Every = STEP
+    schedule: Every | None = None
     monitor: Text = "val_loss"
     # If omitted, it is every epoch, provided there is validation data. Null turns it off.
     validate: Annotated[Named[Validation], BeforeValidator(_named_validations)] | None = field(
         default_factory=dict
     )
     rules: ListOf[Annotated[Rule, read_by(_rule)]] | None = None
+    ema: Annotated[float | Call, read_by(_ema)] | None = None
     clip_norm: Positive | None = None
     clip_value: Positive | None = None
     precision: Precision = "fp32"
@@ -206,6 +219,16 @@ def _check_together(config: Config, mistakes: Mistakes) -> None:
     if not (plan.batch_size or plan.sampler or mistakes.any_at("plan.batch_size", "plan.sampler")):
         mistakes.add("plan.batch_size", "is missing; give one, such as 32")
 
+    for name, keys in config.validations.items() if plan.transform else ():
+        if keys.transform is OMITTED and not mistakes.any_at("validate", "plan.transform"):
+            own = f"{{every: {keys.every}, transform: null}}"
+            own = own if name == "val" else f"{{{name}: {own}}}"
+            mistakes.add(
+                "validate.transform" if name == "val" else f"validate.{name}.transform",
+                "is missing; repeat plan.transform here if it prepares the data, or give null if "
+                f"it only augments, as in 'validate={own}'",
+            )
+
     splits = (f"data.{name}" for name in vars(data) if name not in ("train", "test"))
     if data.train is None or mistakes.any_at(*splits):
         return
@@ -214,6 +237,8 @@ def _check_together(config: Config, mistakes: Mistakes) -> None:
         mistakes.add("data", f"has both {given[0]} and {given[1]}; set one of them to null")
     if config.validate and not given:
         mistakes.add("validate", "has no data; give data.validation, data.holdout or data.folds")
+    if data.groups is not None and not (data.holdout or data.folds):
+        mistakes.add("data.groups", "needs data.holdout or data.folds, which it keeps from leaking")
     uses = [name for name in ("fold", "epochs_per_fold") if getattr(data, name) is not None]
     if data.folds and len(uses) != 1:
         mistakes.add(

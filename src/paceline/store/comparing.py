@@ -70,8 +70,8 @@ def read(path: Path, name: str) -> Result:
 
 def is_complete(status: Status) -> bool:
     """Whether its plan, a rule or its own loop has ended it, so that it would not resume."""
-    stopped_itself = status.status == "stopped" and status.reason != "from outside"
-    return status.status == "finished" or stopped_itself
+    resumes = str(status.reason).startswith(("from outside", "rewound"))
+    return status.status == "finished" or (status.status == "stopped" and not resumes)
 
 
 def default_metric(names: Iterable[str]) -> str | None:

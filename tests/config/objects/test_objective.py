@@ -10,7 +10,7 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU
 
 
 def watching(metric):
-    return f"rules=[{{_target_: paceline.EarlyStopping, metric: {metric}}}]"
+    return f"rules=[{{_target_: paceline.EarlyStopping, metric: {metric}, mode: min}}]"
 
 
 def test_a_config_trains_exactly_as_the_script_that_it_stands_for(train):

@@ -1,11 +1,15 @@
+import os
 import subprocess
-from contextlib import ExitStack
+from contextlib import redirect_stdout
+from io import StringIO
 
 import pytest
 import torch
-from support import output_of, python
+from support import output_of
+from support.processes import started
 
 import paceline
+from paceline.cli.main import main
 from paceline.config import schema
 from paceline.config.files import load
 from paceline.config.objects.parallel import Launch
@@ -28,11 +32,16 @@ def assert_matches_one_process(train, project, **tolerance):
 
 def test_fsdp_under_srun_gives_the_result_of_one_process(train, project):
     arguments = "run.device=cpu", "parallel=fsdp", "--rendezvous", f"file://{project}/meet"
-    with ExitStack() as stack:
-        srun = [("env", f"SLURM_PROCID={rank}", "SLURM_NTASKS=2") for rank in range(2)]
-        ranks = [stack.enter_context(python(*TRAIN, *arguments, before=env)) for env in srun]
-        (first, errors), (second, more) = (rank.communicate() for rank in ranks)
-    assert [rank.returncode for rank in ranks] == [0, 0], errors + more
+
+    def task(rank):
+        os.chdir(project)
+        os.environ.update(SLURM_PROCID=str(rank), SLURM_NTASKS="2", GLOO_SOCKET_IFNAME="lo")
+        with redirect_stdout(StringIO()) as out:
+            main([*TRAIN[2:], *arguments])
+        return out.getvalue()
+
+    with started(lambda: task(0)) as one, started(lambda: task(1)) as other:
+        first, second = one.result(), other.result()
     assert "ranks is finished at step 8" in first
     assert second == ""
     assert_matches_one_process(train, project)

@@ -1,12 +1,17 @@
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn import model_selection
 
 from paceline.config.errors import ConfigError
 
 SPLIT = "data.validation=null"
+NOT_AUGMENTED = "validate={transform: null}"
 LABELS = np.repeat(range(4), [70, 10, 10, 10])
+PATIENTS = np.array([f"patient {n % 23}" for n in range(100)])
+GROUPS = "data.groups={_target_: my_code.patients}"
 STREAM = (
     "data.train={_target_: paceline.Stream, factory: {_target_: my_code.rows, _partial_: true}}"
 )
@@ -90,6 +95,64 @@ def test_folds_can_come_from_a_target(planned):
     assert plans.train.samples_in_epoch(0) == 75
 
 
+def splitter(name, **options):
+    return json.dumps({"_target_": f"sklearn.model_selection.{name}", **options})
+
+
+def sides(plans):
+    return sorted(drawn(plans.train)), drawn(plans.validations["val"][0])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("StratifiedGroupKFold", {"n_splits": 3}), ("LeaveOneGroupOut", {})],
+)
+def test_a_scikit_learn_splitter_gets_the_labels_and_the_groups(planned, name, options):
+    expected = list(getattr(model_selection, name)(**options).split(LABELS, LABELS, PATIENTS))
+    for keys, fold in ((["data.fold=2", "data.folds"], 2), (["data.holdout"], 0)):
+        keys[-1] += f"={splitter(name, **options)}"
+        assert sides(planned(SPLIT, GROUPS, *keys)) == tuple(map(list, expected[fold]))
+
+
+def test_a_splitter_that_shuffles_without_a_seed_always_splits_alike(planned):
+    holdout = f"data.holdout={splitter('StratifiedShuffleSplit', test_size=0.2)}"
+    first, second = (sides(planned(SPLIT, holdout, f"plan.seed={seed}")) for seed in (0, 1))
+    assert first == second and np.bincount(LABELS[first[1]]).tolist() == [14, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("groups", "keys"),
+    [
+        (GROUPS, ["data.holdout=0.2"]),
+        ("data.groups=lines.txt", ["data.holdout=20"]),
+        ("data.groups=table.csv", ["data.folds=4", "data.fold=1"]),
+        (f"data.groups={[n % 23 for n in range(100)]}", ["data.folds=5", "data.fold=4"]),
+    ],
+)
+def test_with_groups_a_plain_number_puts_no_group_on_both_sides(planned, groups, keys):
+    Path("lines.txt").write_text("\n".join(["patient", *PATIENTS, ""]), "utf-8-sig")
+    Path("table.csv").write_text("\n".join(["age,Group", *(f'1,"{p}"' for p in PATIENTS)]))
+    train, held = sides(planned(SPLIT, groups, *keys))
+    assert sorted(train + held) == list(range(100)) and 15 <= len(held) <= 30
+    assert not set(PATIENTS[train]) & set(PATIENTS[held])
+
+
+@pytest.mark.parametrize(
+    ("keys", "why"),
+    [
+        ([GROUPS, f"data.holdout={splitter('KFold')}"], "'patient 0' on both sides"),
+        ([GROUPS, "data.holdout=[0, 1]"], "on both sides"),
+        ([f"data.holdout={splitter('GroupKFold')}"], "has not got data.groups"),
+        (["data.groups=[1, 2]", "data.holdout=0.2"], "data.groups: it has 2 values"),
+        ([f"data.groups={[1] * 99 + ['']}", "data.holdout=0.2"], "group of sample 99"),
+        ([GROUPS, "validate=null"], "needs data.holdout or data.folds"),
+    ],
+)
+def test_a_split_that_would_leak_or_lacks_its_groups_is_refused(planned, keys, why):
+    with pytest.raises(ConfigError, match=why):
+        planned(SPLIT, *keys)
+
+
 def test_weighted_rotating_folds_keep_their_sides_apart_in_every_epoch(planned):
     plans = planned(
         *(SPLIT, "data.folds=3", "data.epochs_per_fold=2", "plan.epochs=null"),
@@ -129,7 +192,9 @@ def test_a_stream_of_unknown_length_trains_but_has_no_thirds_and_no_schedule(cli
 
 def test_validation_is_not_augmented_and_fits_where_a_microbatch_does(planned):
     plain = planned("run.microbatch_size=8").validations["val"][0]
-    plan = planned("run.microbatch_size=8", "plan.transform=my_code.jitter").validations["val"][0]
+    plan = planned(
+        "run.microbatch_size=8", "plan.transform=my_code.jitter", NOT_AUGMENTED
+    ).validations["val"][0]
     assert plan.total_steps == 5
     assert plan.batch(0)[0].equal(plain.batch(0)[0])
 
@@ -152,7 +217,7 @@ def test_a_mix_follows_its_weights_by_step_in_training_and_in_validation(planned
 
 def test_a_zip_nests_and_takes_a_transform_by_name(planned):
     data = f"{{_target_: paceline.Zip, sources: {{x: {{_target_: my_code.load}}, y: {WEIGHTED}}}}}"
-    overrides = f"data.train={data}", SPLIT, "data.holdout=0.2"
+    overrides = f"data.train={data}", SPLIT, "data.holdout=0.2", NOT_AUGMENTED
     plain, plan = (
         planned(*overrides, f"plan.transform={{y: {f}}}") for f in ("null", "my_code.jitter")
     )

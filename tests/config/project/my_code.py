@@ -100,3 +100,20 @@ def signalling(model, batch, at, name):
 
 def broken(*_):
     raise ValueError("the user's own error")
+
+
+def noisy(split="train"):
+    """200 points of two classes that overlap, sorted by class. Every tenth may be ignored."""
+    generator = torch.Generator().manual_seed(len(split))
+    y = (torch.arange(200) >= 150).long()
+    x = torch.randn(200, 8, generator=generator) + y[:, None] / 2
+    return x, torch.where(torch.arange(200) % 10 == 0, 7, y) if split == "gaps" else y
+
+
+def f1(output, target):
+    said = output.argmax(1)
+    return 2 * (said * target).sum() / (said.sum() + target.sum()).clamp(min=1)
+
+
+def patients():
+    return [f"patient {n % 23}" for n in range(100)]

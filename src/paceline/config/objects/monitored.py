@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from paceline.config.calls import Call
 from paceline.config.mistakes import Mistakes, suggestion
 from paceline.config.objects import objective
 from paceline.config.objects.plans import Plans
@@ -29,7 +30,8 @@ def check_intervals(config: Config, plans: Plans, mistakes: Mistakes) -> None:
     """Once the plan is known: a validation that is never due, or a schedule with no effect."""
     timeline = feed_of(plans.train).timeline
     own = [i for p, (_, i) in plans.validations.items() if config.monitor.startswith(f"{p}_")]
-    if "monitor" in _monitored(config) and config.schedule not in (STEP, *own):
+    is_plateau = config.scheduler and config.scheduler.target is ReduceLROnPlateau
+    if is_plateau and config.schedule not in (None, STEP, *own):
         mistakes.add(
             "schedule", f"leave it out: ReduceLROnPlateau steps whenever {config.monitor} is logged"
         )
@@ -60,9 +62,16 @@ def checker(config: Config, mistakes: Mistakes) -> Callable[..., None] | None:
 def _monitored(config: Config) -> dict[str, str]:
     rules = enumerate(config.rules or ())
     monitored = {f"rules.{place}.metric": getattr(rule, "metric", None) for place, rule in rules}
-    if config.scheduler and config.scheduler.target is ReduceLROnPlateau:
+    if _has_plateau(config.scheduler):
         monitored["monitor"] = config.monitor
     return {key: str(name) for key, name in monitored.items() if name is not None}
+
+
+def _has_plateau(call: Any) -> bool:
+    if not isinstance(call, Call):
+        return False
+    inner = (*call.args, *call.kwargs.values())
+    return call.target is ReduceLROnPlateau or any(map(_has_plateau, inner))
 
 
 def _check(config: Config, logged: Collection[str], mistakes: Mistakes) -> None:

@@ -12,8 +12,9 @@ from paceline.config.calls import Call, build
 from paceline.config.mistakes import Mistakes
 from paceline.config.objects import sampling
 from paceline.config.objects.sampling import SplitIndices
-from paceline.config.schema import STEP, Config, Validation
+from paceline.config.schema import OMITTED, STEP, Config, Validation
 from paceline.data.plan.plan import Plan, feed_of
+from paceline.timeline.fingerprint import PlanChanged
 from paceline.timeline.intervals import Interval
 from paceline.timeline.samplers import InOrder, Shuffle
 
@@ -66,7 +67,7 @@ def make(config: Config, mistakes: Mistakes, ranks: int = 1) -> Plans:
         with mistakes.noted(key):
             size = keys.batch_size or _batch_size(config, plan, ranks)
             validations[name] = _validation(config, keys, plan, held, validating, size), keys.every
-    if config.scheduler and config.schedule != STEP:
+    if config.scheduler and config.schedule and config.schedule != STEP:
         intervals["schedule"] = config.schedule
     if config.run.checkpoint:
         intervals["run.checkpoint"] = config.run.checkpoint
@@ -75,6 +76,16 @@ def make(config: Config, mistakes: Mistakes, ranks: int = 1) -> Plans:
             interval._check(feed_of(plan).timeline)
     mistakes.report()
     return Plans(plan, validations, intervals)
+
+
+def about_split(error: PlanChanged, config: Config) -> PlanChanged:
+    """A plan knows its split only as its sampler's indices, so the error speaks of those."""
+    if not ((config.data.holdout or config.data.folds) and "sampler for epoch" in str(error)):
+        return error
+    return PlanChanged(
+        "the train/validation split or the sampler has changed, as it does with other data.groups, "
+        f"labels or split keys, or another scikit-learn: {error}"
+    )
 
 
 def _training(config: Config, data: Any, sides: SplitIndices) -> Plan:
@@ -104,7 +115,7 @@ def _validation(
         seed=training.seed,
         sampler=sampler,
         max_steps_per_epoch=keys.max_steps_per_epoch,
-        transform=build(keys.transform),
+        transform=None if keys.transform is OMITTED else build(keys.transform),
         collate=build(keys.collate or config.plan.collate),
     )
 

@@ -8,14 +8,14 @@ import numpy as np
 from torch.utils.data import BatchSampler
 
 from paceline.config import datasets
-from paceline.config.calls import BALANCED, Call, Supplies, build
+from paceline.config.calls import BALANCED, Call, Supplies
 from paceline.config.mistakes import Mistake, blamed_on
-from paceline.config.numbers import Numbers
+from paceline.config.objects import splitting
 from paceline.config.schema import Data
 from paceline.data.sources.combined import takes_sampler
 from paceline.timeline.checks import ByEpoch, Indices, naturals
 from paceline.timeline.samplers import InOrder, Shuffle, TokenBudget, Weighted
-from paceline.timeline.splits import RotatingFolds, Tasks, holdout, kfold
+from paceline.timeline.splits import RotatingFolds, Tasks
 
 _SCORES = {Shuffle: None, InOrder: None, Weighted: "weights", TokenBudget: "lengths"}
 
@@ -32,24 +32,8 @@ def split(data: Data, samples: Any) -> tuple[SplitIndices, SplitIndices]:
     """The training and the validation side. They never depend on the plan's seed."""
     if not (data.holdout or data.folds):
         return SplitIndices(), SplitIndices()
-    supplies = datasets.arguments(samples)
+    pairs = splitting.pairs(data, samples)
     with blamed_on("data.holdout" if data.holdout else "data.folds"):
-        if (size := supplies["n"]()) is None:
-            raise ValueError("only data of one fixed size can be split; give data.validation")
-        if not takes_sampler(samples):
-            raise ValueError(
-                "a Mix with weights, a length or per_batch cannot be split; give data.validation"
-            )
-        if isinstance(data.holdout, Numbers):
-            data.holdout.check_bounds(size)
-        if data.holdout:
-            held = build(data.holdout, supplies)
-            is_pair = isinstance(held, tuple) and np.ndim(held[0])  # as paceline.holdout gives
-            pairs = [held if is_pair else holdout(size, held)]
-        elif isinstance(data.folds, int):
-            pairs = kfold(size, data.folds)
-        else:
-            pairs = list(build(data.folds, supplies))
         rotation = RotatingFolds(pairs, data.epochs_per_fold or 1)  # it also refuses any overlap
     if data.fold is not None:
         if data.fold >= len(pairs):

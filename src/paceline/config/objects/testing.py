@@ -1,9 +1,12 @@
-"""Scoring a trained run on its config's test data."""
+"""Scoring trained runs on their configs' test or validation data."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,52 +14,77 @@ from paceline.checkpoint.loading import load
 from paceline.config import datasets, schema
 from paceline.config.calls import build
 from paceline.config.files import Source
-from paceline.config.objects import objective, plans, predictions, sampling, training
+from paceline.config.mistakes import Mistakes
+from paceline.config.objects import models, objective, plans, predictions, sampling
 from paceline.config.objects.parallel import Launch
-from paceline.config.schema import Config, Validation
+from paceline.config.objects.sampling import SplitIndices
+from paceline.config.schema import OMITTED, Config, Validation
 from paceline.data.plan.plan import Plan
+from paceline.run.provenance import warn_of_changes
 from paceline.run.run import Run
 from paceline.store.control import Control
-from paceline.timeline.samplers import InOrder
+from paceline.store.folder import Folder
+from paceline.timeline.samplers import InOrder, Shuffle
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def test(
-    source: Source,
-    folder: Path,
-    at: int | str | None,
-    output: Path | None,
-    rendezvous: str | None,
-    say: Callable[[str], None],
-) -> tuple[int, dict[str, float]] | None:
-    """The step that was loaded and its scores, on rank 0. `output` gets the predictions."""
-    config, mistakes = schema.read(source), source.mistakes
-    launch = Launch.from_environment(rendezvous)
-    if not (config.data.test or mistakes.any_at("data.test")):
-        mistakes.add(
-            "data.test", "is missing; add it here, as 'data.test={_target_: my_code.load}'"
-        )
-    with mistakes.noted("run.device"):
-        device = launch.device(config.run.device)
-    mistakes.report()
-    if output is not None:
-        predictions.check(output, config)
+class Tested(NamedTuple):
+    step: int  # that was loaded
+    scores: dict[str, float]
+    predictions: predictions.Columns
 
-    with launch.process_group(device):
+
+class Tester:
+    """Scores one run after another, in one process group.
+
+    Args:
+        on: "test" or "validation".
+        predicts: Whether to keep each sample's output.
+    """
+
+    def __init__(self, stack: ExitStack, on: str, predicts: bool, rendezvous: str | None) -> None:
+        self._stack, self._on, self._predicts = stack, on, predicts
+        self._has_group = False
+        self.launch = Launch.from_environment(rendezvous)
+
+    def test(self, source: Source, folder: Path, at: int | str | None) -> Tested:
+        with _own_modules(source):
+            config, mistakes = schema.read(source), source.mistakes
+            _check(config, self._on, mistakes)
+            with mistakes.noted("run.device"):
+                device = self.launch.device(config.run.device)
+            mistakes.report()
+            if self._predicts and config.objective:
+                raise ValueError(
+                    "--predictions needs a config with `loss`: an objective does not show what the "
+                    "model gives; in a script, call paceline.load and run.predict"
+                )
+            if not self._has_group:
+                self._stack.enter_context(self.launch.process_group(device))
+                self._has_group = True
+            return self._tested(config, mistakes, folder, at, device)
+
+    def _tested(
+        self, config: Config, mistakes: Mistakes, folder: Path, at: Any, device: torch.device
+    ) -> Tested:
+        ranks, is_test = self.launch.size, self._on == "test"
         with mistakes.noted("model"):
-            made = training.make_model(config)
-            state = {"model": (model := launch.parallelize(made, config.parallel, device))}
+            _, state = models.make(config, self.launch, device)
         mistakes.report()
         try:
             step = load(folder, state, at)
-        except RuntimeError as error:
+        except (KeyError, RuntimeError) as error:
             cause = " ".join(str(error).split())[:300]
             raise ValueError(f"the model is not the one that was trained: {cause}") from None
-        with mistakes.noted("data.test"):
-            plan = _plan(config, _batch_size(config, folder, launch.size), say)
+        if self.launch.rank == 0:
+            warn_of_changes(Folder.at(folder), state, step)
+        model = models.scored(state)
+        with mistakes.noted("data.test" if is_test else "data"):
+            data, side = _test_data(config) if is_test else _validation_data(config, folder)
+            plan = _plan(config, data, side, _batch_size(config, folder, ranks), is_test=is_test)
         with mistakes.noted("objective" if config.objective else "loss"):
-            measure = objective.make(config, model, device)
+            aim = objective.make(config, model, model, device)
         mistakes.report()
 
         def cast(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -65,34 +93,96 @@ def test(
                 values = function(batch)
             return {"loss": values} if torch.is_tensor(values) else values
 
-        keys = ("workers", "worker_timeout", "weigh")
-        options = build({key: getattr(config.run, key) for key in keys})
-        with Run(None, plan, state, device=device, progress=False, **options) as run:
-            scores = run.evaluate(partial(cast, measure), plan, weigh=options["weigh"])
-            if output is not None:
+        workers, timeout, columns = config.run.workers, config.run.worker_timeout, {}
+        with Run(
+            None,
+            plan,
+            state,
+            device=device,
+            progress=False,
+            workers=workers,
+            worker_timeout=timeout,
+        ) as run:
+            scores = run.evaluate(partial(cast, aim.score), plan, weigh=aim.weigh_score)
+            if self._predicts:
                 rows = run.predict(partial(cast, partial(predictions.of, model)), plan)
-    if launch.rank:
-        return None
-    if output is not None:
-        predictions.write(rows, output, with_class=objective.is_classifier(config))
-    return step, {f"test_{name}": value for name, value in scores.items()}
+                columns = predictions.named(rows, data, side.indices[0], config)
+        prefix = "test" if is_test else "val"
+        return Tested(step, {f"{prefix}_{name}": value for name, value in scores.items()}, columns)
 
 
-def _plan(config: Config, batch_size: int, say: Callable[[str], None]) -> Plan:
-    """All the test data in order, prepared as for the first validation unless `test` differs."""
+@contextmanager
+def _own_modules(source: Source) -> Iterator[None]:
+    """The next run may come from a copy of the project, whose modules have the same names."""
+    path, before, folders = list(sys.path), set(sys.modules), list(map(str, source.folders))
+    try:
+        yield
+    finally:
+        sys.path[:] = path
+        added = sys.modules.keys() - before
+        own = {name for name in added if "." not in name and _is_in(name, folders)}
+        for name in added:
+            if name.partition(".")[0] in own:
+                del sys.modules[name]
+
+
+def _is_in(name: str, folders: list[str]) -> bool:
+    spec = PathFinder.find_spec(name, folders)
+    return spec is not None and spec.origin == getattr(sys.modules[name], "__file__", None)
+
+
+def _check(config: Config, on: str, mistakes: Mistakes) -> None:
+    data = config.data
+    if on == "test" and not (data.test or mistakes.any_at("data.test")):
+        hint = ", or give --on validation" * bool(config.validations)
+        example = "'data.test={_target_: my_code.load}'"
+        mistakes.add("data.test", f"is missing; add it here, as {example}{hint}")
+    if on == "validation" and not mistakes.any_at("data"):
+        if not (data.validation or data.holdout or data.folds):
+            mistakes.add("data", "has no validation, holdout or folds to score")
+        elif data.epochs_per_fold:
+            mistakes.add("data.epochs_per_fold", "the model has trained on every fold")
+    if config.plan.transform and config.test.transform is OMITTED and not config.validations:
+        mistakes.add(
+            "test.transform",
+            "is missing; repeat plan.transform here if it prepares the data, or give "
+            "test.transform=null if it only augments",
+        )
+
+
+def _test_data(config: Config) -> tuple[Any, SplitIndices]:
     assert config.data.test is not None
-    data = plans.seeded(config.data.test, config.plan.seed)
-    datasets.size_of(data)
-    keys, usual = config.test, next(iter(config.validations.values()), Validation())
-    if config.plan.transform and not (keys.transform or config.validations):
-        say("plan.transform is taken for augmentation; if the test needs it, give test.transform")
+    return plans.seeded(config.data.test, config.plan.seed), SplitIndices()
+
+
+def _validation_data(config: Config, folder: Path) -> tuple[Any, SplitIndices]:
+    if config.data.validation:
+        return plans.seeded(config.data.validation, config.plan.seed), SplitIndices()
+    data = plans.seeded(config.data.train, config.plan.seed)
+    training, held = sampling.split(config.data, data)
+    sampler, _ = sampling.sampler(config.plan.sampler, data, training, Shuffle)
+    stored = Folder.at(folder).read_manifest()["plan"]["by_epoch"][0]
+    if str(sampler(0)) != stored["sampler"]:
+        raise ValueError(
+            f"the split has changed, so the model may have trained on these samples: it trained "
+            f"on {stored['sampler']}, and the training side is now {sampler(0)}"
+        )
+    return data, held
+
+
+def _plan(config: Config, data: Any, side: SplitIndices, batch_size: int, *, is_test: bool) -> Plan:
+    """All the data in order, prepared as for the first validation unless `test` differs."""
+    datasets.size_of(data)  # refuses what no plan could read
+    usual = next(iter(config.validations.values()), Validation())
+    keys = config.test if is_test or not config.validations else usual
+    transform = usual.transform if keys.transform is OMITTED else keys.transform
     return Plan(
         data,
         batch_size=keys.batch_size or usual.batch_size or batch_size,
         epochs=1,
         seed=config.plan.seed,
-        sampler=sampling.sampler(None, data, sampling.SplitIndices(), InOrder)[0],
-        transform=build(keys.transform or usual.transform),
+        sampler=sampling.sampler(None, data, side, InOrder)[0],
+        transform=None if transform is OMITTED else build(transform),
         collate=build(keys.collate or usual.collate or config.plan.collate),
     )
 

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from paceline.config import saved, schema
 from paceline.config.calls import build
 from paceline.config.errors import is_refusal, raised_within
 from paceline.config.files import Source
 from paceline.config.mistakes import Mistakes
-from paceline.config.objects import monitored, objective, optimizers, plans
+from paceline.config.objects import models, monitored, objective, optimizers, plans
 from paceline.config.objects.parallel import Launch
 from paceline.config.schema import Config
 from paceline.data.plan.plan import Plan
 from paceline.fit_loop import fit
 from paceline.run.run import Run
+from paceline.timeline.fingerprint import PlanChanged
 
 
 def preview(source: Source) -> plans.Plans:
@@ -48,28 +48,33 @@ def train(
     )
     with mistakes.noted("run.device"):
         device = launch.device(config.run.device)
+    if objective.is_summed(config) and (config.run.microbatch_size or launch.size > 1):
+        mistakes.add("loss.reduction", "must be mean, for a batch split by microbatches or ranks")
     mistakes.report()
 
     with launch.process_group(device):
         made = _plans(config, mistakes, launch.size)
         state = _state(config, made.train, launch, device, mistakes)
         with mistakes.noted("objective" if config.objective else "loss"):
-            loss = objective.make(config, state.get("model"), device)
+            aim = objective.make(config, state.get("model"), models.scored(state), device)
+        mistakes.report()
         with mistakes.noted("run"):
             sinks = [] if launch.rank else list(filter(None, config.run.sinks or ()))
-            options = build(vars(config.run) | {"device": device, "sinks": sinks})
+            options = build(vars(config.run) | {"device": device, "sinks": sinks, "weigh": None})
+            options["weigh"] = aim.weigh_loss
             options["if_exists"] = "restart" if restart else "resume"
             run = Run(folder, made.train, state, config=saved.hyperparameters(source), **options)
         mistakes.report()
 
-        with _entered(run):
+        with _entered(run, config):
             if launch.rank == 0:
                 on_start(run, made)
             fit(
                 run,
-                loss,
+                aim.loss,
+                score=aim.score,
                 validation=made.validations,
-                weigh=options["weigh"],
+                weigh=aim.weigh_score,
                 clip_norm=config.clip_norm,
                 clip_value=config.clip_value,
                 schedule=config.schedule,
@@ -80,12 +85,6 @@ def train(
                 callback=monitored.checker(config, mistakes),
             )
     return None if launch.rank else run
-
-
-def make_model(config: Config) -> nn.Module:
-    if not isinstance(model := plans.seeded(config.model, config.plan.seed), nn.Module):
-        raise TypeError(f"it returns a {type(model).__name__}; it must return a torch.nn.Module")
-    return model
 
 
 def _checked(source: Source) -> Config:
@@ -107,33 +106,34 @@ def _state(
     """As much of the state as can be made. Each part needs the one before."""
     state: dict[str, Any] = {}
     with mistakes.noted("model"):
-        model = make_model(config)
-        state["model"] = launch.parallelize(model, config.parallel, device)
+        model, state = models.make(config, launch, device)
     if "model" in state:
         with mistakes.noted("optimizer"):
             state["optimizer"] = optimizers.optimizer(config.optimizer, model)
     if "optimizer" in state and config.scheduler:
         with mistakes.noted("scheduler"):
             state["scheduler"] = optimizers.scheduler(
-                config.scheduler, state["optimizer"], plan, config.schedule
+                config.scheduler, state["optimizer"], plan, config.schedule or schema.STEP
             )
     if config.precision == "fp16":
         state["scaler"] = torch.amp.GradScaler(device.type)
     return state
 
 
-def _entered(run: Run) -> ExitStack:
+def _entered(run: Run, config: Config) -> ExitStack:
     stack = ExitStack()
     # The command names a changed config itself, and saves it.
     warnings.filterwarnings("ignore", "the config differs from the run's own")
     try:
         stack.enter_context(run)
+    except PlanChanged as error:
+        raise plans.about_split(error, config) from None
     except (KeyError, RuntimeError, ValueError) as error:
         if is_refusal(error) or not raised_within(error, ["torch"]):
             raise
         cause = " ".join(str(error).split())[:300]
         raise ValueError(
-            f"cannot resume the run in {run.path}: {cause}; if the model, optimizer, scheduler "
-            "or precision has changed, restore it, or use --restart or another --dir"
+            f"cannot resume the run in {run.path}: {cause}; if the model, optimizer, scheduler, "
+            "ema or precision has changed, restore it, or use --restart or another --dir"
         ) from None
     return stack
