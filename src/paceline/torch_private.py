@@ -22,6 +22,19 @@ from torch.utils.data._utils.worker import WorkerInfo as WorkerInfo
 COMPILED = "_orig_mod"  # the name of the module inside what torch.compile returns
 EXTRA_STATE = "_extra_state"  # the key in a state dict for what `get_extra_state` returns
 
+# What the pickled metadata of torch.distributed.checkpoint is made of.
+DCP_METADATA_NAMES = (
+    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
+    "torch.distributed.checkpoint.metadata.Metadata",
+    "torch.distributed.checkpoint.metadata.MetadataIndex",
+    "torch.distributed.checkpoint.metadata.StorageMeta",
+    "torch.distributed.checkpoint.metadata.TensorProperties",
+    "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
+    "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+    "torch.serialization._get_layout",
+)
+
 
 def native_library() -> str:
     """The file of torch's extension module, through which its libraries' symbols are found."""
@@ -51,12 +64,6 @@ def set_worker_info(info: WorkerInfo | None) -> None:
 def child_of(module: Any, name: str) -> nn.Module | None:
     """A submodule of its own. `getattr` also finds those that a wrapper passes on."""
     return getattr(module, "_modules", {}).get(name)
-
-
-def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Those of its own buffers that its state dict holds."""
-    own = module.named_buffers(recurse=False)
-    return {name: each for name, each in own if name not in module._non_persistent_buffers_set}
 
 
 def input_hooks(module: nn.Module) -> list[Any]:

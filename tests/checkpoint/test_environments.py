@@ -46,6 +46,17 @@ def test_an_environment_goes_on_in_mid_episode_with_its_wrappers_and_generators(
     assert sum(np.sum(ended) for _, _, ended, _ in unbroken) > 2
 
 
+def test_a_list_of_environments_is_an_entry(tmp_path):
+    def states(seed):
+        envs = [gym.make("CartPole-v1") for _ in range(2)]
+        for number, env in enumerate(envs):
+            env.reset(seed=seed + number)
+        with Run(tmp_path, PLAN, {"envs": envs}, progress=False):
+            return [env.unwrapped.state for env in envs]
+
+    assert same(states(0), states(5))
+
+
 def test_what_is_not_python_data_and_other_wrappers_are_refused(tmp_path):
     env = gym.make("CartPole-v1")
     with Run(tmp_path, PLAN, {"env": env}, progress=False):

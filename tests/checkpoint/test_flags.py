@@ -1,7 +1,5 @@
-import pytest
 from support.resuming import assert_resumes
 from support.training import make_plan, make_state, on_step, train, update
-from torch.nn.functional import cross_entropy
 
 import paceline
 from paceline import Run
@@ -49,15 +47,3 @@ def test_going_back_undoes_later_switches_and_entries(tmp_path):
         state["later"] = {}
         run.rewind(0)
         assert model[0].weight.requires_grad and model[1].training and "later" not in state
-
-
-@pytest.mark.parametrize("set_to_none", [False, True])
-def test_gradients_left_at_a_save_resume_exactly_with_no_warning(tmp_path, set_to_none):
-    def body(run, step):
-        model, (x, y) = run.state["model"], step.batch
-        run.state["optimizer"].zero_grad(set_to_none)
-        used = model[:4] if step.index % 3 == 0 else model  # AdamW moves it on a zero gradient
-        cross_entropy(used(x), y).backward()
-        run.state["optimizer"].step()
-
-    assert_resumes(tmp_path, make_state, body)

@@ -1,4 +1,4 @@
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from support.processes import SharedRanks
@@ -7,5 +7,6 @@ from support.processes import SharedRanks
 @pytest.fixture(scope="module")
 def on():
     """`on(size, function)` calls `function(rank)` on ranks that a module's tests share."""
-    with closing(SharedRanks(2)) as two, closing(SharedRanks(4)) as four:
-        yield lambda size, function: {2: two, 4: four}[size](function)
+    with ExitStack() as stack:
+        ranks = {size: stack.enter_context(closing(SharedRanks(size))) for size in (1, 2, 3, 4)}
+        yield lambda size, function: ranks[size](function)

@@ -175,3 +175,81 @@ def test_each_rank_gets_an_equal_tensor_back_on_its_own_gpu(tmp_path):
         return mine["ones"].device.index
 
     assert on_ranks(2, devices) == [0, 1]
+
+
+def test_a_captured_cuda_graph_goes_on_after_a_rewind(tmp_path):
+    model, x = torch.nn.Linear(6, 1).cuda(), X[:8].cuda()
+    optimizer = torch.optim.Adam(model.parameters(), capturable=True)
+
+    def update():
+        optimizer.zero_grad(set_to_none=False)
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        update()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        update()
+    ends = []
+    with Run(tmp_path, make_plan(), dict(model=model, optimizer=optimizer)) as run:
+        run.snapshot()
+        for _ in range(2):
+            for _ in run.take(3):
+                graph.replay()
+            ends.append(
+                [t.cpu() for t in (model.weight.data, *optimizer.state[model.bias].values())]
+            )
+            run.rewind(0)
+    assert same(*ends)
+
+
+def test_a_transposed_buffer_and_a_plateau_work_under_nccl():
+    def scores(rank):
+        model = torch.nn.Linear(6, 3).cuda()
+        model.register_buffer("table", torch.ones(2, 3, device="cuda").T)
+        model = torch.nn.parallel.DistributedDataParallel(model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        state = dict(model=model, optimizer=optimizer, scheduler=scheduler)
+        with Run(None, make_plan(), state, device="cuda") as run:
+            fit(
+                run,
+                lambda batch: {"loss": cross_entropy(model(batch[0]), batch[1]), "float": 0.5},
+                validation=make_plan(epochs=1),
+                monitor="float",
+            )
+        return scheduler.best
+
+    assert on_ranks(1, scores, backend="nccl") == [0.5]
+
+
+@two_gpus
+def test_saving_dtensors_opens_no_context_on_another_gpu(tmp_path):
+    def contexts(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        torch.cuda.set_device(rank)
+        with Run(tmp_path, make_plan(), {"model": fully_shard(torch.nn.Linear(4, 4).cuda())}):
+            pass
+        return [gpu for gpu in (0, 1) if torch._C._cuda_hasPrimaryContext(gpu)]
+
+    assert on_ranks(2, contexts, backend="nccl") == [[0], [1]]
+
+
+@two_gpus
+def test_dropout_on_dtensors_differs_by_replica_and_resumes_exactly(tmp_path):
+    def masks(path, steps, rank):
+        from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor
+
+        torch.cuda.set_device(rank)
+        mesh = torch.distributed.init_device_mesh("cuda", (2, 1), mesh_dim_names=("dp", "tp"))
+        model = distribute_module(torch.nn.Linear(4, 4).cuda(), mesh["tp"])
+        ones = distribute_tensor(torch.ones(64), mesh["tp"], [Replicate()])
+        with Run(path, make_plan(), {"model": model}, data_group=mesh["dp"].get_group()) as run:
+            return [torch.dropout(ones, 0.5, True).to_local().cpu() for _ in run.take(steps)][-1]
+
+    unbroken = on_ranks(2, partial(masks, None, 2), backend="nccl")
+    on_ranks(2, partial(masks, tmp_path, 1), backend="nccl")
+    assert same(on_ranks(2, partial(masks, tmp_path, 1), backend="nccl"), unbroken)
+    assert not same(*unbroken)

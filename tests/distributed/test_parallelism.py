@@ -6,6 +6,7 @@ import shutil
 import time
 import tracemalloc
 import warnings
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 
@@ -46,6 +47,7 @@ KINDS = {
     "pipeline and FSDP2": (4, partial(Piped, sharded)),
 }
 PLAN = Plan(DATA, batch_size=8)
+VIEWS = {"gradient_as_bucket_view": True}
 close = partial(torch.testing.assert_close, rtol=0, atol=1e-12)
 
 
@@ -187,14 +189,38 @@ def test_an_object_that_entries_share_is_one_object_on_every_rank(on, tmp_path):
     assert on(4, stretch) == [[True, True]] * 4
 
 
-def test_values_of_any_size_are_gathered(on):
+@pytest.mark.parametrize("kind", ["DDP", "FSDP2", "DDP without syncing"])
+def test_gradients_that_accumulate_over_steps_resume_exactly(on, tmp_path, kind):
+    def stretch(path, steps, rank):
+        model = network()
+        model = sharded(model, mesh_of(1)) if kind == "FSDP2" else DDP(model, **VIEWS)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with Run(path, PLAN, dict(model=model, optimizer=optimizer)) as run:
+            if run.next_step:
+                run.rewind(run.next_step)
+            for step in run.take(steps):
+                with model.no_sync() if "without" in kind and step.index < 2 else nullcontext():
+                    (model(step.batch[0]).square().mean() * step.weight).backward()
+            if steps > 1:
+                optimizer.step()
+        return [whole(p) for p in model.parameters()]
+
+    on(4, partial(stretch, tmp_path, 1))
+    assert same(on(4, partial(stretch, tmp_path, 2)), on(4, partial(stretch, None, 3)))
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_values_of_any_size_are_gathered(on, size):
+    lengths = [1, *range(480, 500), 10**5]
+
     def gathered(rank):
         ranks = Ranks()
-        found = [ranks.gather(b"x" * size * rank) for size in range(480, 520)]
+        found = [ranks.gather(b"x" * length * rank) for length in lengths]
         ranks.close()
         return found
 
-    assert on(2, gathered) == [[[b"", b"x" * size] for size in range(480, 520)]] * 2
+    expected = [[b"x" * length * rank for rank in range(size)] for length in lengths]
+    assert on(size, gathered) == [expected] * size
 
 
 def test_a_failure_to_connect_names_gloos_interface(on):

@@ -51,7 +51,7 @@ def mean_loss(model, batch, weigh):
 
 
 @pytest.mark.parametrize(("size", "wrap"), [(1, DDP), (2, DDP), (3, DDP), (2, shard), (3, shard)])
-def test_the_gradient_is_that_of_the_whole_batch_even_if_it_holds_one_sample(size, wrap):
+def test_the_gradient_is_that_of_the_whole_batch_even_if_it_holds_one_sample(on, size, wrap):
     cases = [(micro, weigh) for micro in (None, 2) for weigh in (None, lambda b: b[2].sum())]
 
     def gradients(rank):
@@ -72,11 +72,11 @@ def test_the_gradient_is_that_of_the_whole_batch_even_if_it_holds_one_sample(siz
             expected.append(
                 list(torch.autograd.grad(mean_loss(model, batch, weigh), model.parameters()))
             )
-    for found in on_ranks(size, gradients):
+    for found in on(size, gradients):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-14)
 
 
-def test_gradients_are_synced_on_the_last_microbatch_only():
+def test_gradients_are_synced_on_the_last_microbatch_only(on):
     def syncs(rank):
         model, calls = network(DDP), []
 
@@ -95,10 +95,10 @@ def test_gradients_are_synced_on_the_last_microbatch_only():
                     mean_loss(model, batch, None).backward()
         return calls
 
-    assert on_ranks(2, syncs) == [[4], [4]]
+    assert on(2, syncs) == [[4], [4]]
 
 
-def test_evaluation_logs_and_rules_are_exact_over_ranks(tmp_path):
+def test_evaluation_logs_and_rules_are_exact_over_ranks(on, tmp_path):
     def measure(rank):
         model = DDP(nn.BatchNorm1d(1))
         model.module.running_mean.fill_(rank)  # as after a training step
@@ -117,24 +117,24 @@ def test_evaluation_logs_and_rules_are_exact_over_ranks(tmp_path):
             return run.evaluate(score, right), run.next_step, run.history()[:2]
 
     rows = [{"step": 0, "epoch": 0, "mean": 3.0, "only": 5}, {"step": 1, "epoch": 0, "mean": 9.0}]
-    assert on_ranks(2, measure) == [({"accuracy": 0.2, "shift": 0.0}, 6, rows)] * 2
+    assert on(2, measure) == [({"accuracy": 0.2, "shift": 0.0}, 6, rows)] * 2
 
 
 @pytest.mark.parametrize("kind", ["shuffle", "stream"])
 @pytest.mark.parametrize("resumed_on", [1, 3])
 def test_saved_on_two_ranks_and_resumed_on_others_every_sample_comes_once(
-    tmp_path, kind, resumed_on
+    on, tmp_path, kind, resumed_on
 ):
     def stretch(steps, rank):
         data = torch.arange(101) if kind == "shuffle" else Stream(lambda e: range(101), shuffle=9)
         with Run(tmp_path, Plan(data, batch_size=10), {}, workers=1) as run:
             return [n for step in run.take(steps) if step.weight for n in step.batch.tolist()]
 
-    shares = on_ranks(2, partial(stretch, 4)) + on_ranks(resumed_on, partial(stretch, 99))
+    shares = on(2, partial(stretch, 4)) + on(resumed_on, partial(stretch, 99))
     assert sorted(n for share in shares for n in share) == list(range(101))
 
 
-def test_weighted_sampling_on_four_ranks_is_one_draw_split_four_ways():
+def test_weighted_sampling_on_four_ranks_is_one_draw_split_four_ways(on):
     def make():
         return Plan(torch.arange(50), batch_size=50, sampler=Weighted(range(50)))
 
@@ -142,7 +142,7 @@ def test_weighted_sampling_on_four_ranks_is_one_draw_split_four_ways():
         with Run(None, make(), {}) as run:
             return [(step.batch, torch.rand(()).item()) for step in run][0]  # noqa: RUF015
 
-    batches, draws = zip(*on_ranks(4, share), strict=True)
+    batches, draws = zip(*on(4, share), strict=True)
     assert same(torch.cat(batches), make().batch(0)) and len(set(draws)) == 4
 
 
@@ -164,7 +164,7 @@ def test_a_resume_on_three_ranks_is_bit_exact(tmp_path, wrap):
     assert same(on_ranks(3, on_wrapped(tmp_path / "broken", wrap)), expected)
 
 
-def test_sharded_state_loads_on_any_number_of_ranks_and_runs_no_code(tmp_path):
+def test_sharded_state_loads_on_any_number_of_ranks_and_runs_no_code(on, tmp_path):
     def stretch(path, steps, wrap, rank):
         model = network(wrap)
         state = dict(model=model, optimizer=torch.optim.Adam(model.parameters(), 0.01))
@@ -180,7 +180,7 @@ def test_sharded_state_loads_on_any_number_of_ranks_and_runs_no_code(tmp_path):
 
     path = tmp_path / "run"
     for size, wrap in ((1, DDP), (2, shard), (3, shard)):
-        sharded = on_ranks(size, partial(stretch, path, 2, wrap))[0]
+        sharded = on(size, partial(stretch, path, 2, wrap))[0]
     model = network()
     assert paceline.load(path, {"model": model}) == 6
     assert same([p.detach() for p in model.parameters()], sharded)
@@ -199,7 +199,7 @@ def test_sharded_state_loads_on_any_number_of_ranks_and_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_only_rank_0_writes_to_sinks_even_without_a_folder():
+def test_only_rank_0_writes_to_sinks_even_without_a_folder(on):
     class Listening(list):
         write = list.extend
 
@@ -208,10 +208,10 @@ def test_only_rank_0_writes_to_sinks_even_without_a_folder():
         on_wrapped(None, DDP, sinks=[rows])(rank)
         return len(rows)
 
-    assert on_ranks(2, heard) == [9, 0]
+    assert on(2, heard) == [9, 0]
 
 
-def test_each_rank_gets_its_own_plain_state_back(tmp_path):
+def test_each_rank_gets_its_own_plain_state_back(on, tmp_path):
     def stretch(rank):
         mine = {"seen": []}
         with Run(
@@ -221,8 +221,8 @@ def test_each_rank_gets_its_own_plain_state_back(tmp_path):
                 mine["seen"] += step.batch.tolist()
         return mine["seen"]
 
-    on_ranks(2, stretch)
-    assert on_ranks(2, stretch) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    on(2, stretch)
+    assert on(2, stretch) == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
 def test_a_signal_to_one_rank_stops_all_at_the_same_step_with_one_checkpoint(tmp_path):
@@ -247,7 +247,7 @@ def test_when_one_rank_fails_the_others_end_and_the_checkpoint_stays_good(tmp_pa
     assert paceline.load(tmp_path, {}) == 4 and Control(tmp_path).status().status == "failed"
 
 
-def test_every_rank_is_told_of_a_differing_plan_or_a_refused_folder(tmp_path):
+def test_every_rank_is_told_of_a_differing_plan_or_a_refused_folder(on, tmp_path):
     (tmp_path / "thesis.tex").touch()
 
     def refusals(rank):
@@ -258,7 +258,7 @@ def test_every_rank_is_told_of_a_differing_plan_or_a_refused_folder(tmp_path):
         return str(differing.value)
 
     message = "the plans of rank 0 and rank 1 differ: seed was 0 and is now 1"
-    assert on_ranks(2, refusals) == [message] * 2
+    assert on(2, refusals) == [message] * 2
 
 
 def test_ranks_agree_on_commands_and_time_and_outlast_the_collective_time_out(tmp_path):
@@ -284,7 +284,7 @@ def test_ranks_agree_on_commands_and_time_and_outlast_the_collective_time_out(tm
     assert [knob for knob, _ in first] == [0] * paused + [1] * (stopped - paused)
 
 
-def test_fit_logs_the_loss_of_the_whole_batch_on_any_ranks():
+def test_fit_logs_the_loss_of_the_whole_batch_on_any_ranks(on):
     def losses(rank, micro=None):
         model = network(DDP if dist.is_initialized() else lambda model: model)
         state = dict(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
@@ -292,9 +292,7 @@ def test_fit_logs_the_loss_of_the_whole_batch_on_any_ranks():
             fit(run, lambda batch: mean_loss(model, batch, None), clip_norm=1)
         return [[row["loss"], row["grad_norm"]] for row in run.history()]
 
-    torch.testing.assert_close(
-        on_ranks(3, partial(losses, micro=2))[2], losses(0), rtol=0, atol=1e-12
-    )
+    torch.testing.assert_close(on(3, partial(losses, micro=2))[2], losses(0), rtol=0, atol=1e-12)
 
 
 def test_only_rank_0_writes_the_csv(tmp_path):

@@ -9,28 +9,20 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
+from paceline.torch_private import DCP_METADATA_NAMES
+
 # All that the metadata of a checkpoint of tensors refers to. None of it does more than hold data.
 _DATA_CLASSES = {
-    "torch.distributed.checkpoint.metadata": {
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    },
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.serialization": {"_get_layout"},
-    "torch": {"Size", *(name for name, v in vars(torch).items() if isinstance(v, torch.dtype))},
-    "pathlib": {"PosixPath", "WindowsPath"},
-    "pathlib._local": {"PosixPath", "WindowsPath"},
+    *DCP_METADATA_NAMES,
+    *(f"torch.{name}" for name, v in vars(torch).items() if isinstance(v, torch.dtype)),
+    *(f"pathlib.{m}{kind}Path" for m in ("", "_local.") for kind in ("Posix", "Windows")),
+    "torch.Size",
 }
 
 
 class _DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _DATA_CLASSES.get(module, ()):
+        if "." in name or f"{module}.{name}" not in _DATA_CLASSES:
             raise ValueError(f"the checkpoint's metadata would run {module}.{name}; it is refused")
         return super().find_class(module, name)
 

@@ -21,8 +21,10 @@ _LEFT_OUT = {
 
 
 def is_environment(value: Any) -> bool:
+    """Whether it is one, or a list of them."""
     kinds = imported("gymnasium", "Env"), imported("gymnasium.vector", "VectorEnv")
-    return isinstance(value, kinds)
+    items = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(item, kinds) for item in items)
 
 
 def state_of(value: Any) -> Any:
@@ -58,7 +60,7 @@ def load(live: Any, saved: Any) -> Any:
 
 def _is_part(value: Any) -> bool:
     kinds = imported("gymnasium", "Space"), imported("gymnasium.wrappers.utils", "RunningMeanStd")
-    return is_environment(value) or isinstance(value, kinds)
+    return isinstance(value, kinds) or (is_environment(value) and hasattr(value, "__dict__"))
 
 
 def _parts_in(value: Any) -> dict[Any, Any]:

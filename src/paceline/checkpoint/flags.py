@@ -3,10 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-from torch.nn.parameter import is_lazy
-
-from paceline.checkpoint.optimizers import can_take
 from paceline.distributed.wrappers import named_modules_in, named_parameters_in
 
 
@@ -37,30 +33,3 @@ class Flags:
                 yield f"{name}.training", module, "training"
         for name, parameter in named_parameters_in(self._state).items():
             yield f"{name}.requires_grad", parameter, "requires_grad"
-
-
-def with_gradients(state: Mapping[str, Any]) -> list[str]:
-    """The parameters that have a dense gradient, zero or not."""
-    return [
-        name
-        for name, p in named_parameters_in(state).items()
-        if p.grad is not None and (p.grad.layout, p.grad.dtype) == (torch.strided, p.dtype)
-    ]
-
-
-def reset_gradients(state: Mapping[str, Any], names: list[str]) -> None:
-    """Give these parameters a gradient of zero, and the others none.
-
-    An optimizer skips a parameter with no gradient, but moves one whose gradient is zero, as after
-    `zero_grad(set_to_none=False)`. The values are not saved: a sound loop never reads them again.
-    """
-    zeroed = set(names)
-    for name, parameter in named_parameters_in(state).items():
-        if is_lazy(parameter):
-            continue
-        if name not in zeroed:
-            parameter.grad = None
-        elif can_take(parameter.grad, parameter):  # a CUDA graph may have captured it
-            parameter.grad.detach().zero_()  # type: ignore[union-attr]
-        else:
-            parameter.grad = torch.zeros_like(parameter)

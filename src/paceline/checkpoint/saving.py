@@ -71,16 +71,16 @@ class Saver:
         self.join()
         self.check()
         ranks, folder = self._ranks, self.folder
-        entries, sharded = dtensors.taken_out(encode(state), ranks)
+        accumulated = rank_files.index_of(index, ranks.rank)["accumulated"]
+        entries, sharded = dtensors.taken_out(encode(state, accumulated), ranks)
         entries, division = rank_files.divide(entries, state, ranks)
         files = {}
         if entries or ranks.rank == 0:
             files[rank_files.file_of(ranks.rank)] = self._copier.copy(entries)
         if changes and ranks.rank == 0:
             files[checkpoints.CHANGES] = {"changes": list(changes)}
-        is_sharded, others_write = map(
-            any, zip(*ranks.gather((bool(sharded), bool(files and ranks.rank))), strict=True)
-        )
+        everyone = ranks.gather((bool(sharded), bool(files and ranks.rank)))
+        is_sharded, others_write = map(any, zip(*everyone, strict=True))
         if ranks.size > 1:
             # The saving threads need a group of their own, or their collectives would mix with
             # those of the loop.

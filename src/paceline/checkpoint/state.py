@@ -1,6 +1,6 @@
 """The user's state: from live objects to plain data, and from a checkpoint back into them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from paceline.checkpoint import (
     codec,
     environments,
+    gradients,
     in_place,
     metrics,
     optimizers,
@@ -46,11 +47,15 @@ def check(state: Any) -> None:
             )
 
 
-def encode(state: Mapping[str, Any]) -> Any:
-    """Its entries as plain data, with nothing copied. What cannot be saved raises an error."""
+def encode(state: Mapping[str, Any], accumulated: Sequence[str] = ()) -> Any:
+    """Its entries as plain data, with nothing copied. What cannot be saved raises an error.
+
+    `accumulated` names the parameters whose gradients go with them.
+    """
     placed = [name for name, value in state.items() if isinstance(value, nn.Module | Optimizer)]
+    placed.append(gradients.ENTRY)
     encoder = codec.Encoder(in_place.contents(state).values(), home_of(state), placed)
-    return encoder.encode(capture(state))
+    return encoder.encode(capture(state) | gradients.capture(state, accumulated))
 
 
 def capture(state: Mapping[str, Any]) -> dict[str, Any]:

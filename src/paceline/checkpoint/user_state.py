@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from paceline.checkpoint import flags, in_place, parameter_order, rank_files, script
+from paceline.checkpoint import flags, gradients, in_place, parameter_order, rank_files, script
 from paceline.checkpoint import state as states
 from paceline.checkpoint.finite import not_finite
 from paceline.checkpoint.layout import difference, layout
 from paceline.distributed.ranks import Ranks
-from paceline.distributed.wrappers import unwrapped
+from paceline.distributed.wrappers import named_parameters_in, unwrapped
 from paceline.store.checkpoints.index import Index, StateIndex
 from paceline.store.files import retried
 from paceline.timeline.not_exact import Warnings
@@ -27,6 +27,7 @@ class UserState:
         self._script = script.hyperparameters(state)
         self._originals = in_place.contents(state)
         self._warnings = Warnings()
+        self._gradients = gradients.Gradients(state)
         self._left: tuple[int, dict[str, bool]] | None = None
 
     def enter(self, *, saves: bool) -> None:
@@ -37,6 +38,9 @@ class UserState:
         self._flags = flags.Flags(self.state)
         self._layout = layout(self.state) if saves else None
         self._not_finite = not_finite(self.state)  # on purpose, as a CRF's forbidden transitions
+
+    def finish_step(self) -> None:
+        self._gradients.finish_step()
 
     def is_finite(self) -> bool:
         """Whether training has made none of this rank's weights NaN or infinite."""
@@ -77,7 +81,8 @@ class UserState:
             "flags": self._left[1]
             if self._left and self._left[0] == step
             else self._flags.changes(),
-            "gradients": flags.with_gradients(self.state),
+            "gradients": self._gradients.present(),
+            "accumulated": self._gradients.accumulated(),
         }
 
     def load(self, path: Path, index: Index, ranks: Ranks, *, reopen: bool, new_plan: bool) -> None:
@@ -98,7 +103,7 @@ class UserState:
                 error.args = (f"{' '.join(map(str, error.args)).rstrip('. ')}; {hint}",)
             raise
         self._flags.restore(index["flags"])
-        flags.reset_gradients(self.state, index["gradients"])
+        self._gradients.restore(index["gradients"], self._saved_gradients(path, index, source))
         if ranks.rank == 0 or (ranks.replica == 0 and index["script"] != first["script"]):
             loaded = script.hyperparameters(self.state)
             script.warn_of_edits(self._script, index["script"], loaded, path.parent.parent)
@@ -106,6 +111,13 @@ class UserState:
         anew = {k: v for k, v in self._script.items() if k.partition(".")[0] in resized}
         self._script = self._script | index["script"] | anew
         self._left = None
+
+    def _saved_gradients(self, path: Path, index: Index, source: int) -> Any:
+        if not index["accumulated"]:
+            return {}
+        like = {gradients.ENTRY: named_parameters_in(self.state)}  # each is sharded as these are
+        saved = retried(lambda: states.decode(rank_files.read(path, source, like), path, like))
+        return saved[gradients.ENTRY]
 
     def _load_entries(
         self, path: Path, index: Index, source: int, *, reopen: bool, new_plan: bool

@@ -3,9 +3,12 @@
 Each method is a collective: unless every rank calls it, at the same point, they wait for ever.
 """
 
+import os
 import pickle
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -19,11 +22,11 @@ from paceline.distributed.data_group import (
     members_of,
 )
 from paceline.distributed.wrappers import keep_generators_apart
-from paceline.torch_private import chosen_timeout
+from paceline.torch_private import chosen_timeout, default_store
 
 T = TypeVar("T")
 
-_SLOT = 512  # bytes: a value that fits reaches every rank in one round of messages
+_SLOT = 512  # bytes: a value that fits reaches every rank in one all-gather, and any other in two
 
 
 class Ranks:
@@ -51,9 +54,8 @@ class Ranks:
 
     def _place(self, members: list[list[int] | None]) -> None:
         # A replica is the ranks that share one copy of the model, and so one slice of each batch.
-        self.replica_of, self.part_of = map(
-            list, zip(*coordinates(members), strict=True)
-        )  # by rank
+        by_rank = coordinates(members)
+        self.replica_of, self.part_of = [r for r, _ in by_rank], [part for _, part in by_rank]
         self.replica, self.replicas = self.replica_of[self.rank], max(self.replica_of) + 1
 
     def new_group(self) -> Any:
@@ -67,6 +69,8 @@ class Ranks:
                 "gloo takes the address of each machine's hostname, which may be a loopback one: "
                 "set GLOO_SOCKET_IFNAME to the interface that joins the machines, such as eth0"
             ) from error
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            _forget_addresses(group)
         return group
 
     def close(self) -> None:
@@ -81,15 +85,30 @@ class Ranks:
             return [value]
         data = pickle.dumps(value)
         slot = (len(data).to_bytes(8) + data[: _SLOT - 8]).ljust(_SLOT)
-        received = torch.empty_like(sent := _as_tensor(slot * self.size))
-        # In gloo this is one round of messages, where an all-gather takes one for each rank.
-        dist.all_to_all_single(received, sent, group=self._open())
-        slots = received.numpy().reshape(self.size, _SLOT)
-        if (longest := max(int.from_bytes(each[:8].tobytes()) for each in slots)) <= _SLOT - 8:
-            return [pickle.loads(each[8:].data) for each in slots]
-        sent = _as_tensor(data.ljust(longest))
-        dist.all_gather(whole := [torch.empty_like(sent) for _ in slots], sent, self._open())
-        return [pickle.loads(each.numpy().data) for each in whole]
+        slots = self._all_gather(slot, [_SLOT] * self.size)
+        sizes = [int.from_bytes(each[:8]) for each in slots]
+        if max(sizes) <= _SLOT - 8:
+            return [pickle.loads(each[8:]) for each in slots]
+        return [pickle.loads(each) for each in self._all_gather(data, sizes)]
+
+    def _all_gather(self, own: bytes, sizes: list[int]) -> list[memoryview]:
+        """Bruck's algorithm: in each round a rank passes on all that it has, and gets as much.
+
+        So 1,024 ranks need 10 rounds, where gloo's own all-gather needs one for each rank.
+        """
+        rank, size, group = self.rank, self.size, self._open()
+        ends = [0, *accumulate(sizes[rank:] + sizes[:rank])]  # its own bytes come first
+        memory = memoryview(bytearray(ends[-1]))
+        memory[: len(own)] = own
+        tensor, held = torch.frombuffer(memory, dtype=torch.uint8), 1
+        while held < size:
+            more = min(held, size - held)
+            coming = dist.irecv(tensor[ends[held] : ends[held + more]], (rank + held) % size, group)
+            going = dist.isend(tensor[: ends[more]], (rank - held) % size, group)
+            coming.wait(), going.wait()  # type: ignore[union-attr]
+            held += more
+        parts = [memory[start:end] for start, end in pairwise(ends)]
+        return parts[size - rank :] + parts[: size - rank]
 
     def first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0. Every rank gets its result, or its error."""
@@ -116,5 +135,15 @@ class Ranks:
         return self._group
 
 
-def _as_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+def _forget_addresses(group: Any) -> None:
+    """torchrun's store outlives a restart, at which gloo would dial the ranks that have died.
+
+    gloo reads an address only to connect, which is over once all ranks are here.
+    """
+    dist.barrier(group)
+    if group.rank() == 0 and "TORCH_GLOO_LAZY_INIT" not in os.environ:
+        store = default_store()
+        for key in store.list_keys():
+            if re.search(r"(^|/)cpu//0/(rank_)?\d+$", key):
+                store.delete_key(key)
+    dist.barrier(group)

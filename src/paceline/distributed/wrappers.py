@@ -207,6 +207,8 @@ def settle_buckets(state: Mapping[str, Any]) -> None:
             )
         elif not wrapper.find_unused_parameters:
             gradients = [(p, p.grad) for p in model.parameters()]
+            if wrapper.gradient_as_bucket_view:  # then the pass overwrites them
+                gradients = [(p, g if g is None else g.clone()) for p, g in gradients]
             for parameter, _ in gradients:
                 parameter.grad = None
             wrapper.module = _Probe(model)

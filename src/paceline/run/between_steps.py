@@ -65,6 +65,7 @@ class BetweenSteps:
         """Count the step, and handle whatever has come up. Mostly, nothing has."""
         current, now = self._current, time.monotonic()
         step = current.next_step = current.next_step + 1
+        current.user.finish_step()
         if now >= self._next_poll:
             self._poll()
         is_on_device = getattr(self._log, "is_on_device", False)  # TEMP

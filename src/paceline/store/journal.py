@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from paceline.store import migrate
 from paceline.store.files import retried, sync, write_at
 
 Entry = dict[str, Any]
@@ -20,10 +19,6 @@ def read(path: Path) -> list[Entry]:
 
 def parse(data: bytes, path: Path) -> list[Entry]:
     """The entries in some complete lines of this file."""
-    return [migrate.entry(entry) for entry in _as_written(data, path)]
-
-
-def _as_written(data: bytes, path: Path) -> list[Entry]:
     lines = data.splitlines()
     with suppress(ValueError):  # several times as fast as line by line
         entries: list[Entry] = json.loads(b"[" + b",".join(lines) + b"]")

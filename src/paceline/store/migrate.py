@@ -19,11 +19,6 @@ def manifest(stored: Record) -> Record:
     return {"layout": None, "settable": None} | stored | {"format": FORMAT}
 
 
-def entry(stored: Record) -> Record:
-    """A line of the journal. Lines name no format, so a change must be told by their keys."""
-    return stored
-
-
 def index(stored: Record) -> Record:
     """The contents of checkpoint.json, which names its format from format 3 on."""
     if "format" in stored:
@@ -43,6 +38,7 @@ def index(stored: Record) -> Record:
         "changed": None,
         "flags": {},
         "gradients": [],
+        "accumulated": [],
         "finite": True,
         "parts": [0] * ranks,
         "weights": [0] * ranks,

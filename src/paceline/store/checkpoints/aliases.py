@@ -34,7 +34,7 @@ def in_force(saved: list[Checkpoint]) -> dict[str, str]:
     named = {each.name: each for each in saved}
     for newest in saved:
         try:
-            aliases = checkpoints.read_index(newest.path).get("aliases", {})
+            aliases = checkpoints.read_index(newest.path)["aliases"]
         except ValueError:
             continue
         return {

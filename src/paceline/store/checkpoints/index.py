@@ -37,6 +37,7 @@ class StateIndex(TypedDict):
     changed: str | None  # the first change that the loop has made to the state's form
     flags: dict[str, bool]  # the modes and `requires_grad` that the loop has switched
     gradients: list[str]  # the parameters that had one
+    accumulated: list[str]  # those whose gradient is saved, as they had no update in the last step
 
 
 class RanksIndex(TypedDict):
@@ -68,5 +69,5 @@ def blank() -> Index:
         logged=None, metrics={}, entries=[], kept=[], script={}, classes={}, parameters={},
         changed=None, flags={}, gradients=[], ranks=1, parts=[0], weights=[0], differing={},
         finite=True, by_rank=[], serial=0, names=[], files={}, crc32=0,
-        not_finite_since=None,
+        not_finite_since=None, accumulated=[],
     )  # fmt: skip
