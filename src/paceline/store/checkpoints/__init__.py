@@ -201,7 +201,8 @@ def at_or_before(folder: Folder, step: int) -> tuple[Checkpoint, Index]:
         steps = ", ".join(str(at) for at in sorted({each.step for each in saved})) or "none"
         raise ValueError(
             f"{folder.path} has no checkpoint at or before step {step} (it has: {steps}); "
-            "`paceline replay` starts again from step 0, and a larger keep= keeps more"
+            "`paceline replay` starts again from step 0, as does `paceline rewind --step 0` while "
+            "the run is not live; a larger keep= keeps more"
         )
     return found
 
