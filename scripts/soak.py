@@ -4,15 +4,20 @@
 
 The model has dropout and batch norm, under AdamW and a stretched OneCycleLR, and the data is
 augmented by all three global generators. Runs have 1, 2 or 3 ranks, and each restart has another
-number of workers. Meanwhile commands set, snapshot, pause, replan, skip and rewind. Every process
-is forked from this one, which has imported torch once. Linux only.
+number of workers. Commands set, snapshot, pause, replan, skip and rewind, while a run is live and
+while it is down. Every other run has TensorBoard and a mirror, whose helper process is killed too,
+and which must end with each row once. Every run is forked from this process, which has imported
+torch once. Linux only.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import random
+import runpy
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -29,10 +34,14 @@ from torch import nn
 
 import paceline
 from paceline import Control, Plan, Run, fit
+from paceline.integrations.tensorboard import TensorBoardSink
 from paceline.store.branch import replay
 
 SAMPLES = 600
 KILLS_PER_RUN = 112
+check_followers = runpy.run_path(str(Path(__file__).parents[1] / "tests/support/followed.py"))[
+    "check"
+]
 
 
 def augment(sample):
@@ -44,6 +53,11 @@ def make_model():
     torch.manual_seed(0)
     hidden = [nn.Linear(64, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Dropout(0.2)]
     return nn.Sequential(*hidden, nn.Linear(128, 10))
+
+
+def followers_of(path):
+    """Where a run's TensorBoard files and its mirror are, if it has any."""
+    return (f"{path}-board", f"{path}-mirror") if path.name.startswith("followed") else None
 
 
 def train(path, workers, rank=0, ranks=1, meeting=None):
@@ -58,7 +72,10 @@ def train(path, workers, rank=0, ranks=1, meeting=None):
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=plan.total_steps)
     state = dict(model=model, optimizer=optimizer, scheduler=scheduler)
-    with Run(path, plan, state, checkpoint="3.5 steps", workers=workers, progress=False) as run:
+    options = dict(checkpoint="3.5 steps", workers=workers, progress=False)
+    if followers := followers_of(path):
+        options |= dict(sinks=[TensorBoardSink(followers[0])], mirror=followers[1])
+    with Run(path, plan, state, **options) as run:
         fit(
             run,
             lambda batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
@@ -85,6 +102,18 @@ def steer(path, chance):
     chance.choice(commands)()
 
 
+def kill_helper(path, processes, chance):
+    """At a random moment of its work. Say whether there was one to kill."""
+    if wait([process.sentinel for process in processes], chance.uniform(0, 0.8)):
+        return False
+    with suppress(OSError, KeyError, TypeError):
+        pid = json.loads((path / "status.json").read_text())["helper_pid"]
+        if f"PPid:\t{processes[0].pid}\n" in Path(f"/proc/{pid}/status").read_text():
+            os.kill(pid, signal.SIGKILL)
+            return True
+    return False
+
+
 def attempt(path, workers, ranks, chance=None, seen=None):
     """Train in new processes. With a `chance`, steer and kill them. Say whether that ended them."""
     meeting = path.with_suffix(f".{os.urandom(4).hex()}")
@@ -100,6 +129,8 @@ def attempt(path, workers, ranks, chance=None, seen=None):
         moment = chance.choice(["start", "live", "live", "saving", "saving"])
         while moment != "start" and not (wait(sentinels, 0.01) or is_live(path, processes[0].pid)):
             pass
+        if followers_of(path) and moment != "start" and chance.random() < 0.3:
+            seen["kills of the helper process"] += kill_helper(path, processes, chance)
         if chance.random() < 0.5:
             with suppress(ValueError, RuntimeError, OSError):
                 steer(path, chance)
@@ -150,7 +181,8 @@ def main():
     chance, seen, workers = random.Random(arguments.seed), Counter(), 0
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     while seen["kills"] < arguments.kills:
-        path, ranks = folder / f"run-{seen['runs']}", 1 + seen["runs"] % 3
+        path = folder / f"{'run' if seen['runs'] % 2 else 'followed'}-{seen['runs']}"
+        ranks = 1 + seen["runs"] % 3
         last = min(seen["kills"] + KILLS_PER_RUN, arguments.kills)
         while True:
             workers = chance.choice([n for n in range(3) if n != workers])
@@ -158,6 +190,12 @@ def main():
                 break
             seen.update(["kills", f"kills on {ranks} ranks"])
             seen["kills in mid-save"] += is_saving(path)
+            if chance.random() < 0.1:
+                with suppress(ValueError, RuntimeError, OSError):
+                    steer(path, chance)
+                    seen["commands while down"] += 1
+        if followers := followers_of(path):
+            check_followers(path, *followers)
         replay(path, again := path.with_name(f"replay-{seen['runs']}"))
         attempt(again, 0, ranks)
         seen["runs"] += 1

@@ -7,7 +7,9 @@ every rank tells the others what it alone knows: its log, its clock, and whether
 import math
 import shlex
 import time
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from paceline.distributed.ranks import Ranks
@@ -167,7 +169,10 @@ class BetweenSteps:
         """How to find out what went wrong, or nothing if there is no folder to go by."""
         if (folder := self._files.folder) is None or self._rerun is not None:
             return ""
-        return f"; to find the cause: paceline debug {shlex.quote(str(folder.last_path))}"
+        path = folder.last_path
+        with suppress(OSError, ValueError):  # the working directory is gone, or elsewhere
+            path = path.relative_to(Path.cwd())
+        return f"; to find the cause: paceline debug {shlex.quote(str(path))}"
 
     def _take_log(self) -> Logged:
         logged = self._log.take()
