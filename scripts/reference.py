@@ -8,6 +8,7 @@ import paceline
 from paceline.integrations.lightning import PlanDataModule
 from paceline.integrations.mlflow import MLflowSink
 from paceline.integrations.tensorboard import TensorBoardSink
+from paceline.integrations.transformers import train
 from paceline.integrations.wandb import WandbSink
 from paceline.store.control import Status
 
@@ -18,22 +19,23 @@ SECTIONS = {
     "RotatingFolds Tasks Episodes pad_collate",
     "Several sources": "Mix Zip",
     "Intervals": "every per_epoch at Interval",
-    "Runs": "Run Step Sum fit load Stretched Trainable PlanChanged NotExact",
+    "Runs": "Run Step Sum Mean fit load load_plan Stretched Trainable PlanChanged NotExact",
     "Stop rules": "EarlyStopping Threshold TimeLimit RequireFinite KeepBest RewindOnSpike",
     "Steering": "Control Status",
     "Large data": "Shards Packed",
-    "Integrations": "PlanDataModule TensorBoardSink MLflowSink WandbSink",
+    "Integrations": "train PlanDataModule TensorBoardSink MLflowSink WandbSink",
 }
 PUBLIC = {name: getattr(paceline, name) for name in paceline.__all__} | {
-    each.__name__: each for each in (Status, PlanDataModule, TensorBoardSink, MLflowSink, WandbSink)
+    each.__name__: each
+    for each in (Status, train, PlanDataModule, TensorBoardSink, MLflowSink, WandbSink)
 }
 GIVEN = {"Interval", "Step", "PlanChanged", "NotExact"}  # users get these, and never make them
 HOOKED = {"PlanDataModule"}  # its methods are for Lightning to call
 
 HEAD = """# API reference
 
-Import these from `paceline`, and the last four from `paceline.integrations.lightning`,
-`.tensorboard`, `.mlflow` and `.wandb`. `Status` is what `Control.status()` returns. The examples
+Import these from `paceline`, and the last five from `paceline.integrations.transformers`,
+`.lightning`, `.tensorboard`, `.mlflow` and `.wandb`. `Status` is what `Control.status()` returns. The examples
 assume those names and `torch`."""
 
 

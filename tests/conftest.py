@@ -13,6 +13,8 @@ from hypothesis import HealthCheck, settings
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that it makes
+
 # Since Python 3.14 the default is forkserver, under which each pool of workers takes seconds to
 # start. The tests of that, and of spawn, choose them in processes of their own.
 if sys.platform == "linux":

@@ -60,7 +60,7 @@ def surface():
             yield from (f"config {name}.{key}" for key in inspect.get_annotations(model))
 
 
-def test_the_public_surface_is_frozen():
-    """Whatever is released stays for good: add lines to the file, and never take one out."""
+def test_the_public_surface_is_as_reviewed():
+    """A reviewed snapshot. A line may go only with a step in docs/upgrading.md."""
     frozen = (TESTS / "fixtures/surface.txt").read_text().splitlines()
     assert sorted(set(surface())) == frozen

@@ -1,6 +1,8 @@
 """The run: the user's own loop over a plan, saved, resumed and steered between its steps."""
 
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,11 +11,10 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import torch
-from torch.utils.data import get_worker_info
 
 from paceline.checkpoint import state as states
 from paceline.checkpoint.user_state import UserState
-from paceline.data import generators
+from paceline.data import advice, generators
 from paceline.data.plan.feed import Feed
 from paceline.data.plan.plan import Plan, feed_of, plan_of
 from paceline.data.read.workers.main_guard import check_main_guard
@@ -52,6 +53,7 @@ from paceline.timeline.not_exact import NotExact
 
 T = TypeVar("T")
 
+_LOADERS = ("torch.utils.data.", "lightning.pytorch.loops.fetchers")
 _NOT_A_DATASET = (
     "a Run is not a dataset: a loader reads ahead, so steps would count as finished before they "
     "are trained. Iterate over it in your own loop or, for Hugging Face's Trainer, use "
@@ -238,7 +240,9 @@ class Run:
         )
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if error and self._step and (note := advice.on_error(error, self._step._parts)):
+            error.add_note(note)
         if self._rerun is not None:
             self._rerun.leave(self, error)
         self._close(error)
@@ -265,13 +269,20 @@ class Run:
     def __getitem__(self, index: Any) -> NoReturn:
         raise TypeError(_NOT_A_DATASET)
 
+    def __len__(self) -> NoReturn:
+        raise TypeError(f"len(run) is run.plan.total_steps. And {_NOT_A_DATASET}")
+
+    def __bool__(self) -> bool:
+        return True
+
     def take(self, n: int) -> Iterator[Step]:
         """Iterate over the next `n` steps only, finishing the last. It can be called again."""
         return self._watched(self._steps(integer("n", n, least=0)))
 
     def _steps(self, count: int) -> Iterator[Step]:
         self._entered()
-        if get_worker_info() is not None:
+        callers = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
+        if any(str(each.get("__name__")).startswith(_LOADERS) for each in callers):
             raise TypeError(_NOT_A_DATASET)
         if self._step is not None:
             raise RuntimeError(

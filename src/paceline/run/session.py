@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from paceline.data import advice
 from paceline.distributed.ranks import Ranks
 from paceline.run import opening, trained
 from paceline.run.between_steps import BetweenSteps
@@ -199,6 +200,8 @@ class Session:
             )
         elif start.path is not None:
             self._reporter.say(f"resuming at step {current.next_step} from {start.path}")
+        elif line := advice.on_seed(current.feed.seed):
+            self._reporter.say(line)
         if (since := current.not_finite_since) is not None:
             self._reporter.say(
                 f"the weights are not finite since step {since}{self.between.debug_hint()}"
