@@ -35,8 +35,8 @@ HOOKED = {"PlanDataModule"}  # its methods are for Lightning to call
 HEAD = """# API reference
 
 Import these from `paceline`, and the last five from `paceline.integrations.transformers`,
-`.lightning`, `.tensorboard`, `.mlflow` and `.wandb`. `Status` is what `Control.status()` returns. The examples
-assume those names and `torch`."""
+`.lightning`, `.tensorboard`, `.mlflow` and `.wandb`. `Status` is what `Control.status()` returns.
+The examples assume those names and `torch`."""
 
 
 def signature(name, value):

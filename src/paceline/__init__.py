@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from paceline.data.sources.shards import Shards as Shards
     from paceline.data.sources.stream import Stream as Stream
     from paceline.fit_loop import fit as fit
+    from paceline.run.load_plan import load_plan as load_plan
     from paceline.run.reporting.log import Mean as Mean
     from paceline.run.reporting.log import Sum as Sum
     from paceline.run.rules import EarlyStopping as EarlyStopping
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from paceline.run.rules import TimeLimit as TimeLimit
     from paceline.run.run import Run as Run
     from paceline.run.schedules import Stretched as Stretched
-    from paceline.run.steering.load_plan import load_plan as load_plan
     from paceline.run.step import Step as Step
     from paceline.store.control import Control as Control
     from paceline.timeline.changes import by_step as by_step
@@ -69,7 +69,7 @@ _MODULES = {
     "checkpoint.loading": ["load"],
     "run.schedules": ["Stretched"],
     "checkpoint.trainable": ["Trainable"],
-    "run.steering.load_plan": ["load_plan"],
+    "run.load_plan": ["load_plan"],
     "run.step": ["Step"],
     "store.control": ["Control"],
     "timeline.changes": ["by_step"],

@@ -27,7 +27,7 @@ from paceline.followers.helper import CannotStart, Helper
 from paceline.followers.mirror.mirror import Mirror
 from paceline.followers.task import Follower, News, Task
 from paceline.followers.tracker import RunInfo, Tracker, TrackerFollower
-from paceline.run.steering.signals import Signals
+from paceline.run.signals import Signals
 from paceline.store import metrics, shown
 from paceline.store.configs import Config
 from paceline.store.folder import Folder

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from paceline.run.plan_history import PlanHistory
 from paceline.run.run_folder import RunFolder
-from paceline.run.steering.plan_history import PlanHistory
 from paceline.store import configs, journal, restarting
 from paceline.store.configs import Config
 from paceline.store.files import retried, write_json

@@ -29,6 +29,7 @@ from paceline.run.data_checks import DataChecks, check_stream_is_not_in
 from paceline.run.evaluate import Pass, Score, chosen_epoch, evaluate, evaluating, passes
 from paceline.run.fetching import Fetcher
 from paceline.run.followers import Followers, Sink
+from paceline.run.plan_history import PlanHistory
 from paceline.run.predict import predict
 from paceline.run.reporting import notebook
 from paceline.run.reporting.log import Log
@@ -38,8 +39,7 @@ from paceline.run.rule_checker import RuleChecker
 from paceline.run.rules import Rule
 from paceline.run.run_state import RunState
 from paceline.run.session import Options, Session
-from paceline.run.steering.plan_history import PlanHistory
-from paceline.run.steering.signals import exit_for
+from paceline.run.signals import exit_for
 from paceline.run.step import Step
 from paceline.store import configs, skipping
 from paceline.store.folder import Folder, PathLike

@@ -7,9 +7,9 @@ from paceline.checkpoint.user_state import UserState
 from paceline.data.plan.feed import Feed
 from paceline.distributed.ranks import Ranks
 from paceline.run.clock import Clock
+from paceline.run.plan_history import PlanHistory
 from paceline.run.schedules import Schedules
-from paceline.run.steering.plan_history import PlanHistory
-from paceline.run.steering.settings import Settings
+from paceline.run.settings import Settings
 from paceline.store.secrets import masked
 from paceline.store.steering.held import Start
 from paceline.store.steering.in_force import Steering

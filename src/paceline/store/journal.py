@@ -79,15 +79,3 @@ class Journal:
             sync(Path(self._path))
         self._size += len(data)
         self._unwritten, self._has_remains = [], False
-
-
-def applies_again(entry: Entry) -> bool:
-    """Whether it is a `set` or a `replan` that applies at its step after a resume.
-
-    What the loop changes, it will change again by itself, unless that came with a rewind.
-    """
-    is_change = entry["event"] in ("set", "replan")
-    return is_change and (entry.get("by") == "outside" or bool(entry.get("again")))
-
-
-from paceline.store.steering.settable import covers as covers  # noqa: E402

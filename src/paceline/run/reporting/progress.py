@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from paceline.run.steering.signals import is_interactive
+from paceline.run.signals import is_interactive
 from paceline.store.text import printable
 from paceline.timeline.timeline import Timeline
 

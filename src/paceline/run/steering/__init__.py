@@ -1,1 +1,1 @@
-"""Steering a live run: requests, signals, and the settings that `set` changes."""
+"""Steering a live run: taking in requests, carrying them out, and answering questions."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from paceline.run.steering.signals import SNAPSHOT, Signals
+from paceline.run.signals import SNAPSHOT, Signals
 from paceline.store.commands import CommandDir
 from paceline.store.steering.events import Command, Interrupt, Replan, Snapshot, command_named
 

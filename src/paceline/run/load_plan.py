@@ -5,7 +5,7 @@ from itertools import takewhile
 from operator import attrgetter
 
 from paceline.data.plan.plan import Plan, feed_of, plan_of
-from paceline.run.steering.plan_history import PlanHistory
+from paceline.run.plan_history import PlanHistory
 from paceline.store import journal
 from paceline.store.folder import Folder, PathLike
 from paceline.store.steering import events
