@@ -60,6 +60,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
+def test_the_architecture_names_real_files_and_a_path_of_about_3000_lines():
+    text, source = (ROOT / "docs/architecture.md").read_text("utf-8"), ROOT / "src/paceline"
+    for name in re.findall(r"`([\w/]+(?:\.py|/))`", text.replace("`commands/`", "")):
+        assert (source / name).exists() or (ROOT / name).exists(), name
+    path = re.findall(r"^\| `(\S+)`", text.split("\n## ")[1], re.M)
+    assert 2_500 < sum(len((source / name).read_bytes().splitlines()) for name in path) < 3_300
+
+
 def test_the_api_reference_is_current():
     reference = runpy.run_path(str(ROOT / "scripts/reference.py"))
     assert reference["PAGE"].read_text("utf-8") == reference["page"](), "run scripts/reference.py"
