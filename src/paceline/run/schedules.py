@@ -1,7 +1,8 @@
 """Learning rate schedules under a plan that changes."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ from weakref import WeakValueDictionary
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from paceline.checkpoint.lengths import last_step
 from paceline.distributed.wrappers import SchedulerWrapper, unwrapped
+from paceline.run.step import Step
 from paceline.timeline.intervals import Interval, every, interval_for
 from paceline.timeline.not_exact import Warnings
 from paceline.timeline.timeline import UNKNOWN_LENGTH, Timeline
@@ -18,7 +21,7 @@ _STEP, _EPOCH = every(steps=1), every(epochs=1)
 
 
 class _Ramp(NamedTuple):
-    """How far the scheduler has been stepped, by how often its wrapper has: a straight line."""
+    """How far the scheduler has been stepped, by how often its interval has come: a line."""
 
     calls: int  # at its start
     position: int
@@ -33,6 +36,10 @@ class _Ramp(NamedTuple):
         ahead = max(self.last_position - self.position, 0)
         return self.position + ahead * (calls - self.calls) // (self.last_calls - self.calls)
 
+    def pace(self, calls: int) -> int:
+        """How far it rises when the interval has come for this time."""
+        return self.at(calls) - self.at(calls - 1) if calls > self.calls else 1
+
 
 class Stretched(SchedulerWrapper):
     """A scheduler that follows `replan`, by spreading its rest over the rest of the run.
@@ -42,7 +49,8 @@ class Stretched(SchedulerWrapper):
 
     Args:
         scheduler: Any torch scheduler, made for the plan that the run was given.
-        every: When the loop calls `step()`: "step", "epoch" or another interval.
+        every: When the loop calls `step()`: "step", "epoch" or another interval. It may call it
+            several times then, as for several updates in a step.
 
     >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=6.0)
     >>> scheduler = Stretched(torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / 6))
@@ -63,12 +71,11 @@ class Stretched(SchedulerWrapper):
             raise TypeError(
                 f"scheduler is a {type(scheduler).__name__}; it must be a torch scheduler"
             )
-        self.scheduler: Any = scheduler
+        self.scheduler = scheduler
         self._every = interval_for("every", every)
         if self._every._unit == "seconds":
             raise ValueError(f'every is "{self._every}"; a schedule cannot be counted in time')
-        self._ramp: _Ramp | None = None
-        self._calls = 0
+        self._pace: Callable[[], int] | None = None  # how many steps a call makes, if not one
         self._before: list[dict[str, Any]] = []  # the groups' values before the last call
         _wrappers[id(unwrapped(scheduler))] = self
 
@@ -77,13 +84,12 @@ class Stretched(SchedulerWrapper):
             raise AttributeError(name)
         return getattr(self.scheduler, name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pace": None}  # a copy belongs to no run
+
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Step the scheduler as often as the plan in force calls for, which may be not at all."""
-        count = 1
-        if self._ramp is not None:
-            count = self._ramp.at(self._calls + 1) - self._ramp.at(self._calls)
-        self._calls += 1
-        for _ in range(count):
+        for _ in range(1 if self._pace is None else self._pace()):
             self._before = [_values(group) for group in self._groups()]
             self.scheduler.step(*args, **kwargs)
 
@@ -102,9 +108,9 @@ class Stretched(SchedulerWrapper):
     def _groups(self) -> list[dict[str, Any]]:
         return list(getattr(getattr(unwrapped(self), "optimizer", None), "param_groups", ()))
 
-    def _follow(self, ramp: _Ramp | None, first: Timeline, now: Timeline, step: int) -> _Ramp:
+    def _aim(self, ramp: _Ramp | None, first: Timeline, now: Timeline, step: int) -> _Ramp:
         """Aim at the end of the plan in force, from where `ramp` has led by this step."""
-        self._calls = calls = _calls(self._every, now, step)
+        calls = _calls(self._every, now, step)
         last_calls, last = _calls(self._every, now, None), _calls(self._every, first, None)
         if ramp is None or ramp[2:] != (last_calls, last):
             position = calls if ramp is None else ramp.at(calls)
@@ -113,9 +119,11 @@ class Stretched(SchedulerWrapper):
                 for group, values in zip(self._groups(), self._before, strict=False):
                     group.update(values)
             ramp = _Ramp(calls, position, last_calls, last)
-            for _ in range(ramp.at(calls) - position if calls == last_calls else 0):
-                self.scheduler.step()  # only one update is left
-        self._ramp = ramp
+            if calls == last_calls:  # only one update is left
+                done = getattr(self.scheduler, "last_epoch", 0)
+                calls_each_time = max(round(done / max(position, 1)), 1)
+                for _ in range((ramp.at(calls) - position) * calls_each_time):
+                    self.scheduler.step()
         return ramp
 
 
@@ -153,6 +161,7 @@ class Schedules:
         self._state, self._first = state, first
         self._warnings = Warnings()
         self.ramps: dict[str, Any] = {}
+        self.step: Step | None = None  # that the loop is in, or has finished last
 
     def check(self, timeline: Timeline) -> None:
         """Refuse a timeline that a scheduler could not follow."""
@@ -170,14 +179,29 @@ class Schedules:
         is_changed = len(timeline.settings) > len(self._first.settings)
         for name, scheduler, wrapper in self._schedulers():
             if wrapper is not None:
-                wrapper._ramp = None
+                wrapper._pace = None
                 if is_changed or name in self.ramps:
                     ramp = _Ramp(*self.ramps[name]) if name in self.ramps else None
                     with warnings.catch_warnings():
                         warnings.simplefilter("ignore")  # of steps without an update in between
-                        self.ramps[name] = wrapper._follow(ramp, self._first, timeline, step)
+                        ramp = self.ramps[name] = wrapper._aim(ramp, self._first, timeline, step)
+                    wrapper._pace = self._pace(ramp, wrapper._every, timeline)
             elif is_changed and (text := self._mismatch(name, scheduler, timeline, step)):
                 self._warnings.once(name, text)
+
+    def _pace(self, ramp: _Ramp, interval: Interval, timeline: Timeline) -> Callable[[], int]:
+        """It goes by the run's step, so it holds however often the loop calls the scheduler."""
+        firings = [] if interval in (_STEP, _EPOCH) else list(interval._firings(timeline))
+
+        def pace() -> int:
+            if (step := self.step) is None:
+                return 1
+            if interval == _EPOCH:
+                return ramp.pace(step.epoch + step.ends_epoch)
+            is_step = interval == _STEP
+            return ramp.pace(step.index + 1 if is_step else bisect_right(firings, step.index))
+
+        return pace
 
     def mismatches(self, timeline: Timeline, step: int) -> list[str]:
         """The warnings that `follow` would give for this changed timeline."""
@@ -212,9 +236,7 @@ class Schedules:
 
     def _counts(self, scheduler: Any, timeline: Timeline) -> tuple[int, int, str] | None:
         """(its length, the plan's, their unit), if it is seen to be made for the first plan."""
-        last = getattr(scheduler, "_schedulers", [scheduler])[-1]
-        length = getattr(last, "total_steps", None) or getattr(last, "T_max", None) or 0
-        length += length and getattr(scheduler, "_milestones", [0])[-1]
+        length = last_step(scheduler) or 0
         if self._first.known_steps and length >= self._first.known_steps:
             return length, timeline.known_steps or 0, "steps"
         if length and length == self._first.known_epochs:
