@@ -57,7 +57,7 @@ class RuleChecker:
             if value is not None:
                 memory = current.rules.setdefault(memory_key(rule), {})
                 given = RuleInput(
-                    self._ask, step.index, step.epoch, value, memory, current.spikes, current.state
+                    self._ask, step.index, step.epoch, value, memory, current.steering.spikes
                 )
                 if rule._apply(given):
                     return

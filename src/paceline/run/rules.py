@@ -1,17 +1,12 @@
 """Stop rules. They are plain values: what they remember is kept, and saved, by the run."""
 
 import math
-import re
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-import torch
-from torch.optim import Optimizer
-
-from paceline.distributed.ranks import Ranks
-from paceline.distributed.wrappers import is_dtensor, modules_in
+from paceline.checkpoint.finite import not_finite
 from paceline.store.checkpoints import check_name
 from paceline.store.checkpoints.aliases import slot
 from paceline.store.checkpoints.writer import CheckpointWriter
@@ -31,8 +26,7 @@ class RuleInput:
     epoch: int
     value: float
     memory: dict[str, Any]  # saved in checkpoints, so a rewind takes it back
-    spikes: list[int]  # the steps at which the run has been rewound before
-    state: Mapping[str, Any]
+    spikes: Sequence[int]  # the steps at which the run has been rewound before
 
 
 def _improves(given: RuleInput, mode: Mode | None, margin: float = 0.0) -> bool:
@@ -201,9 +195,6 @@ class RequireFinite:
         _check(self.metric)
 
     def _apply(self, given: RuleInput) -> None:
-        if "infinite" not in given.memory:  # such as a CRF's forbidden transitions
-            weights = enumerate(_weights(given.state))
-            given.memory["infinite"] = [number for number, each in weights if each.isinf().any()]
         if not math.isfinite(given.value):
             raise FloatingPointError(
                 f"{self.metric} is {given.value} at step {given.step}, in epoch {given.epoch}; "
@@ -358,49 +349,26 @@ def aliases_in(memories: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 def lacking_snapshots(memories: Mapping[str, Any], saved: CheckpointWriter | None) -> list[str]:
     """The keys of the `KeepBest` memories whose best snapshot is not there."""
-
-    def stored_as(key: str, memory: Mapping[str, Any]) -> str:
-        if "ranking" in memory:
-            return str(memory["ranking"][0][1])
-        # The first release did not note the name. It follows the mode in the key.
-        return memory.get("snapshot") or re.split(" min | max ", key)[-1]
-
     return [
         key
         for key, memory in memories.items()
         if saved is not None and key.startswith(KeepBest.__name__) and "best" in memory
-        if not saved.has_snapshot(stored_as(key, memory))
+        if not saved.has_snapshot(
+            memory["ranking"][0][1] if "ranking" in memory else memory["snapshot"]
+        )
     ]
 
 
-def check_weights(
-    memories: Mapping[str, Any], state: Mapping[str, Any], ranks: Ranks, step: int
-) -> None:
-    """In a run with `RequireFinite`, refuse to save weights that are not finite. A collective."""
-    noted = [
-        m.get("infinite", [])
-        for key, m in memories.items()
-        if key.startswith(RequireFinite.__name__)
-    ]
-    if not noted:
-        return
-    ruined = any(
-        (each.isnan() if number in noted[0] else ~each.isfinite()).any()
-        for number, each in enumerate(_weights(state))
-    )
-    if any(ranks.gather(bool(ruined))):
+def check_finite(memories: Mapping[str, Any], step: int, *, are_finite: bool) -> None:
+    """In a run with `RequireFinite`, refuse to save weights that are not finite."""
+    if not are_finite and any(key.startswith(RequireFinite.__name__) for key in memories):
         raise FloatingPointError(
             f"some weights are NaN or infinite after step {step - 1}, as after a gradient that was "
             "not finite; they are not saved, so the run resumes from its last good checkpoint"
         )
 
 
-def _weights(state: Mapping[str, Any]) -> list[torch.Tensor]:
-    """This rank's part of every parameter that can be trained."""
-    groups = [group for o in state.values() if isinstance(o, Optimizer) for group in o.param_groups]
-    found = [p for module in modules_in(state) for p in module.parameters(False)]
-    found += [p for group in groups for p in group["params"]]
-    trained: dict[int, Any] = {
-        id(p): p for p in found if p.requires_grad and not torch.nn.parameter.is_lazy(p)
-    }
-    return [(p.to_local() if is_dtensor(p) else p).detach() for p in trained.values()]
+def check_weights(memories: Mapping[str, Any], state: Any, ranks: Any, step: int) -> None:
+    if any(key.startswith(RequireFinite.__name__) for key in memories):
+        is_ruined = any(kind == "nan" for _, kind in not_finite(state))
+        check_finite(memories, step, are_finite=not any(ranks.gather(is_ruined)))

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -78,6 +79,12 @@ class Log:
         # What `fetch` has to work out: the row of a value, and the (value, weight) of its parts.
         self._parts: dict[Key, tuple[Row, list[tuple[Any, Any]]]] = {}
         self._names: set[str] = set()
+
+    @property
+    def is_on_device(self) -> bool:
+        """Whether `fetch` would wait for a device."""
+        pairs = (pair for _, parts in self._parts.values() for pair in parts)
+        return bool(self._parts) and any(map(torch.is_tensor, chain.from_iterable(pairs)))
 
     def row(self, step: int) -> Row:
         """What has been logged for this step, if it is the latest. `fetch` makes it final."""
