@@ -8,20 +8,11 @@ import sys
 import pytest
 from support.projects import FILES, Project
 
-from paceline import Plan, Run
+from paceline import Control, Plan, Run
+from paceline.store import branch
+from paceline.store.diff import SECTIONS
 
-COUNTED = [
-    "code",
-    "packages",
-    "hardware",
-    "modules",
-    "optimizers",
-    "config",
-    "plan",
-    "journal",
-    "data",
-    "weights",
-]
+COUNTED = set(SECTIONS) - {"command", "git"}
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +83,19 @@ def test_one_run_is_compared_with_the_code_and_packages_of_now(cli, tmp_path):
     project.edit("ReLU", "GELU").install("2.0", 1)
     result = cli("diff", run)
     assert result.status == 1 and "nn.GELU()" in result.out and "1.0 -> 2.0" in result.out
+
+
+def test_a_steered_run_is_the_same_as_its_replay_and_its_fork(cli, tmp_path):
+    project = Project(tmp_path / "own")
+    project.edit("(loss=loss)\n", "(loss=loss)\n        run.set(lr=float(loss.detach()) / 9)\n")
+    control = Control(run := project.train(steps=6))
+    control.rewind(2), control.skip(steps=[3]), control.set(weight_decay=0.1)
+    project.train()
+    branch.replay(run, run.with_name("replay")), branch.fork(run, run.with_name("fork"), 4)
+    for name in ("replay", "fork"):
+        result = cli("diff", run, project.train(name))
+        assert result.status == 0, result.out
+    assert "skip from step 2  steps=[[3, 4]] -> none" in cli("diff", run, project.train("new")).out
 
 
 def logged(path, **values):

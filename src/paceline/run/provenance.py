@@ -24,7 +24,7 @@ from paceline.store.secrets import masked
 from paceline.timeline.not_exact import NotExact
 from paceline.torch_private import imported
 
-_WEIGHTS_READ = 2**25  # bytes. Of a larger model, evenly spaced weights of every tensor count
+_WEIGHTS_READ = 2**25  # bytes. Of a larger model, only both ends of every tensor count
 
 
 class Provenance:
@@ -159,5 +159,10 @@ def _weights(state: Mapping[str, Any]) -> dict[str, str]:
     plain = {
         n: t for n, t in parts.items() if type(t) is torch.Tensor and t.layout == torch.strided
     }
-    stride = -(-sum(t.nbytes for t in plain.values()) // _WEIGHTS_READ) | 1
-    return {name: f"{digest(t.reshape(-1)[::stride]):08x}" for name, t in plain.items()}
+    share = _WEIGHTS_READ / max(sum(tensor.nbytes for tensor in plain.values()), 1)
+
+    def checksum(flat: torch.Tensor) -> str:
+        end = int(len(flat) * share / 2) + 1024
+        return f"{digest(flat if 2 * end >= len(flat) else [flat[:end], flat[-end:]]):08x}"
+
+    return {name: checksum(tensor.reshape(-1)) for name, tensor in plain.items()}

@@ -2,10 +2,10 @@
 
 import difflib
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from paceline.store.folder import Folder
 from paceline.store.metrics import columns
 from paceline.store.provenance import CONTEXT, Difference, compared
 from paceline.store.secrets import masked
+from paceline.store.steering import events
+from paceline.store.steering.events import Event, Forked, Rewind, Started, ValueChange
 
 Report = dict[str, Any]
 
@@ -24,8 +26,6 @@ SECTIONS = (
     *(*CONTEXT, "code", "packages", "hardware", "modules", "optimizers"),
     *("config", "plan", "journal", "data", "weights"),
 )
-_DECISIONS = ("set", "replan", "skip")  # the events that change what is trained
-_INCIDENTAL = ("step", "event", "time", "id", "by", "again")
 
 
 def diff(a: Path, b: Path | None, ignore: Sequence[str] = ()) -> Report:
@@ -147,7 +147,10 @@ def _compare_settings(report: Report, one: Folder, other: Folder) -> None:
         _put(report, (d for d in found if [Path(str(v)).name for v in (d.a, d.b)] != names))
     report["compared"] += ["plan", "journal"]
     _put(report, compared("plan", *map(_plan, both)))
-    _put(report, compared("journal", *map(_decisions, both)))
+    histories = [events.parsed(journal.read(each.journal)) for each in both]
+    # A fork has no record of what its parent's loop did.
+    since = max((e.step for e in chain(*histories) if isinstance(e, Forked)), default=-1)
+    _put(report, compared("journal", *(_decisions(each, since) for each in histories)))
 
 
 def _plan(folder: Folder) -> dict[str, Any]:
@@ -162,19 +165,24 @@ def _plan(folder: Folder) -> dict[str, Any]:
     return configs.flat(plan)
 
 
-def _decisions(folder: Folder) -> dict[str, Any]:
-    """As in {"set at step 40": {"optimizer.lr": 0.01}}. One that a resume repeats counts once."""
-    found: dict[str, dict[str, Any]] = {}
-    for entry in masked(journal.read(folder.journal)):
-        if entry["event"] in _DECISIONS:
-            details = entry.get("values") or {
-                k: v for k, v in entry.items() if k not in _INCIDENTAL
-            }
-            own = found.setdefault(f"{entry['event']} at step {entry['step']}", {})
-            for key, value in details.items():
-                is_added = entry["event"] == "skip" and isinstance(own.get(key), list)
-                own[key] = [*own[key], value] if is_added and own[key] != value else value
-    return found
+def _decisions(history: list[Event], since: int) -> dict[str, Any]:
+    """As in {"set at step 40": {"optimizer.lr": 0.01}}. The loop's own count after `since`."""
+    changes: list[ValueChange] = []
+    for event in history:
+        if isinstance(event, ValueChange):
+            changes += [event] * (event.lasts or event.step > since)
+        elif isinstance(event, Started | Rewind):  # the loop makes its later changes anew
+            back_to = (event.to or 0) if isinstance(event, Rewind) else event.step
+            changes = [each for each in changes if each.lasts or each.step <= back_to]
+    found: dict[str, Any] = defaultdict(dict)
+    for change in changes:
+        found[f"{change.event} at step {change.step}"] |= change.values
+    for skip in events.fold(history).skips:
+        own = found[f"skip from step {skip['step']}"]
+        for key in ("steps", "samples", "draw"):
+            if (value := skip.get(key)) and value != own.get(key):
+                own[key] = [own[key], value] if key in own else value
+    return masked(found)
 
 
 def _compare_traces(report: Report, one: Folder, other: Folder) -> None:

@@ -31,7 +31,7 @@ def as_text(report: Report) -> str:
     blocks += [
         [TITLES[name].capitalize(), *(f"  {line}" for line in _lines(report, name))]
         for name in shown
-        if report[name]
+        if len(report[name]) > (name == "logged")  # the headline has the first
     ]
     blocks += [remarks(report), advice(report)]
     lines = (

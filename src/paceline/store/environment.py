@@ -6,10 +6,11 @@ import re
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from paceline.store.secrets import masked
@@ -34,7 +35,8 @@ class Package(NamedTuple):
 
     name: str
     version: str
-    info: Path  # its .dist-info folder
+    site: str  # the folder that it is installed in
+    info: str  # the name of its .dist-info there
 
 
 def command() -> list[str]:
@@ -63,8 +65,7 @@ def installed() -> dict[str, str]:
 
 def imported() -> dict[str, str]:
     """The same, for the packages that this process has imported."""
-    modules = _modules()
-    return _versions([each for each in _packages() if not modules.keys().isdisjoint(_tops(each))])
+    return _versions([each for each in _packages() if any(t in sys.modules for t in _tops(each))])
 
 
 def sources() -> tuple[str | None, dict[str, Source]]:
@@ -72,17 +73,15 @@ def sources() -> tuple[str | None, dict[str, Source]]:
 
     A file is named as it is imported, such as "models/unet.py", wherever the project lies.
     """
-    modules = {name: own for name, own in _modules().items() if own.get("__file__")}
     # What a library generates, such as compiled kernels, lies elsewhere but bears its name.
-    tops = {name: own["__file__"] for name, own in modules.items() if "." not in name}
-    theirs = {"paceline", *(top for top, path in tops.items() if _is_installed(str(path)))}
+    tops = {name: own["__file__"] for name, own in _modules(lambda name: "." not in name)}
+    theirs = {"paceline", *(top for top, path in tops.items() if _is_installed(path))}
     for package in _packages():  # as by pip install --target
-        beside = str(package.info.parent)
-        theirs.update(top for top in _tops(package) if str(tops.get(top)).startswith(beside))
+        theirs.update(top for top in _tops(package) if tops.get(top, "").startswith(package.site))
     script, found = None, dict[str, Source]()
-    for module, own in modules.items():
-        name, path = getattr(own.get("__spec__"), "name", module), str(own["__file__"])
-        if name.partition(".")[0] in theirs or not path.endswith(".py") or _is_installed(path):
+    for module, own in _modules(lambda name: name.partition(".")[0] not in theirs):
+        name, path = getattr(own.get("__spec__"), "name", module), own["__file__"]
+        if not path.endswith(".py") or _is_installed(path) or name.partition(".")[0] in theirs:
             continue
         if (source := _as_imported(path, own)) is not None:
             file = _file_name(name, Path(source.path))
@@ -92,13 +91,13 @@ def sources() -> tuple[str | None, dict[str, Source]]:
     return script, dict(sorted(found.items()))
 
 
-def _modules() -> dict[str, dict[str, Any]]:
-    """Each module's globals. Asking a lazy module itself would import it."""
-    return {
-        name: object.__getattribute__(module, "__dict__")
-        for name, module in sys.modules.copy().items()
-        if issubclass(type(module), type(sys))
-    }
+def _modules(is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name and the globals of each module that has a file."""
+    for name, module in sys.modules.copy().items():
+        if is_wanted(name) and issubclass(type(module), ModuleType):
+            own = object.__getattribute__(module, "__dict__")  # asking a lazy one would import it
+            if isinstance(own.get("__file__"), str):
+                yield name, own
 
 
 def _is_installed(path: str) -> bool:
@@ -125,23 +124,27 @@ def _as_imported(path: str, own: dict[str, Any]) -> Source | None:
 
 
 def _packages() -> Iterator[Package]:
-    """By their folders' names. importlib.metadata would take several times a start's budget."""
-    for folder in dict.fromkeys(os.path.abspath(entry) for entry in sys.path):
+    for site in dict.fromkeys(os.path.abspath(entry) for entry in sys.path):
         with suppress(OSError):
-            for found in filter(None, map(_DISTRIBUTION.fullmatch, os.listdir(folder))):
-                name = re.sub(r"[_.]+", "-", found[1]).lower()
-                yield Package(name, found[2], Path(folder, found[0]))
+            yield from filter(None, (_package(site, entry) for entry in os.listdir(site)))
+
+
+def _package(site: str, entry: str) -> Package | None:
+    """By its folder's name, as importlib.metadata would take several times as long as all else."""
+    if not (found := entry.endswith("-info") and _DISTRIBUTION.fullmatch(entry)):
+        return None
+    return Package(found[1].lower().replace("_", "-").replace(".", "-"), found[2], site, entry)
 
 
 @cache
 def _tops(package: Package) -> frozenset[str]:
     """The names under which it is imported, such as "PIL" for pillow."""
     own = package.name.replace("-", "_")
-    if (package.info.parent / own).is_dir():
+    if os.path.isdir(os.path.join(package.site, own)):
         return frozenset([own])
     for file in ("top_level.txt", "RECORD"):
         with suppress(OSError):
-            text = (package.info / file).read_text("utf-8", "replace")
+            text = Path(package.site, package.info, file).read_text("utf-8", "replace")
             return frozenset(re.findall(r"^(?!__)(\w+)(?:[/.]|$)", text, re.MULTILINE) or [own])
     return frozenset([own])
 

@@ -12,8 +12,9 @@ from paceline.store.secrets import masked
 
 LIMIT = 2_000_000  # bytes of one start's files, smallest first. The rest have only a checksum
 
+# Masking every string would take too long. These lines have a URL, a long key, or a telling name.
 _SUSPECT = re.compile(
-    r"://|[\w-]{32}[\"']|(?:pass|pwd|secret|token|key|auth|cred|cookie)\w*\W+[\"']"
+    r"""://|["'][\w-]{32}|(?:pass|pwd|secret|token|key|auth|cred|cookie)\w*["'\] ]*[=:] *f?["']"""
 )
 _LOGIN = re.compile(r"\b\w+://[^\s\"'{]+@")  # in a comment too
 _LITERAL = re.compile(
@@ -51,7 +52,7 @@ def as_text(content: bytes) -> str:
     """With the secrets masked that stand in its strings. `as_bytes` gives all else back."""
     lines = content.decode("utf-8", "surrogateescape").split("\n")
     for number, line in enumerate(lines):
-        if _SUSPECT.search(line.lower()):
+        if ('"' in line or "'" in line or "@" in line) and _SUSPECT.search(line.lower()):
             lines[number] = _LITERAL.sub(_masked, _LOGIN.sub(lambda url: masked(url[0]), line))
     return "\n".join(lines)
 
