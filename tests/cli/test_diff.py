@@ -1,4 +1,4 @@
-"""`paceline diff` and `paceline export --code`."""
+"""`paceline diff`."""
 
 import json
 import shutil
@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from support.projects import FILES, Project
+from support.projects import Project
+from support.reruns import Forked
 
 from paceline import Control, Plan, Run
 from paceline.store import branch
@@ -27,8 +28,8 @@ def edit(old, new):
 # The change, the sections beside the code that must name it, their words, and the first step.
 PLANTED = {
     "eps": (edit("eps=1e-8", "eps=1e-3"), {"optimizers"}, "optimizer.eps  1e-08 -> 0.001", 1),
-    "truncation": (edit("[:, :8]", "[:, :7]"), {"data"}, "(32, 7)", 0),
-    "labels": (edit("% 2\n", "% 2\nlabels[::4] ^= 1\n"), {"data"}, "data[1]", 0),
+    "truncation": (edit("[:, :8]", "[:, :7]"), {"data"}, "int64[32, 7]", 0),
+    "labels": (edit("% 2\n", "% 2\nlabels[::4] ^= 1\n"), {"data"}, "column 1  int64[32]", 0),
     "activation": (edit("ReLU", "Tanh"), {"modules"}, "model.1  ReLU() -> Tanh()", 0),
     "dropout": (edit("Dropout(0.1)", "Dropout(0.5)"), {"modules"}, "-> Dropout(p=0.5", 0),
     "package": (lambda p: p.install("1.1", 2), {"packages"}, "tiny-tokenizer  1.0 -> 1.1", 0),
@@ -86,7 +87,7 @@ def test_one_run_is_compared_with_the_code_and_packages_of_now(cli, tmp_path):
 
 
 def test_a_steered_run_is_the_same_as_its_replay_and_its_fork(cli, tmp_path):
-    project = Project(tmp_path / "own")
+    project = Project(tmp_path / "own").edit(', "out": sys.argv[1]', "")
     project.edit("(loss=loss)\n", "(loss=loss)\n        run.set(lr=float(loss.detach()) / 9)\n")
     control = Control(run := project.train(steps=6))
     control.rewind(2), control.skip(steps=[3]), control.set(weight_decay=0.1)
@@ -131,27 +132,25 @@ def test_diff_imports_no_torch(base):
     subprocess.run([sys.executable, "-c", code, "diff", base, base], check=True)
 
 
-def test_exported_code_is_as_it_was_and_makes_the_same_run(cli, tmp_path):
-    project = Project(tmp_path / "own")
-    (project.path / "nets.py").write_bytes(
-        odd := b"# coding: latin-1\r\n# \xe9\r\n" + FILES["nets.py"].encode()
-    )
-    run = project.train()
-    (project.path / "nets.py").unlink()
-    assert cli("export", run, "--code", "code").status == 0
-    assert (tmp_path / "code/nets.py").read_bytes() == odd
-    assert "\ntiny-tokenizer==1.0\n" in (tmp_path / "code/requirements.txt").read_text()
-    assert (tmp_path / "code/command.txt").read_text().endswith("\npython train.py run 99\n")
-    again = Project(tmp_path / "again")
-    for name in FILES:
-        shutil.copyfile(tmp_path / "code" / name, again.path / name)
-    assert cli("diff", run, again.train()).status == 0
-    assert "is not empty" in cli("export", run, "--code", "code").err
-
-
-def test_exporting_writes_nothing_outside_its_folder(cli, base, tmp_path):
-    shutil.copytree(base, tmp_path / "run")
-    file = tmp_path / "run/provenance.json"
-    file.write_text(file.read_text().replace('"nets.py"', '"../nets.py"'))
-    assert "is corrupt" in cli("export", "run", "--code", "code").err
-    assert not (tmp_path / "nets.py").exists()
+@pytest.mark.parametrize(
+    "name, kind, words",
+    [
+        ("labels", "batch", "in step 0 is the batch"),
+        ("activation", "output", "in step 0 is the output of model.1."),
+        ("eps", "state", ".eps, which the step begins with"),
+        ("loop", "gradient", "in step 1 is the gradient of model."),
+    ],
+)
+def test_following_its_advice_names_the_first_thing_that_differs(
+    cli, tmp_path, monkeypatch, name, kind, words
+):
+    projects = [Project(tmp_path / "a"), PLANTED[name][0](Project(tmp_path / "b"))]
+    runs = [project.train() for project in projects]
+    for _ in range(3):
+        report = json.loads(cli("diff", *runs, "--json").out)
+        for project, command in zip(projects, report["debug"], strict=False):
+            monkeypatch.chdir(project.path), monkeypatch.syspath_prepend(project.path / "site")
+            first, _, last = command[-1].partition("-")
+            Forked(words=("train.py", "run", "99")).debug(range(int(first), int(last or first) + 1))
+    assert not report["debug"] and report["origin"]["kind"] == kind
+    assert words in cli("diff", *runs).out

@@ -1,4 +1,4 @@
-"""`paceline export`: a run's metrics or its code."""
+"""`paceline export`: a run's metrics, its code or its weights."""
 
 import sys
 from io import StringIO, TextIOWrapper
@@ -22,18 +22,36 @@ from paceline.store.text import printable
     metavar="DIR",
     help="Write the source files as they were, with requirements.txt and the command.",
 )
+@click.option("--weights", type=PATH, metavar="FILE", help="Write the model as safetensors.")
 @click.option(
-    "--step", type=click.IntRange(min=0), help="The step whose code to write. By default, the last."
+    "--at",
+    metavar="STEP|NAME",
+    help="The step, or a snapshot such as best, of the code or the weights. By default, the last.",
 )
-def export(run: Path, output: Path | None, code: Path | None, step: int | None) -> None:
-    """Write the metrics of any run, live or dead, as CSV. Or write its code."""
-    if step is not None and code is None:
-        raise click.UsageError("--step goes with --code")
+@click.option("--entry", metavar="NAME", help="The model's name in the state, such as ema.")
+def export(
+    run: Path,
+    output: Path | None,
+    code: Path | None,
+    weights: Path | None,
+    at: str | None,
+    entry: str | None,
+) -> None:
+    """Write the metrics of any run, live or dead, as CSV. Or write its code or its weights."""
+    if at is not None and code is None and weights is None:
+        raise click.UsageError("--at goes with --code or --weights")
+    if entry is not None and weights is None:
+        raise click.UsageError("--entry goes with --weights")
+    when = int(at) if at and at.isdecimal() else at
     if code is not None:
-        for note in export_code(Folder.at(run), code, step):
+        for note in export_code(Folder.at(run), code, when):
             print(f"paceline: {printable(note)}", file=sys.stderr)
         print(printable(f"wrote the code of {run} to {code}"))
-    if output is not None or code is None:
+    if weights is not None:
+        from paceline.checkpoint.exporting import export_weights  # here, since it needs torch
+
+        print(*map(printable, export_weights(run, weights, when, entry).split("\n")), sep="\n")
+    if output is not None or (code is None and weights is None):
         _metrics(Control(run), output)
 
 

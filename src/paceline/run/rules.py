@@ -235,10 +235,6 @@ class KeepBest:
         if integer("k", self.k) > 1:
             check_name(slot(self.name, self.k))
 
-    def _check_memory(self, memory: Mapping[str, Any]) -> None:
-        if self.k > 1 and "best" in memory and "ranking" not in memory:
-            raise ValueError(f"this run has kept only one {self.name!r} so far")
-
     def _apply(self, given: RuleInput) -> None:
         if self.k > 1 or "ranking" in given.memory:
             self._rank(given)

@@ -5,19 +5,20 @@ import shutil
 from pathlib import Path, PurePath
 
 from paceline.store import provenance, sources
+from paceline.store.checkpoints import aliases
 from paceline.store.folder import Folder
 from paceline.store.provenance import Record
 
 
-def export_code(folder: Folder, target: Path, step: int | None = None) -> list[str]:
+def export_code(folder: Folder, target: Path, at: int | str | None = None) -> list[str]:
     """Write the sources, requirements.txt and command.txt. Return what the user should know.
 
     Args:
-        step: The step whose code is wanted. By default, the last start's.
+        at: The step whose code is wanted, or the name of a snapshot. By default, the last start's.
     """
     folder.read_manifest()
     records = provenance.read(folder)
-    record = provenance.at(records, step)
+    record = provenance.at(records, _last_step_in(folder, at) if isinstance(at, str) else at)
     if record is None:
         raise ValueError(f"{folder.path} has no record of its code, which a run makes as it starts")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -39,9 +40,16 @@ def export_code(folder: Folder, target: Path, step: int | None = None) -> list[s
     (target / "requirements.txt").write_text(_requirements(record), "utf-8")
     (target / "command.txt").write_text(_command(record), "utf-8", "surrogateescape")
     others = sorted({each["step"] for each in records if each["sources"] != record["sources"]})
-    if others and step is None:
-        notes.append(f"the run had other code from step {others[0]}; --step {others[0]} gives that")
+    if others and at is None:
+        notes.append(f"the run had other code from step {others[0]}; --at {others[0]} gives that")
     return notes
+
+
+def _last_step_in(folder: Folder, snapshot: str) -> int:
+    for each in aliases.listed(folder):
+        if each.name == snapshot:
+            return max(each.step - 1, 0)
+    raise FileNotFoundError(f"{folder.path} has no snapshot {snapshot!r}")
 
 
 def _requirements(record: Record) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.store import configs, environment, journal, provenance, sources
+from paceline.store import configs, debug_reports, environment, journal, provenance, sources
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
 from paceline.store.metrics import columns
@@ -26,6 +26,7 @@ SECTIONS = (
     *(*CONTEXT, "code", "packages", "hardware", "modules", "optimizers"),
     *("config", "plan", "journal", "data", "weights"),
 )
+_PHASES = ("state", "batch", "output", "gradient", "update")
 
 
 def diff(a: Path, b: Path | None, ignore: Sequence[str] = ()) -> Report:
@@ -189,11 +190,13 @@ def _compare_traces(report: Report, one: Folder, other: Folder) -> None:
     """Name the first value that differs in the earliest step that both have had debugged."""
     if (first := report["first_step"]) is None:
         return
-    traces = _traces(one), _traces(other)
-    debugged = sorted(step for step in traces[0] if step in traces[1] and step <= first)
+    both = {*debug_reports.steps(one)} & {*debug_reports.steps(other)}
+    debugged = sorted(step for step in both if step <= first)
     wanted = first
     for step in debugged:
-        a, b = (read_json(each[step]) for each in traces)
+        a, b = (
+            read_json(debug_reports.path_of(f, step) / debug_reports.TRACE) for f in (one, other)
+        )
         if unsure := [
             report[side] for side, t in zip("ab", (a, b), strict=True) if not t.get("repeats")
         ]:
@@ -218,18 +221,13 @@ def _compare_traces(report: Report, one: Folder, other: Folder) -> None:
         report["debug"] = [["paceline", "debug", report[s], "--step", str(wanted)] for s in "ab"]
 
 
-def _traces(folder: Folder) -> dict[int, Path]:
-    paths = (folder.path / "debug").glob("step-[0-9]*/trace.json")
-    return {int(n): p for p in paths if (n := p.parent.name.removeprefix("step-")).isdecimal()}
-
-
 def _first_difference(a: list[Any], b: list[Any]) -> dict[str, Any] | None:
     """Of the values that both have, in the order in which they were made."""
     own, theirs = _numbered(a), _numbered(b)
-    for key, value in own.items():
-        if key in theirs and (other := theirs[key])["checksum"] != value["checksum"]:
-            named = {name: value.get(name) for name in ("kind", "name", "rank")}
-            return named | {"a": value.get("summary"), "b": other.get("summary")}
+    # One rank's batch comes before another's gradient, which it changes.
+    for key in sorted(own, key=lambda key: _PHASES.index(key[0])):
+        if key in theirs and theirs[key]["checksum"] != own[key]["checksum"]:
+            return dict(zip(("kind", "name", "rank"), key, strict=False))
     return None
 
 
@@ -237,6 +235,6 @@ def _numbered(values: list[Any]) -> dict[tuple[Any, ...], Any]:
     """A module that is called several times has a value for each call."""
     seen, numbered = Counter[tuple[Any, ...]](), {}
     for value in values:
-        seen[key := (value["kind"], value["name"], value.get("rank"))] += 1
+        seen[key := (value["kind"], value["name"], value["rank"])] += 1
         numbered[*key, seen[key]] = value
     return numbered

@@ -55,11 +55,9 @@ def headline(report: Report) -> list[str]:
     values = " against ".join(_apart(first["a"], first["b"]))
     lines = [f"{a} and {b} first differ at step {first['step']}: {first['name']} is {values}."]
     if origin := report["origin"]:
-        what = _ORIGINS.get(origin["kind"], "{name}").format(name=origin["name"])
+        what = _ORIGINS[origin["kind"]].format(name=origin["name"])
         rank = f" on rank {origin['rank']}" if origin["rank"] else ""
         lines.append(f"The first thing that differs in step {origin['step']}{rank} is {what}.")
-        if origin["a"] != origin["b"]:
-            lines.append(f"  {origin['a']} -> {origin['b']}")
     return lines
 
 
