@@ -1,18 +1,16 @@
 """`make bench`. To add a benchmark, name it here: a module whose `measure(data)` yields tables."""
 
 NAMES = [
-    "arrays",
-    "images",
-    "shards",
-    "loops",
+    "steps",
     "ranks",
-    "empty",
-    "saving",
-    "steering",
-    "changes",
-    "checks",
-    "scaling",
+    "job",
+    "trainer",
+    "shards",
     "mixtures",
-    "dashboard",
+    "images",
+    "provenance",
+    "debug",
+    "fixed_cost",
+    "scaling",
 ]
 GPU = "gpu"  # measured only when it is named

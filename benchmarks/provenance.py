@@ -19,8 +19,8 @@ from benchmarks.timing import Table, in_turns, sized
 from paceline import Plan, Run
 from paceline.run.provenance import Provenance
 
-BARE = "without provenance"
-STEPS = sized(20_000, 500)
+BARE = "a run without it"
+STEPS = sized(2000, 200)
 
 
 def only_reading_the_data(self, state, feed, *args, **kwargs):
@@ -84,16 +84,18 @@ def measure(data):
         files = make_project(project)
         size = sum(file.stat().st_size for file in files) // 1000
         table = Table(
-            "Provenance at a start",
-            f"Entering a new run in a new process, with GPT-2 and a project of {len(files)} files "
-            f"({size} kB) in git. Both read 20 MB of data once, for its checksum.",
+            "Provenance",
+            "A start is entering a new run in a new process, with GPT-2 and a project of "
+            f"{len(files)} files ({size} kB) in git. Both read 20 MB of data once, for its "
+            "checksum. A step only logs a number.",
             "ms",
             in_turns({n: partial(in_a_new_process, way) for n, way in ways.items()}, 15, 1e3),
+            case="a start",
         )
     table.under(100, beyond=BARE)
     yield table
 
-    costs = in_turns({name: partial(steps, way) for name, way in ways.items()}, 15, 1e6 / STEPS)
-    table = Table("Provenance in a step", "An empty step that logs one value.", "µs", costs)
-    table.at_most(1.02, BARE)
+    costs = in_turns({name: partial(steps, way) for name, way in ways.items()}, 21, 1e6 / STEPS)
+    table = Table("Provenance", "", "µs", costs, case="a step")
+    table.under(1, beyond=BARE)
     yield table

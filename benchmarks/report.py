@@ -1,82 +1,60 @@
-"""The stored results as a page of the docs, its chart, and the README's table."""
+"""The stored results as a page of the docs, and as the README's table."""
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import groupby
 
 from benchmarks import GPU, NAMES
-from benchmarks.timing import HEATS, Estimate, figure
+from benchmarks.timing import figure
 
 START, END = "<!-- measured: written by `make bench` -->", "<!-- end of measured -->"
-INTRODUCTION = f"""# Benchmarks
+INTRODUCTION = """# Benchmarks
 
-`make bench` installs the peers in an environment of their own, stores every round in
-`benchmarks/results.json`, and writes this page, its chart and the README's table from that file.
-`make bench ONLY="loops ranks"` measures only those again, and `ONLY=--quick` tries all the code and
-keeps nothing. It reads Fashion-MNIST from `FASHION=` (by default, where Debian's
-`dataset-fashion-mnist` puts it).
+`make bench` installs the peers, measures everything, and writes this page and the README's table
+from the rounds that it stores in `benchmarks/results.json`. `make bench ONLY="steps job"` measures
+only those modules of `benchmarks/` again. It reads Fashion-MNIST from `FASHION=` (by default, where
+Debian's `dataset-fashion-mnist` puts it).
 
-Contenders take turns, timed by the wall clock, with torch on one thread. Where they are many, the
-slower peers stop after {HEATS} rounds. A figure is the median of the rounds, and lower is better. A
-ratio (x) is to the first row, and is the median of the ratios within each round. In brackets is the
-median's 95% interval, or under six rounds the range. A target is judged by the median, and is
-"within noise" if it lies inside that interval. Another machine may give other ratios."""
-TARGETS = "| Target | Measured | Result |\n|---|--:|---|"
-NO_GPU = f"""## A step on a GPU
+Contenders take turns, with torch on one thread. A cost is the median of the rounds by the wall
+clock, and lower is better. A ratio is the median of the ratios within each round. In brackets is
+its 95% interval, or under six rounds the range; a result is "within noise" if the target lies
+inside. Another machine may give other ratios."""
+NO_GPU = "A GPU step from main memory", "at most 1.05 times the time of the bare updates", ""
+NOT_RUN = f"""## {NO_GPU[0]}
 
-This benchmark has not run on this code, and nothing on this page used a GPU. It is
-`python -m benchmarks gpu`, which needs no peers.
-
-{TARGETS}
-| paceline takes at most 1.05 times as long as the bare updates | | **Not measured** |"""
+**Not run:** nothing on this page used a GPU. The target is {NO_GPU[1]},
+and `make bench ONLY=gpu` measures it."""
 
 
 def write(results, root):
-    from benchmarks.chart import draw  # here, so that storing and testing need no matplotlib
-
     readme = root / "README.md"
     readme.write_text(with_headlines(readme.read_text("utf-8"), results), "utf-8")
     (root / "docs/benchmarks.md").write_text(page(results), "utf-8")
-    draw(headlines(results), root / "docs/benchmarks.png")
 
 
 def tables_of(results):
     return [table for result in results.values() for table in result.tables]
 
 
-def headlines(results):
-    """The README's rows: the work, paceline's cost, the fastest peer, and the speed-up."""
-    rows = []
-    for table in tables_of(results):
-        if table.headline:
-            cost, peer = f"{figure(table.cost('paceline'))} {table.unit}", table.best_peer()
-            rows.append((table.headline, cost, peer, table.ratio(peer, "paceline")))
-    return rows
-
-
 def with_headlines(readme, results):
+    """The README, with the first target of each table that has a headline."""
     before, start, rest = readme.partition(START)
     _, end, after = rest.partition(END)
     if not (start and end):
         raise ValueError(f"the README needs the lines {START} and {END}, around its table")
     machines = " and ".join(dict.fromkeys(result.machine for result in results.values()))
+    rows = [headline(t) for t in tables_of(results) if t.headline]
     lines = [
-        f"Measured on {machines}, against the fastest peer in each comparison. Above 1, paceline",
-        "is faster; in brackets is a 95% interval. [The benchmarks](docs/benchmarks.md) have the",
-        "methods, the other peers and the targets that were missed.",
+        f"Measured on {machines}. In brackets is the spread over the rounds.",
+        "[The benchmarks](docs/benchmarks.md) have the methods and the other peers.",
         "",
-        "| Work | paceline | Fastest peer | paceline's speed, times that peer's |",
-        "|---|--:|---|--:|",
-        *(row(*cells) for cells in headlines(results)),
+        targets(rows + [(*NO_GPU, "**Not run**")] * (GPU not in results)),
     ]
     return "\n".join([before + START, "", *lines, "", END + after])
 
 
 def page(results):
-    tables = tables_of(results)
-    chart = "![paceline's speed against the fastest peer in each comparison](benchmarks.png)"
-    parts = [INTRODUCTION, *setups(results), chart, summary(tables), *sections(tables)]
-    return "\n\n".join(parts + [NO_GPU] * (GPU not in results)) + "\n"
+    parts = [INTRODUCTION, *setups(results), *sections(tables_of(results))]
+    return "\n\n".join(parts + [NOT_RUN] * (GPU not in results)) + "\n"
 
 
 def setups(results):
@@ -92,50 +70,45 @@ def setups(results):
         yield f"**Not measured:** {', '.join(missing)}."
 
 
-def summary(tables):
-    """How many targets are met, with links to the others."""
-    met = [target.met for table in tables for target in table.targets]
-    missed = Counter(table.title for table in tables for t in table.targets if not t.met)
-    lines = [f"Of {len(met)} targets, {sum(met)} are met and {missed.total()} missed.", ""]
-    for title, count in missed.items():
-        anchor = re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
-        lines.append(f"- [{title}](#{anchor}): {count} missed")
-    return "\n".join(lines).rstrip()
-
-
 def sections(tables):
     return [section(list(cases)) for _, cases in groupby(tables, lambda table: table.title)]
 
 
 def section(cases):
-    heads = [f"{table.case} ({table.unit})" if table.case else table.unit for table in cases]
-    lines = [f"## {cases[0].title}", "", cases[0].method, ""]
-    lines += [row("", *heads), "|---|" + "--:|" * len(cases)]
-    for name in dict.fromkeys(name for table in cases for name in table.samples):
-        lines.append(row(name, *(cell(table, name) for table in cases)))
-    lines.append(row("*rounds*", *map(rounds, cases)))
-    targets = [verdict(target, table.case) for table in cases for target in table.targets]
-    return "\n".join(lines + ["", TARGETS, *targets] * bool(targets))
+    """The tables of one title: a row of costs for each, and then their targets."""
+    names = list(dict.fromkeys(name for each in cases for name in each.samples))
+    rows = []
+    for each in cases:
+        costs = (figure(each.cost(name)) if name in each.samples else "" for name in names)
+        rows.append((f"{each.case} ({each.unit})" if each.case else each.unit, *costs))
+        rows += [(fact, *(own.get(n, "") for n in names)) for fact, own in each.facts.items()]
+    verdicts = [
+        f"- {result(t)}: {f'{each.case}, ' * bool(each.case)}{t.wanted}. It is {t.measured}."
+        for each in cases
+        for t in each.targets
+    ]
+    parts = f"## {cases[0].title}", cases[0].method, grid(["", *names], rows), "\n".join(verdicts)
+    return "\n\n".join(filter(None, parts))
 
 
-def rounds(table):
-    counts = [len(costs) for costs in table.samples.values()]
-    return " or ".join(map(str, sorted(set(counts), reverse=True)))
+def result(target):
+    return ("Met" if target.met else "**Missed**") + ", within noise" * target.unsure
 
 
-def verdict(target, case):
-    result = ("Met" if target.met else "**Missed**") + ", within noise" * target.unsure
-    return row(f"{case}: " * bool(case) + target.wanted, target.measured, result)
+def headline(table):
+    """The first target or, if there is none, the cost beside the best peer's."""
+    if not table.targets:
+        ours, theirs = (figure(table.cost(name)) for name in ("paceline", table.best_peer()))
+        measured = f"{ours} {table.unit}, and {theirs} in {table.best_peer()}"
+        return table.headline, "none", measured, ""
+    first = table.targets[0]
+    return table.headline, first.wanted, first.measured, result(first)
 
 
-def cell(table, name):
-    costs, first = table.samples.get(name), next(iter(table.samples))
-    if costs is None:
-        return ""
-    if name == first or len(costs) == 1:
-        return Estimate.of(costs)
-    return f"{figure(table.cost(name))}, x {table.ratio(name, first)}"
+def targets(rows):
+    return grid(["Work", "Target", "Measured", "Result"], rows)
 
 
-def row(*cells):
-    return f"| {' | '.join(map(str, cells))} |"
+def grid(heads, rows):
+    lines = [f"| {' | '.join(cells)} |" for cells in (heads, *rows)]
+    return "\n".join([lines[0], "|---" * len(heads) + "|", *lines[1:]])

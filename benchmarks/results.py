@@ -14,8 +14,8 @@ from benchmarks import GPU, NAMES
 from benchmarks.timing import Table, Target
 
 FILE = "benchmarks/results.json"
-_PACKAGES = ["torch", "numpy", "lightning", "ignite", "accelerate", "transformers"]
-_PACKAGES += ["tensordict", "torchdata", "grain", "webdataset", "datasets", "litdata"]
+_PACKAGES = ["torch", "numpy", "lightning", "accelerate", "transformers"]
+_PACKAGES += ["torchdata", "grain", "webdataset", "datasets", "litdata"]
 
 
 @dataclass
@@ -35,7 +35,7 @@ def load(path):
 def store(path, name, tables):
     """Replace the results of one benchmark, which has just run in this process."""
     used = [package for package in _PACKAGES if package in sys.modules]
-    versions = [f"{each} {version(each.replace('ignite', 'pytorch-ignite'))}" for each in used]
+    versions = [f"{each} {version(each)}" for each in used]
     versions.insert(0, f"Python {platform.python_version()}")
     result = asdict(Result(str(date.today()), _machine(), versions, tables))
     stored = json.loads(path.read_text("utf-8")) if path.exists() else {}

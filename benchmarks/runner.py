@@ -57,6 +57,7 @@ def parse():
     parser.add_argument("--timeout", type=float, default=420, help="seconds for one benchmark")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--quick", action="store_true", help="try at a small size, and keep nothing")
+    mode.add_argument("--dry", action="store_true", help="measure, and keep nothing")
     mode.add_argument("--docs", action="store_true", help="measure nothing, and write the docs")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in [*NAMES, GPU]]:
@@ -75,7 +76,7 @@ def main():
         return
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", BENCH_QUICK="1" * options.quick)
     names = options.names or NAMES + [GPU] * options.quick
-    with scratch_checkout() if options.quick else nullcontext(ROOT) as root:
+    with scratch_checkout() if options.quick or options.dry else nullcontext(ROOT) as root:
         path = root / results.FILE
         failed = [n for n in names if not succeeds(n, options.data, path, options.timeout)]
         if path.exists():

@@ -17,7 +17,10 @@ def sized(full, quick):
 
 
 def figure(value):
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+    """Three digits, and four for a ratio near 1, where the targets are a few percent."""
+    if abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if 1 <= value < 1.1 else f"{value:#.3g}"
 
 
 class Estimate(NamedTuple):
@@ -51,9 +54,10 @@ class Target:
 class Table:
     """One piece of work. `samples` has, for each contender, its cost in each round.
 
-    Tables that share a title are shown as one, with a column for each `case`. One with a
-    `headline` is also a row of the README, against its best peer: every contender is a peer,
-    but for paceline's own and the `floor`, which does less than the whole work.
+    Tables that share a title are shown as one, with a row for each `case`. With a `headline`, the
+    first target is also a row of the README. Every contender is a peer, but for paceline's own and
+    the `floor`, which does less than the whole work. `facts` are further rows, each of which has
+    a few words for each contender.
     """
 
     title: str
@@ -64,6 +68,7 @@ class Table:
     case: str = ""
     headline: str = ""
     floor: str = ""
+    facts: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def cost(self, name):
         return median(self.samples[name])
@@ -79,17 +84,17 @@ class Table:
         return _fastest([n for n in rounds if rounds[n] == max(rounds.values())], self.samples)
 
     def at_most(self, times, other, name="paceline"):
-        wanted = f"{name} takes at most {times:g} times as long as {other}"
+        wanted = f"{_subject(name)}at most {times:g} times the time of {other}"
         self.judge(wanted, self.ratio(name, other), lambda ratio: ratio <= times)
 
     def faster(self, times, *others):
         for other in dict.fromkeys(others):
-            wanted = f"paceline is at least {f'{times:g} times ' * (times != 1)}as fast as {other}"
+            wanted = f"at least {times:g} times the speed of {other}"
             self.judge(wanted, self.ratio(other, "paceline"), lambda ratio: ratio >= times)
 
     def under(self, limit, name="paceline", beyond=None):
         """With `beyond`, the limit is on the cost less that contender's."""
-        costs, wanted = self.samples[name], f"{name} takes under {limit:,g} {self.unit}"
+        costs, wanted = self.samples[name], f"{_subject(name)}under {limit:,g} {self.unit}"
         if beyond:
             costs = [a - b for a, b in zip(costs, self.samples[beyond], strict=True)]
             wanted += f" more than {beyond}"
@@ -98,6 +103,10 @@ class Table:
     def judge(self, wanted, estimate, holds):
         unsure = holds(estimate.low) != holds(estimate.high)
         self.targets.append(Target(wanted, str(estimate), holds(estimate.median), unsure))
+
+
+def _subject(name):
+    return "" if name == "paceline" else f"{name} takes "
 
 
 def _ratio(costs, others):

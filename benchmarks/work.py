@@ -1,21 +1,77 @@
-"""The data, the model and the loaders that several benchmarks share."""
+"""The data, the models and the loader that several benchmarks share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import DataLoader
 
-from benchmarks.timing import sized
 from examples.readers import fashion_mnist
 
-BATCHED, FASTEST = "DataLoader, batched indices", "DataLoader, batched `take`"
+BARE, FASTEST = "the bare updates", "the fastest DataLoader"
 
 
-def fashion(folder, kind="floats"):
-    """The 60,000 training images as rows of 784 floats or bytes, and their labels."""
-    images, labels = (part[: sized(None, 3200)] for part in fashion_mnist(folder, "train"))
-    return images.flatten(1) / 255 if kind == "floats" else images.flatten(1).clone(), labels
+def fashion(folder, split="train"):
+    """Fashion-MNIST's images, as bytes with one channel, and their labels."""
+    images, labels = fashion_mnist(folder, split)
+    return images.unsqueeze(1).clone(), labels
+
+
+def cnn():
+    def block(given, made):
+        layers = nn.Conv2d(given, made, 3, padding=1), nn.BatchNorm2d(made), nn.ReLU()
+        return *layers, nn.MaxPool2d(2)
+
+    head = nn.Flatten(), nn.Dropout(0.2), nn.Linear(32 * 7 * 7, 10)
+    return nn.Sequential(*block(1, 16), *block(16, 32), *head)
+
+
+class Transformer(nn.Module):
+    """It takes an image's 28 rows for tokens."""
+
+    def __init__(self, width=96):
+        super().__init__()
+        self.embed, self.places = nn.Linear(28, width), nn.Parameter(torch.randn(28, width) / 50)
+        layers = (nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in "ab")
+        self.layers, self.head = nn.Sequential(*layers), nn.Linear(width, 10)
+
+    def forward(self, images):
+        return self.head(self.layers(self.embed(images[:, 0]) + self.places).mean(1))
+
+
+def loss_of(model, batch):
+    images, labels = batch
+    return cross_entropy(model(images / 255), labels)
+
+
+class Job(NamedTuple):
+    """A model with its data. On one core, a step takes 20 to 50 ms."""
+
+    arrays: tuple[torch.Tensor, torch.Tensor]
+    batch_size: int
+    model: Callable[[], nn.Module]
+    loss: Callable[..., torch.Tensor] = loss_of
+
+    def state(self, wrap=lambda model: model):
+        torch.manual_seed(0)
+        model = wrap(self.model())
+        return dict(model=model, optimizer=torch.optim.AdamW(model.parameters()))
+
+    def update(self, batch, model, optimizer):
+        loss = self.loss(model, batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+
+JOBS = {
+    "transformer": lambda data: Job(fashion(data), 16, Transformer),
+    "CNN": lambda data: Job(fashion(data), 96, cnn),
+}
 
 
 class Gather:
@@ -44,43 +100,7 @@ class Slices:
             yield order[start + self.rank : start + self.size : self.ranks]
 
 
-def grain_loader(x, y, size, threads):
-    import grain  # here, since the GPU benchmark needs no peers
-
-    batches = grain.MapDataset.source(list(Slices(len(y), size))).map(Gather(x, y).__getitem__)
-    return batches.to_iter_dataset(grain.ReadOptions(threads, 8 * threads))
-
-
 def fastest_loader(x, y, size, rank=0, ranks=1, **options):
+    """A DataLoader that gathers each batch with one call."""
     slices = Slices(len(y), size, rank, ranks)
     return DataLoader(Gather(x, y), None, sampler=slices, collate_fn=tuple, **options)
-
-
-def data_loaders(x, y, size):
-    """DataLoader as most people use it, with batched indices, and at its fastest."""
-    dataset = TensorDataset(x, y)
-    batches = BatchSampler(RandomSampler(dataset), size, drop_last=False)
-    return {
-        FASTEST: fastest_loader(x, y, size),
-        BATCHED: DataLoader(dataset, None, sampler=batches),
-        "DataLoader": DataLoader(dataset, size, shuffle=True),
-    }
-
-
-def learner(wrap=lambda model: model):
-    """The state of an MLP 784-128-10."""
-    model = wrap(nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)))
-    return dict(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
-
-
-def loss_of(batch, model):
-    x, y = batch
-    return cross_entropy(model(x / 255 if x.dtype is torch.uint8 else x), y)
-
-
-def update(batch, model, optimizer):
-    loss = loss_of(batch, model)
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    return loss

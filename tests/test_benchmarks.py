@@ -6,12 +6,11 @@ import sys
 from unittest.mock import Mock
 
 import pytest
-from PIL import Image
 from support import TESTS
 
 ROOT = TESTS.parent
 sys.path.append(str(ROOT))
-from benchmarks import NAMES, report, results  # noqa: E402
+from benchmarks import report, results  # noqa: E402
 from benchmarks.timing import FEWEST, HEATS, Estimate, Table, in_turns  # noqa: E402
 
 TWICE_AS_FAST = """
@@ -30,21 +29,19 @@ def assert_the_docs_agree(root):
     readme = (root / "README.md").read_text("utf-8")
     assert readme == report.with_headlines(readme, stored), remedy
     assert (root / "docs/benchmarks.md").read_text("utf-8") == report.page(stored), remedy
-    with Image.open(root / "docs/benchmarks.png") as chart:
-        assert chart.info["Description"] == repr(report.headlines(stored)), remedy
     return stored
 
 
-def test_the_readme_the_page_and_the_chart_show_the_results_of_every_benchmark():
-    assert set(NAMES) <= set(assert_the_docs_agree(ROOT))
+def test_the_readme_and_the_page_show_the_stored_results():
+    assert assert_the_docs_agree(ROOT)
 
 
 @pytest.fixture
 def checkout(tmp_path):
-    """In it arrays raises, images works, and shards never ends."""
+    """In it steps raises, images works, and shards never ends."""
     skipped = shutil.ignore_patterns("results.json", "__pycache__")
     folder = shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks", ignore=skipped)
-    (folder / "arrays.py").write_text("raise ValueError('no such peer')")
+    (folder / "steps.py").write_text("raise ValueError('no such peer')")
     (folder / "images.py").write_text(TWICE_AS_FAST)
     (folder / "shards.py").write_text("import time; time.sleep(600)")
     (tmp_path / "README.md").write_text(f"Above\n{report.START}\nstale\n{report.END}\nBelow\n")
@@ -58,19 +55,20 @@ def bench(root, *arguments):
 
 
 def test_a_pass_goes_on_after_a_failure_and_keeps_the_other_results(checkout):
-    for name in ("arrays", "images", "loops"):
+    for name in ("steps", "images", "scaling"):
         results.store(checkout / results.FILE, name, [Table(f"Old {name}", "", "s", {"a": [1]})])
-    done = bench(checkout, "arrays", "images")
+    done = bench(checkout, "steps", "images")
     assert done.returncode == 1
-    assert "no such peer" in done.stderr and "Failed: arrays." in done.stderr
+    assert "no such peer" in done.stderr and "Failed: steps." in done.stderr
     tables = report.tables_of(assert_the_docs_agree(checkout))
-    assert [table.title for table in tables] == ["Old arrays", "New", "Old loops"]
+    assert [table.title for table in tables] == ["Old steps", "New", "Old scaling"]
 
     readme, page = ((checkout / name).read_text() for name in ("README.md", "docs/benchmarks.md"))
-    assert "| New work | 1.50 ms | fast | 2.00 |" in readme and "stale" not in readme
+    assert "| New work | at least 3 times the speed of fast | 2.00 | **Missed** |" in readme
+    assert "| **Not run** |" in readme and "stale" not in readme
     assert readme.startswith("Above\n") and readme.endswith("\nBelow\n")
-    assert "| paceline is at least 3 times as fast as fast | 2.00 | **Missed** |" in page
-    assert "**Not measured:** shards," in page and "has not run on this code" in page
+    assert "| ms | 1.50 | 1.000 | 13.5 | 3.00 |" in page and "- **Missed**: at least 3" in page
+    assert "**Not measured:** ranks," in page and "**Not run:**" in page
 
 
 def test_a_quick_pass_writes_nothing(checkout):
@@ -102,7 +100,9 @@ def test_the_interval_of_a_median_is_that_of_the_sign_tests_tables(count, low, h
 def test_a_target_is_judged_by_the_ratios_within_rounds(limit, result):
     table = Table("", "", "ms", {"paceline": [10, 6, 1.4], "bare": [10, 5, 1]})
     table.at_most(limit, "bare")
-    assert report.section([table]).endswith(f"| 1.20 (1.00 to 1.40) | {result} |")
+    assert report.section([table]).endswith(
+        f"- {result}: at most {limit} times the time of bare. It is 1.20 (1.000 to 1.40)."
+    )
 
 
 @pytest.mark.parametrize("seconds, rounds", [(1000, 12), (0, FEWEST)])
