@@ -119,7 +119,7 @@ def current_autograd_node() -> Any:
 
 def next_autograd_number() -> int:
     """The sequence number that this thread's next autograd node gets."""
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
 def autograd_number(node: Any) -> int:

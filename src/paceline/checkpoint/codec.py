@@ -151,7 +151,7 @@ class Encoder(_Coder):
             raise TypeError(f"{_place(path)} is on the meta device, so it has no values to save")
         if is_dtensor(tensor) or self._is_placed(path):
             return tensor.detach()
-        base = self._known.get(id(base_of(tensor)))
+        base: Any = self._known.get(id(base_of(tensor)))
         is_view = base is not None and base.dtype == tensor.dtype and base.is_contiguous()
         if is_view and not (tensor.is_conj() or tensor.is_neg()):
             offset = tensor.storage_offset() - base.storage_offset()

@@ -31,7 +31,7 @@ def state_of(generator: Any) -> dict[str, Any]:
 def set_state(generator: Any, state: dict[str, Any]) -> None:
     if isinstance(generator, np.random.Generator):
         seeds = state["seeds"] and np.random.SeedSequence(**state["seeds"])
-        generator.bit_generator.__setstate__((state["bits"], seeds))  # type: ignore[arg-type]
+        generator.bit_generator.__setstate__((state["bits"], seeds))  # type: ignore[attr-defined]
     elif isinstance(generator, random.Random):
         generator.setstate(state["bits"])
     else:

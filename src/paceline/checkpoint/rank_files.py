@@ -138,7 +138,7 @@ def source(index: Index, ranks: Ranks) -> int:
 
 def index_of(index: Index, rank: int) -> Index:
     """With what was noted of this rank's state in the place of rank 0's."""
-    own = next((each["index"] for each in index["by_rank"] if rank in each["ranks"]), {})
+    own: Any = next((each["index"] for each in index["by_rank"] if rank in each["ranks"]), {})
     return cast(Index, index | own)
 
 

@@ -67,7 +67,8 @@ def _rule_memory(key: str, memory: Record) -> Record:
 def saved_config(stored: Record) -> Record:
     """config.yaml. A validation that named no transform had none, and a rule's mode was "min"."""
     config, validate, rules = dict(stored), stored.get("validate", {}), stored.get("rules")
-    plan, data = (stored[k] if isinstance(stored.get(k), dict) else {} for k in ("plan", "data"))
+    tables: Record = {key: value for key, value in stored.items() if isinstance(value, dict)}
+    plan, data = tables.get("plan", {}), tables.get("data", {})
     has_data = any(data.get(key) for key in ("validation", "holdout", "folds"))
     if plan.get("transform") and has_data and validate is not None:
         own = {"every", "batch_size", "max_steps_per_epoch", "sampler", "transform", "collate"}
