@@ -93,7 +93,7 @@ def sweep(root, kind):
     """Return the number of places at which the fault was tried."""
     warnings.simplefilter("ignore", UserWarning)
     warnings.simplefilter("error", paceline.NotExact)
-    files._WAITS = (0, 0)
+    files._WAITS = (0, 60)  # one retry, at once
     faults = Faults(root)
     script(root / "start", 2)
 

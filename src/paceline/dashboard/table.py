@@ -9,10 +9,10 @@ from paceline.dashboard.run_view import stamp
 from paceline.dashboard.texts import Verbatim, config_text
 from paceline.store import comparing, configs
 from paceline.store.comparing import Group, Result
-from paceline.store.control import LIVE
 from paceline.store.direction import higher_is_better
 from paceline.store.folder import Folder
 from paceline.store.restarting import is_moved_aside
+from paceline.store.steering.lifecycle import LIVE
 from paceline.store.text import natural
 
 _PATIENCE = 0.7  # seconds of reading metrics, after which the page gets the ranking so far

@@ -70,7 +70,7 @@ class BetweenSteps:
         current.user.finish_step()
         if now >= self._next_poll:
             self._poll()
-        is_on_device = getattr(self._log, "is_on_device", False)  # TEMP
+        is_on_device = self._log.is_on_device
         logged = None if self._logs_on_device else self._take_log()
         is_urgent = self._requests.has_any() or bool(self._not_finite) or now >= self._next_report
         seconds = now - current.clock.origin

@@ -93,8 +93,8 @@ class Checkpointer:
             return False
         with self.guarded():
             self._saver.join()
-            rules.check_weights(current.rules, current.state, self._ranks, current.next_step)
             index = {**blank(), **current.index(self._ranks), **self._ranks.first(self._prepare)}
+            rules.check_finite(current.rules, current.next_step, are_finite=index["finite"])
             if index["finite"]:
                 current.not_finite_since = None
             elif current.not_finite_since is None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from paceline.checkpoint.finite import not_finite
 from paceline.store.checkpoints import check_name
 from paceline.store.checkpoints.aliases import slot
 from paceline.store.checkpoints.writer import CheckpointWriter
@@ -362,9 +361,3 @@ def check_finite(memories: Mapping[str, Any], step: int, *, are_finite: bool) ->
             f"some weights are NaN or infinite after step {step - 1}, as after a gradient that was "
             "not finite; they are not saved, so the run resumes from its last good checkpoint"
         )
-
-
-def check_weights(memories: Mapping[str, Any], state: Any, ranks: Any, step: int) -> None:
-    if any(key.startswith(RequireFinite.__name__) for key in memories):
-        is_ruined = any(kind == "nan" for _, kind in not_finite(state))
-        check_finite(memories, step, are_finite=not any(ranks.gather(is_ruined)))

@@ -40,10 +40,6 @@ class RunState:
         return self.plans.steering
 
     @property
-    def spikes(self) -> tuple[int, ...]:
-        return self.steering.spikes
-
-    @property
     def at_end(self) -> bool:
         """Whether every step of the plan is finished."""
         return self.next_step == self.feed.timeline.total_steps

@@ -14,7 +14,7 @@ from paceline.store.folder import Folder, PathLike
 from paceline.store.metrics import spreadsheet
 from paceline.store.secrets import masked
 from paceline.store.steering import events
-from paceline.store.steering.lifecycle import LIVE as LIVE
+from paceline.store.steering.lifecycle import LIVE
 from paceline.store.steering.offline import StoredRun
 from paceline.store.steering.settable import refuse_secrets
 
