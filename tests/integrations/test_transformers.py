@@ -1,4 +1,5 @@
 import inspect
+import json
 import multiprocessing
 import os
 import re
@@ -11,12 +12,27 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support.processes import on_ranks
+import trl
+from support import processes, until
+from support.reruns import Forked
 from support.trainers import logs, make, weights
+from torch.utils.data import DataLoader, IterableDataset
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from paceline import InOrder, Packed, Plan, Trainable
+from paceline import Control, Packed, Plan, Run
 from paceline.integrations.transformers import private, train
+from paceline.rerun.verify.check import verify
+from paceline.run import reruns
+from paceline.store.commands import SentCommand
+
+assert trl.SFTTrainer and trl.DPOTrainer  # which imports them, once for all forks
+
+
+@pytest.fixture(autouse=True)
+def forked(monkeypatch):
+    """Children come from this process, which has spent seconds on importing the trainers."""
+    monkeypatch.setattr(processes, "_CONTEXT", multiprocessing.get_context("fork"))
+    reruns.current.cache_clear()
 
 
 class Events(TrainerCallback):
@@ -52,9 +68,10 @@ def assert_alike(kind, folder, **options):
     assert run.status == "finished" and run.next_step == ours.state.global_step
     assert ours.pop_callback(Events).seen == theirs.pop_callback(Events).seen
     for own, other in zip(logs(ours), logs(theirs), strict=True):
-        assert own.pop("epoch") == pytest.approx(other.pop("epoch"), abs=0.15)
         if ours.args.world_size > 1:  # these are means over microbatches, which are dealt otherwise
-            own, other = ({k: row.get(k) for k in ("step", "loss")} for row in (own, other))
+            own, other = (
+                {k: row.get(k) for k in ("step", "epoch", "loss")} for row in (own, other)
+            )
         assert own == pytest.approx(other, abs=1e-4)
 
 
@@ -71,7 +88,9 @@ CASES = {
         lr_scheduler_type="reduce_lr_on_plateau", lr_scheduler_kwargs={"patience": 0},
         metric_for_best_model="loss", max_grad_norm=0, **EVALUATED,
     )),
-    "stream": ("Trainer", dict(data=lambda rows: rows.to_iterable_dataset(), max_steps=2)),
+    "stream": ("Trainer", dict(data=lambda rows: rows.to_iterable_dataset(), max_steps=5)),
+    "schedule-free": ("Trainer", dict(optim="schedule_free_adamw", **EVALUATED)),
+    "own seed": ("Trainer", dict(data_seed=1, dataloader_num_workers=1)),
     "bf16": ("Trainer", dict(bf16=True, activation_checkpointing=True)),
     "completions": ("SFT", {}),
     "packed": ("SFT", dict(packing=True, max_length=16, per_device_train_batch_size=2)),
@@ -92,8 +111,9 @@ def test_on_two_ranks_the_weights_are_the_trainers_and_an_odd_batch_trains(tmp_p
         os.environ.update(
             RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2"
         )
-        for kind, lora in [("Trainer", False), ("SFT", True), ("DPO", False)]:
-            assert_alike(kind, tmp_path / kind, lora=lora, per_device_train_batch_size=2)
+        for case in ("evaluated", "packed", "peft", "preferences"):
+            kind, options = CASES[case]
+            assert_alike(kind, tmp_path / case, **options | dict(per_device_train_batch_size=2))
         trainer = make("DPO", tmp_path / "out", per_device_train_batch_size=2)
         plan = Plan(
             trainer.train_dataset, batch_size=[5, 1], steps=7, collate=trainer.data_collator
@@ -103,22 +123,16 @@ def test_on_two_ranks_the_weights_are_the_trainers_and_an_odd_batch_trains(tmp_p
         )
         return weights(trainer).tolist()
 
-    first, second = on_ranks(2, on_rank)
+    first, second = processes.on_ranks(2, on_rank)
     assert first == second
 
 
 def killed_at(step, trainer, path):
-    class Saved(TrainerCallback):
-        def on_step_begin(self, args, state, control, **_):
-            while (
-                state.global_step == step
-                and not (path / f"checkpoints/step-{step // 2 * 2:06}").exists()
-            ):
-                time.sleep(0.01)
-            if state.global_step == step:
-                os.kill(os.getpid(), signal.SIGKILL)
+    def kill():
+        until((path / f"checkpoints/step-{step // 2 * 2:06}").exists)
+        os.kill(os.getpid(), signal.SIGKILL)
 
-    trainer.add_callback(Saved())
+    trainer.add_callback(At(step, kill))
     process = multiprocessing.get_context("fork").Process(target=train, args=(trainer, path))
     process.start()
     process.join()
@@ -128,12 +142,15 @@ def killed_at(step, trainer, path):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
+        ("Trainer", dict(train_sampling_strategy="group_by_length", data_seed=1, lora=True)),
+        ("Trainer", dict(data=lambda rows: rows.to_iterable_dataset(), max_steps=6)),
+        ("Trainer", dict(optim="schedule_free_adamw", dataloader_drop_last=True, **EVALUATED)),
         ("SFT", dict(neftune_noise_alpha=5)),
         ("DPO", dict(sync_ref_model=True, ref_model_sync_steps=2, disable_dropout=False)),
     ],
 )
 def test_a_kill_in_mid_epoch_resumes_bit_for_bit_on_other_workers(kind, options, tmp_path):
-    options |= dict(dropout=0.3, save_strategy="steps", save_steps=2, logging_steps=3)
+    options = options | dict(dropout=0.3, save_strategy="steps", save_steps=2, logging_steps=3)
     whole = make(kind, tmp_path / "a", **options)
     history = train(whole, tmp_path / "whole").history()
     killed_at(5, make(kind, tmp_path / "b", **options), tmp_path / "run")
@@ -168,35 +185,36 @@ def test_early_stopping_and_the_best_model_survive_a_resume(tmp_path):
     whole.add_callback(At(2, lambda: best.append(weights(whole))))
     train(whole, tmp_path / "whole")
     killed_at(5, trainer("b"), tmp_path / "run")
-    for _ in range(2):  # the second time, it has stopped already
+    for is_gone in (False, True):  # the second time, it has stopped already
+        if is_gone:
+            shutil.rmtree(tmp_path / "b")
         run = train(resumed := trainer("b"), tmp_path / "run")
         assert (run.status, run.next_step, resumed.state.global_step) == ("stopped", 6, 6)
         assert torch.equal(weights(resumed), best[0])
     assert [row["eval_error"] for row in run.history()] == [5, 1, 2, 3, 4, 6]
-    shutil.rmtree(tmp_path / "b/checkpoint-2")
-    with pytest.raises(FileNotFoundError, match="checkpoint-2, which is gone"):
-        train(trainer("b"), tmp_path / "run")
 
 
 def steered(trainer, path, commands, **options):
-    """Each command is given to the run, as the loop could, when so many steps are done."""
+    """Commands come from outside, each in the step after which so many are done."""
 
-    def give(command):
-        frames = (frame.frame.f_locals for frame in inspect.stack(0))
-        command(next(names["run"] for names in frames if "progress" in names and "run" in names))
+    def send(given):
+        token = json.loads((path / "lock").read_text())["token"]
+        for command, arguments in given:
+            SentCommand(path / "commands", token, command, arguments, 60)
+        time.sleep(0.05)  # or a quick step would end before the run looks for commands
 
-    for step, command in commands.items():
-        trainer.add_callback(At(step, lambda command=command: give(command)))
+    for step, given in commands.items():
+        trainer.add_callback(At(step, lambda given=given: send(given)))
     return train(trainer, path, **options)
 
 
 def test_the_trainers_logs_show_the_rate_that_was_set_and_the_steps_of_a_new_plan(tmp_path):
-    trainer, used = make("Trainer", tmp_path / "out", logging_steps=1), []
+    trainer, used = make("Trainer", tmp_path / "run/out", logging_steps=1), []
     trainer.add_callback(At(2, lambda: used.append(weights(trainer))))
     trainer.add_callback(At(3, lambda: used.append(weights(trainer))))
     commands = {
-        2: lambda run: run.set(lr=0.0),
-        3: lambda run: (run.set(lr=None), run.replan(batch_size=5, epochs=3)),
+        2: [("set", {"lr": 0.0})],
+        3: [("set", {"lr": None}), ("replan", {"batch_size": 5, "epochs": 3})],
     }
     run = steered(trainer, tmp_path / "run", commands)
     rows = logs(trainer)[:-1]
@@ -210,8 +228,9 @@ def test_a_rewind_and_a_skip_give_the_run_that_skipped_in_time(tmp_path):
     early, late = (make("SFT", tmp_path / name, dropout=0.3) for name in "ab")
     plain = make("SFT", tmp_path / "c", dropout=0.3)
     train(plain, None)
-    steered(early, tmp_path / "early", {1: lambda run: run.skip(steps=[3])})
-    commands = {5: lambda run: (run.skip(steps=[3]), run.rewind(3))}
+    skip = "skip", {"steps": [[3, 4]]}
+    steered(early, tmp_path / "early", {1: [skip]})
+    commands = {5: [skip, ("rewind", {"step": 3})]}
     steered(late, tmp_path / "late", commands, checkpoint="3 steps")
     assert torch.equal(weights(late), weights(early)) and logs(late) == logs(early)
     assert not torch.equal(weights(late), weights(plain))
@@ -220,21 +239,107 @@ def test_a_rewind_and_a_skip_give_the_run_that_skipped_in_time(tmp_path):
 def test_a_step_that_microbatches_do_not_divide_has_the_gradient_of_its_whole_batch(tmp_path):
     trainers = [make("DPO", tmp_path, per_device_train_batch_size=size) for size in (4, 5)]
     for trainer in trainers:
-        data = trainer.train_dataset.select(range(20))
-        plan = Plan(data, batch_size=5, sampler=InOrder(), collate=trainer.data_collator)
-        trainer.add_callback(At(3, lambda own=trainer: setattr(own, "third", weights(own))))
-        train(trainer, None, plan)
-    torch.testing.assert_close(*(trainer.third for trainer in trainers), atol=2e-5, rtol=0)
+        data = trainer.train_dataset.select(range(10))
+        train(trainer, None, Plan(data, batch_size=5, collate=trainer.data_collator))
+    torch.testing.assert_close(*map(weights, trainers), atol=2e-5, rtol=0)
 
 
-def test_packed_documents_train_in_the_folder_of_the_output_and_save_only_the_adapter(tmp_path):
-    trainer = make(
-        "Trainer", tmp_path / "run", lora=True, data=lambda rows: Packed(rows, 16), **EVALUATED
-    )
-    trainer.data_collator, trainer.args.eval_strategy = transformers.default_data_collator, "no"
-    run = train(trainer, tmp_path / "run", state={"model": Trainable(trainer.model)})
-    saved = torch.load(next(run.path.glob("checkpoints/step-000002/state.pt")))["model"]
-    assert run.status == "finished" and all("lora" in name for name in saved if "weight" in name)
+def test_seed_decides_the_dropout_and_data_seed_the_order(tmp_path):
+    def losses(**options):
+        run = train(make("Trainer", tmp_path, max_steps=1, **options), None)
+        return run.history()[0]["loss"]
+
+    assert losses(seed=1, data_seed=5) == losses(seed=2, data_seed=5) != losses(seed=1)
+    assert losses(seed=1, data_seed=5, dropout=0.3) != losses(seed=2, data_seed=5, dropout=0.3)
+
+
+def test_a_resume_under_another_hyperparameter_says_so(tmp_path):
+    steered(make("DPO", tmp_path / "out"), tmp_path / "run", {1: [("stop", {})]})
+    with pytest.raises(Warning, match="beta"):
+        train(make("DPO", tmp_path / "out", beta=0.5), tmp_path / "run")
+
+
+def test_packed_documents_train_as_separate_ones_and_only_the_adapter_is_saved(tmp_path):
+    options = dict(lora=True, per_device_train_batch_size=21, num_train_epochs=2)
+    apart = make("Trainer", tmp_path / "apart", **options)
+    packed = make("Trainer", tmp_path / "run", data=lambda r: Packed(r, 16, split=False), **options)
+    with pytest.raises(ValueError, match=r"on Packed sequences .* attend to each other"):
+        train(packed, tmp_path / "run")
+    packed.data_collator = transformers.default_data_collator
+    apart.train()
+    train(packed, tmp_path / "run")  # which is its output_dir too
+    torch.testing.assert_close(weights(packed), weights(apart), atol=2e-5, rtol=0)
+    saved = torch.load(Control(tmp_path / "run").checkpoints()[0].path / "state.pt")["model"]
+    assert {"lora" in name for name, value in saved.items() if torch.is_tensor(value)} == {True}
+
+
+SCRIPT = """
+import torch
+from support.trainers import make
+from paceline.integrations.transformers import train
+
+trainer = make({kind!r}, "out", dropout=0.3, save_strategy="steps", save_steps=2, **{options})
+{edit}
+train(trainer, "run")
+"""
+POISON = """
+collate = trainer.data_collator
+
+def poisoned(samples):
+    batch = collate(samples)
+    if any(sample["input_ids"] == trainer.train_dataset[20]["input_ids"] for sample in samples):
+        batch["labels"][0, -1] = 99
+    return batch
+
+trainer.data_collator = poisoned
+"""
+
+
+def test_verify_finds_a_trainer_exact_and_leaves_its_output_alone(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(SCRIPT.format(kind="SFT", options={}, edit=""))
+    assert verify(Forked(), 5), capsys.readouterr().out
+    assert not list(Path("out").iterdir()) and not Path("run").exists()
+
+
+def test_debug_names_the_sample_with_a_label_out_of_range(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = dict(train_sampling_strategy="sequential")
+    Path("train.py").write_text(SCRIPT.format(kind="Trainer", options=options, edit=POISON))
+    assert Forked().train() == 1
+    before = {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")}
+    report = Forked().debug()
+    assert (report["step"], report["samples"], report["origin"]["phase"]) == (2, [20], "forward")
+    assert before and before == {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")}
+
+
+class Steps(IterableDataset):
+    def __init__(self, run):
+        self.run = run
+
+    def __iter__(self):
+        return ({"input_ids": step.batch[0].tolist()} for step in self.run)
+
+
+@pytest.mark.parametrize("wrap", [lambda run: run, Steps], ids=["itself", "in a dataset"])
+def test_a_run_is_refused_as_the_dataset_of_a_trainer_or_a_loader(wrap, tmp_path):
+    with Run(None, Plan(torch.full((40, 3), 2), batch_size=1), {}) as run:
+        trainer = make("Trainer", tmp_path, data=lambda _: wrap(run), max_steps=2)
+        with pytest.raises(TypeError, match="a Run is not a dataset"):
+            trainer.train()
+        with pytest.raises(TypeError, match="a Run is not a dataset"):
+            next(iter(trainer.accelerator.prepare(DataLoader(wrap(run)))))
+    assert run.next_step == 0
+
+
+@pytest.mark.parametrize("name", [*private.REPLACED, "get_train_dataloader"])
+def test_a_method_of_a_subclass_that_would_not_be_called_is_refused(name, tmp_path):
+    def method(self): ...
+
+    trainer, method.__qualname__ = make("Trainer", tmp_path), name
+    trainer.__class__ = type("Own", (transformers.Trainer,), {name: method})
+    with pytest.raises(ValueError, match=f"^{name} cannot be used in a run"):
+        train(trainer, None)
 
 
 @pytest.mark.parametrize(
@@ -263,17 +368,23 @@ def test_an_argument_that_cannot_be_honoured_is_refused_by_name(changed, tmp_pat
 
 def test_the_arguments_that_only_the_replaced_loop_reads_are_all_accounted_for():
     """A new one in a later transformers would be ignored, and fails here."""
-    replaced = ["_inner_training_loop", "_run_epoch", "_get_dataloader", "_clip_grad_norm"]
+    replaced = [*private.REPLACED, "_get_dataloader"]
     source = "".join(inspect.getsource(getattr(transformers.Trainer, name)) for name in replaced)
     names = {field.name for field in fields(transformers.TrainingArguments)}
     ours = "".join(path.read_text() for path in Path(private.__file__).parent.glob("*.py"))
     unread = {name for name in names & set(re.findall(r"args\.(\w+)", source)) if name not in ours}
-    assert unread == {"dataloader_persistent_workers", "fp16"}  # always so; only for SageMaker
+    assert unread == {"dataloader_persistent_workers"}  # a run's workers always are
 
 
-@pytest.mark.parametrize("name", [*private.METHODS, *private.TOTALS, "_tr_loss", "_metrics"])
+SOURCE = inspect.getsource(transformers.trainer) + inspect.getsource(trl.trainer.sft_trainer)
+USED = set(re.findall(r'(?:trainer\.|")(_[a-z_]+)', inspect.getsource(private)))
+
+
+@pytest.mark.parametrize("name", sorted(USED - {"_trainer"}))
 def test_each_private_name_is_still_the_trainers(name):
-    import trl
+    assert re.search(rf"self\.{name}\b", SOURCE)
 
-    source = inspect.getsource(transformers.trainer) + inspect.getsource(trl.trainer.sft_trainer)
-    assert f"self.{name}" in source
+
+def test_no_other_file_uses_a_private_name_of_the_trainers():
+    for path in set(Path(private.__file__).parent.glob("*.py")) - {Path(private.__file__)}:
+        assert not re.findall(r"(?:trainer|args|accelerator|state)\._\w+", path.read_text())

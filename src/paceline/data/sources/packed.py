@@ -51,6 +51,11 @@ class _NoCache(torch.Tensor):
         return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
 
 
+def is_packed(sample: Any) -> bool:
+    """Whether it is a sequence of a `Packed`."""
+    return isinstance(sample, dict) and isinstance(sample.get("use_cache"), _NoCache)
+
+
 class Packed:
     """Tokenized documents, packed into sequences of one length for a language model.
 

@@ -1,10 +1,16 @@
 """The trainer's arguments: those that become options of the run, and those that are refused."""
 
 import math
+from dataclasses import fields
 from typing import Any
 
-from transformers import Trainer
+import torch
+from torch.utils.data import ConcatDataset, Subset
+from transformers import Trainer, TrainingArguments
 
+from paceline.data.sources.combined import Mix
+from paceline.data.sources.packed import Packed, is_packed
+from paceline.integrations.transformers import private
 from paceline.timeline.intervals import every
 
 _PREFETCH = "the run prefetches in its own way, on dataloader_num_workers processes"
@@ -21,6 +27,12 @@ _REFUSED = {
     "dataloader_prefetch_factor": _PREFETCH,
     "dataloader_multiprocessing_context": _PREFETCH,
 }
+# The run's config holds these, and those that TRL adds. The plan holds the batch size and length.
+_HYPERPARAMETERS = (
+    "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim",
+    "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm",
+    "label_smoothing_factor", "neftune_noise_alpha", "bf16", "fp16", "seed",
+)  # fmt: skip
 
 
 def check(trainer: Any, *, has_plan: bool) -> None:
@@ -34,6 +46,10 @@ def check(trainer: Any, *, has_plan: bool) -> None:
         found[backend] = _SHARDED
     if trainer.is_distributed_loading_by_transformers:
         found["a model that was loaded with distributed_config"] = _SHARDED
+    if args.n_gpu > 1:
+        found[f"nn.DataParallel on {args.n_gpu} GPUs"] = (
+            "its dropout would not resume; start with torchrun, or set CUDA_VISIBLE_DEVICES to one"
+        )
     if not args.dataloader_in_order:
         found["dataloader_in_order=False"] = "the plan fixes the order"
     if args.train_sampling_strategy == "batch_rebalance":
@@ -50,9 +66,31 @@ def check(trainer: Any, *, has_plan: bool) -> None:
         found[type(trainer).__name__] = "it keeps generated samples between steps"
     elif loader is not Trainer.get_train_dataloader and not has_plan:
         found[loader.__qualname__] = "pass a plan that holds the batches which it makes"
+    for name in private.REPLACED:
+        if (method := getattr(type(trainer), name)) is not getattr(Trainer, name):
+            found[method.__qualname__] = "the run's loop takes its place"
+    evaluated = trainer.eval_dataset
+    for data in [
+        *([] if has_plan else [trainer.train_dataset]),
+        *(evaluated.values() if isinstance(evaluated, dict) else [evaluated]),
+    ]:
+        if _spoils_packing(trainer.data_collator, data):
+            found[f"{type(trainer.data_collator).__name__} on Packed sequences"] = (
+                "it would let their documents attend to each other; pass "
+                "data_collator=transformers.default_data_collator"
+            )
     if found:
         name, reason = next(iter(found.items()))
         raise ValueError(f"{name} cannot be used in a run: {reason}")
+
+
+def _spoils_packing(collator: Any, data: Any) -> bool:
+    """Models keep documents apart by `position_ids`, unless they get a mask for padding."""
+    if not (isinstance(data, Packed | Mix | Subset | ConcatDataset) and is_packed(data[0])):
+        return False
+    positions, batch = data[0]["position_ids"], collator([data[0]])
+    has_positions = "position_ids" in batch and torch.equal(batch["position_ids"][0], positions)
+    return not has_positions or ("attention_mask" in batch and batch["attention_mask"].ndim == 2)
 
 
 def run_options(args: Any, total_steps: int) -> dict[str, Any]:
@@ -64,6 +102,7 @@ def run_options(args: Any, total_steps: int) -> dict[str, Any]:
         if args.dataloader_pin_memory and args.device.type == "cuda"
         else None,
         "progress": False,  # the trainer has a bar
+        "config": _config(args),
     }
     if args.save_strategy == "epoch":
         options["checkpoint"] = every(epochs=1)
@@ -71,3 +110,10 @@ def run_options(args: Any, total_steps: int) -> dict[str, Any]:
         steps = args.save_steps * (total_steps if args.save_steps < 1 else 1)
         options["checkpoint"] = every(steps=math.ceil(steps))
     return options
+
+
+def _config(args: Any) -> dict[str, Any]:
+    added = [each.name for each in fields(args)[len(fields(TrainingArguments)) :]]
+    is_trl = any(kind.__module__.startswith("trl.") for kind in type(args).__mro__)
+    names = [*_HYPERPARAMETERS, *(n for n in added if is_trl and not n.startswith("dataset_"))]
+    return {name: getattr(args, name) for name in names}

@@ -5,9 +5,12 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers.optimization import GreedyLR
 from transformers.trainer_callback import ExportableState
 
 METHODS = (
@@ -20,6 +23,8 @@ METHODS = (
     "_maybe_log_save_evaluate",
     "_finalize_training",
 )
+# The run's loop stands in for these, so it would not call a subclass's own.
+REPLACED = ("_inner_training_loop", "_run_epoch", "_clip_grad_norm", "_get_grad_norm")
 # What the trainer adds up between two logs. The last is TRL's.
 TOTALS = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos", "_total_train_tokens")
 _COUNTS = ("epoch", "global_step", "num_input_tokens_seen", "total_flos")
@@ -40,6 +45,11 @@ def train_with(trainer: Any, loop: Callable[[], None]) -> None:
 
 def train_sampler(trainer: Any, data: Any) -> Any:
     return trainer._get_train_sampler(data)
+
+
+def follows_metric(scheduler: Any) -> bool:
+    """Whether the trainer's `_evaluate` steps it."""
+    return isinstance(scheduler, ReduceLROnPlateau | GreedyLR)
 
 
 def repeatable(logs: dict[str, Any]) -> dict[str, Any]:
@@ -78,14 +88,14 @@ class Progress:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         trainer, best = self._trainer, saved["best_checkpoint"]
-        vars(trainer.state).update(saved["state"], log_history=saved["log_history"])
+        vars(trainer.state).update(saved["state"], log_history=list(saved["log_history"]))
         trainer.state.best_model_checkpoint = best and os.path.join(trainer.args.output_dir, best)
         for name, callback in self._callbacks().items():
             vars(callback).update(saved["callbacks"].get(name, {}))
         trainer._tr_loss.copy_(saved["loss"])
         vars(trainer).update(saved["totals"])
         if "train" in getattr(trainer, "_metrics", {}):
-            trainer._metrics["train"] = defaultdict(list, saved["metrics"])
+            trainer._metrics["train"] = defaultdict(list, deepcopy(saved["metrics"]))
 
     def _callbacks(self) -> dict[str, Any]:
         named: dict[str, Any] = {}

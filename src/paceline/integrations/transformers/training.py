@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-from transformers.optimization import GreedyLR
+from transformers import set_seed
 
+from paceline.checkpoint.loading import load
 from paceline.checkpoint.trainable import Trainable
 from paceline.data.plan.plan import Plan, feed_of
 from paceline.integrations.transformers import arguments, private
-from paceline.integrations.transformers.batches import microbatches, plan_for
+from paceline.integrations.transformers.batches import Parts, microbatches, plan_for, share_of_epoch
 from paceline.run.run import Run
 from paceline.run.schedules import Stretched
 from paceline.run.step import Step
 from paceline.store.folder import PathLike
+from paceline.store.scratch import Instructions
+from paceline.timeline.keys import key
 
 # In the trainer's log. The run has their values at every step, and not means over several.
 _OWN = {"loss", "grad_norm", "learning_rate", "epoch", "step"}
@@ -64,77 +66,94 @@ def train(trainer: Any, path: PathLike | None, plan: Plan | None = None, **run_o
 
 
 def _train(trainer: Any, path: PathLike | None, plan: Plan, options: dict[str, Any]) -> Run:
-    args = trainer.args
+    args, is_counted = trainer.args, feed_of(plan).timeline.exact
+    if (rerun := Instructions.from_environment()) is not None:
+        _move_outputs(trainer, rerun.runs)
     options = arguments.run_options(args, plan.total_steps) | options
     progress = private.Progress(trainer, plan.total_steps, plan.loader())
-    state = _state(trainer, options.pop("state", {})) | {"trainer": progress}
-    run = Run(path, plan, state, **options)
-    if run.path is not None and run.path.resolve() != (path and Path(path).expanduser().resolve()):
-        _leave_no_trace(trainer, run.path)
-    with run:
+    state = _state(trainer, progress, options.pop("state", {}))
+    if path is not None and Path(path).resolve() in Path(args.output_dir).resolve().parents:
+        with suppress(OSError):
+            os.rmdir(args.output_dir)  # just made by the trainer; a new run needs an empty folder
+    with Run(path, plan, state, **options) as run:
+        if args.should_save:
+            os.makedirs(args.output_dir, exist_ok=True)
         progress.start()
         trainer.model_wrapped.zero_grad()
         _follow_plan(trainer, run.plan)
         _tell(trainer, "on_train_begin")
-        is_resumed = run.next_step > 0
+        if args.eval_on_start and run.next_step == 0:
+            progress.evaluate_at_start()
+        is_first = True
         for step in run:
+            if args.seed != plan.seed:  # then dropout follows both
+                set_seed(key(torch.initial_seed(), "trainer", args.seed) % 2**32)
             logged = len(trainer.state.log_history)
-            trainer.control.should_training_stop = False  # the plan may have grown since
             _follow_plan(trainer, run.plan)
-            if step.index == 0 and args.eval_on_start:
-                progress.evaluate_at_start()
-            if step.starts_epoch or is_resumed:
+            if step.starts_epoch or is_first:
                 _tell(trainer, "on_epoch_begin")
-            is_resumed = False
+            is_first = False
 
             _tell(trainer, "on_step_begin")
-            parts = microbatches(step, run.plan, args, options["microbatch_size"] or 2**31)
+            parts = microbatches(step, run.plan, args, options["microbatch_size"])
             loss = _backward(trainer, progress, parts)
-            rates = run.rates()
-            grad_norm = _update(trainer, state["scheduler"])
-            run.log(loss=loss, grad_norm=grad_norm, **rates)
-            _finish_step(trainer, progress, run, step, grad_norm, next(iter(rates.values()), None))
+            norm, rates = _update(trainer, run)
+            run.log(loss=loss, grad_norm=norm, **rates)
+
+            share = (step.index_in_epoch + 1) / run.plan.total_steps
+            share = share_of_epoch(step, run.plan, args) if is_counted else share
+            trainer.state.global_step, trainer.state.epoch = step.index + 1, step.epoch + share
+            _finish_step(trainer, progress, run, step, norm, next(iter(rates.values()), None))
             for logs in map(private.repeatable, trainer.state.log_history[logged:]):
                 run.log(**{k: v for k, v in logs.items() if k not in _OWN and isinstance(v, Real)})
 
-    best = trainer.state.best_model_checkpoint
-    if args.load_best_model_at_end and best and args.should_save and not os.path.isdir(best):
-        raise FileNotFoundError(
-            f"load_best_model_at_end needs {best}, which is gone; copy it there. After a rewind, "
-            "save_total_limit may have deleted it. The last weights are in the run's checkpoint"
-        )
+    if args.load_best_model_at_end:
+        _bring_back_best(trainer, run)
     samples = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    samples *= run.plan.total_steps
-    with suppress(ValueError):  # a stream's length may be unknown
-        samples = run.plan.samples_before_step(run.plan.total_steps)
-    progress.finish(samples)
+    steps = run.plan.total_steps
+    progress.finish(run.plan.samples_before_step(steps) if is_counted else samples * steps)
     return run
 
 
-def _state(trainer: Any, extra: dict[str, Any]) -> dict[str, Any]:
+def _state(trainer: Any, progress: private.Progress, extra: dict[str, Any]) -> dict[str, Any]:
     model, scheduler = trainer.model_wrapped, trainer.lr_scheduler
-    follows_metric = isinstance(scheduler, ReduceLROnPlateau | GreedyLR)
     state = {
-        "model": Trainable(model) if isinstance(extra.get("model"), Trainable) else model,
+        "model": Trainable(model) if hasattr(trainer.model, "peft_config") else model,
         "optimizer": trainer.optimizer,
-        "scheduler": scheduler if follows_metric else Stretched(scheduler),
+        "scheduler": scheduler if private.follows_metric(scheduler) else Stretched(scheduler),
         "scaler": trainer.accelerator.scaler,
         "ref_model": trainer.ref_model if getattr(trainer.args, "sync_ref_model", False) else None,
+        "trainer": progress,
     }
     state = {name: value for name, value in state.items() if value is not None}
-    for name, value in extra.items():
-        if name in (*state, "trainer") and not (name == "model" and isinstance(value, Trainable)):
-            raise ValueError(f"state has {name!r}, which is the trainer's own; use another name")
-    return extra | state
+    if taken := sorted(extra.keys() & state.keys()):
+        raise ValueError(f"state has {taken[0]!r}, which the run saves already; leave it out")
+    return state | extra
 
 
-def _leave_no_trace(trainer: Any, scratch: Path) -> None:
-    """`verify` or `debug` has moved the run. The trainer's outputs must stay as they are, too."""
-    trainer.args.output_dir, trainer.args.push_to_hub = f"{scratch}-trainer", False
-    os.makedirs(trainer.args.output_dir, exist_ok=True)
+def _move_outputs(trainer: Any, scratch: str) -> None:
+    """`verify` and `debug` leave the trainer's checkpoints, its trackers and the Hub alone."""
+    args = trainer.args
+    args.output_dir, args.push_to_hub = os.path.join(scratch, "trainer-output"), False
     for callback in list(trainer.callback_handler.callbacks):
-        if type(callback).__module__.startswith("transformers.integrations"):  # of report_to
+        kinds = type(callback).__mro__
+        if any(kind.__module__.startswith("transformers.integrations") for kind in kinds):
             trainer.remove_callback(callback)
+
+
+def _bring_back_best(trainer: Any, run: Run) -> None:
+    """Write the trainer's best checkpoint again if it is gone, as after a move to another node."""
+    best = trainer.state.best_model_checkpoint
+    if best and trainer.args.should_save and run.path and not os.path.isdir(best):
+        try:
+            load(run.path, {"model": run.state["model"]}, int(best.rpartition("-")[2]))
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                f"load_best_model_at_end needs {best}, which is gone, and {error}; copy it there, "
+                "or turn load_best_model_at_end off to get the last weights"
+            ) from None
+        trainer.save_model(best)
+    trainer.accelerator.wait_for_everyone()
 
 
 def _tell(trainer: Any, event: str) -> None:
@@ -151,7 +170,7 @@ def _follow_plan(trainer: Any, plan: Plan) -> None:
             bar.total = plan.total_steps
 
 
-def _backward(trainer: Any, progress: private.Progress, parts: list[tuple[Any, float]]) -> Any:
+def _backward(trainer: Any, progress: private.Progress, parts: Parts) -> Any:
     """Accumulate the step's gradient, and give its loss."""
     accelerator, model = trainer.accelerator, trainer.model_wrapped
     given = (batch for batch, _ in parts)
@@ -170,24 +189,25 @@ def _backward(trainer: Any, progress: private.Progress, parts: list[tuple[Any, f
     return total
 
 
-def _update(trainer: Any, scheduler: Any) -> torch.Tensor:
-    """Apply the gradient, and give its norm."""
+def _update(trainer: Any, run: Run) -> tuple[torch.Tensor, dict[str, float]]:
+    """Apply the gradient. Give its norm, and the learning rates that were used."""
     model, most = trainer.model_wrapped, trainer.args.max_grad_norm
     norm = trainer.accelerator.clip_grad_norm_(model.parameters(), most if most > 0 else math.inf)
     _tell(trainer, "on_pre_optimizer_step")
+    rates, scheduler = run.rates(), run.state["scheduler"]
     trainer.optimizer.step()
     _tell(trainer, "on_optimizer_step")
     if isinstance(scheduler, Stretched) and not trainer.accelerator.optimizer_step_was_skipped:
         scheduler.step()  # the trainer steps the other kind after an evaluation
     model.zero_grad()
-    return norm  # type: ignore[no-any-return]
+    return norm, rates
 
 
 def _finish_step(
     trainer: Any, progress: private.Progress, run: Run, step: Step, norm: Any, rate: float | None
 ) -> None:
-    trainer.state.global_step = step.index + 1
-    trainer.state.epoch = step.epoch + _share_of_epoch(run.plan, step)
+    """Log, evaluate, save and stop, as the callbacks ask."""
+    best = trainer.state.best_model_checkpoint
     _tell(trainer, "on_step_end")
     progress.log_evaluate_and_save(step.epoch, norm, rate)
     control = trainer.control
@@ -196,16 +216,8 @@ def _finish_step(
     if step.ends_epoch or control.should_training_stop:
         _tell(trainer, "on_epoch_end")
         progress.log_evaluate_and_save(step.epoch, norm, rate)
+    if run.path and trainer.state.best_model_checkpoint != best:
+        run.snapshot("best")
     if trainer.control.should_training_stop and not step.ends_plan:
         run.stop("a callback of the trainer's")
-
-
-def _share_of_epoch(plan: Plan, step: Step) -> float:
-    """How much of its epoch is done after this step, even if the plan ends within that epoch."""
-    timeline = feed_of(plan).timeline
-    segment, first = timeline.segment_at(step.index), step.index - step.index_in_epoch
-    if step.ends_epoch and segment.ends_epoch:
-        return 1.0
-    if segment.shape.size is None:  # a stream of unknown length
-        return (step.index_in_epoch + 1) / plan.total_steps
-    return (timeline.samples_before(step.index + 1) - timeline.samples_before(first)) / segment.size
+    trainer.control.should_training_stop = False  # a command may yet lengthen the plan
