@@ -144,9 +144,16 @@ def test_predictions_come_unshuffled_and_with_their_indices(given, expected):
     "plan",
     [Plan(NINE, batch_size=4, drop_last=True), Plan(Mix(TWO, {"a": 1, "b": 9}), batch_size=4)],
 )
-def test_predictions_that_miss_samples_give_a_warning(plan):
-    with pytest.warns(NotExact, match="do not line up with the dataset"):
+def test_predictions_that_would_stand_beside_the_wrong_samples_are_refused(plan):
+    with pytest.raises(ValueError, match="do not line up with the dataset"):
         trainer_with().predict(Model(), PlanDataModule(plan, predict=plan))
+
+
+def test_predictions_that_lack_only_the_last_samples_give_a_warning():
+    plan = Plan(NINE, batch_size=4, drop_last=True, sampler=InOrder())
+    with pytest.warns(NotExact, match="only 8 of 9 samples"):
+        predicted = trainer_with().predict(Model(), PlanDataModule(plan, predict=plan))
+    assert torch.cat(predicted).tolist() == list(range(8))
 
 
 def test_shards_and_streams_are_predicted_on_in_their_order(shards):

@@ -172,15 +172,30 @@ def test_a_plan_that_would_change_a_finished_step_is_refused(before, after, step
         fit(data(**after), resume=path)
 
 
-def test_a_schedule_that_keeps_the_old_plans_length_gives_a_warning(tmp_path):
-    class Cosine(Model):
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer, n: lr_scheduler.CosineAnnealingLR(optimizer, n),
+        lambda optimizer, n: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=n),
+        lambda optimizer, n: lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / n),
+    ],
+    ids=["cosine", "one cycle", "linear"],
+)
+def test_under_a_longer_plan_the_rates_are_those_of_its_schedule(schedule, interval, tmp_path):
+    class Scheduled(Model):
         def configure_optimizers(self):
-            optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
-            return [optimizer], [lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_epochs)]
+            optimizer, trainer = torch.optim.SGD(self.parameters(), lr=0.1), self.trainer
+            length = {"step": trainer.estimated_stepping_batches, "epoch": trainer.max_epochs}
+            self.rates, scheduler = [], schedule(optimizer, length[interval])
+            return [optimizer], [{"scheduler": scheduler, "interval": interval}]
 
-    path = saved_at_the_end(fit(data(epochs=1), kind=Cosine), tmp_path)
-    with pytest.warns(NotExact, match="CosineAnnealingLR.T_max=2, .* old plan's 1 back"):
-        fit(data(epochs=2), resume=path, kind=Cosine)
+        def on_before_optimizer_step(self, optimizer):
+            self.rates.append(optimizer.param_groups[0]["lr"])
+
+    path = saved_at_the_end(fit(data(epochs=2), kind=Scheduled), tmp_path)
+    resumed = fit(data(epochs=4), resume=path, kind=Scheduled)
+    assert resumed.rates == fit(data(epochs=4), kind=Scheduled).rates[6:]
 
 
 @pytest.mark.parametrize(("source", "epochs"), [(NINE, 1), (STREAM, 2)])

@@ -26,6 +26,7 @@ from paceline.integrations.lightning.prediction import PredictionBatches
 from paceline.integrations.lightning.schedulers import Schedulers
 from paceline.integrations.lightning.seeds import Seeds
 from paceline.timeline.checks import flag, integer
+from paceline.timeline.fingerprint import difference
 
 Plans = Plan | Sequence[Plan] | Mapping[str, Plan] | None
 
@@ -141,7 +142,7 @@ class PlanDataModule(LightningDataModule):
             follower.position = Position(**state_dict["position"])
             return
         follower.feed, follower.position = saving.restored(follower.feed, state_dict)
-        is_changed = state_dict["plan"] != follower.feed.fingerprint()
+        is_changed = difference(state_dict["plan"], follower.feed.fingerprint()) is not None
         self._schedulers.resume(state_dict.get("metrics", {}), plan_changed=is_changed)
         self._seeds.resume(state_dict.get("generators", {}))
 

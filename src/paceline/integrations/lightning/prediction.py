@@ -34,15 +34,17 @@ class PredictionBatches(EvaluationBatches):
         is_chosen = isinstance(shape.sampler, InOrder | Recorded)
         distinct = len(joined.items if is_chosen else np.unique(joined.indices))
         assert shape.size is not None and shape.population is not None
-        if distinct < (offered := min(shape.size, shape.population)) and not self._rank:
-            warnings.warn(
+        if distinct < (offered := min(shape.size, shape.population)):
+            problem = (
                 f"trainer.predict gets only {distinct:,} of {offered:,} samples, so its results "
                 "do not line up with the dataset: the plan drops or repeats some, as with "
                 "drop_last, weights or a limit on steps; pass "
-                "PlanDataModule(..., predict=Plan(data, batch_size=...))",
-                NotExact,
-                stacklevel=1,
+                "PlanDataModule(..., predict=Plan(data, batch_size=...))"
             )
+            if not is_chosen:  # in the user's own order, only the last ones are missing
+                raise ValueError(problem)
+            if not self._rank:
+                warnings.warn(problem, NotExact, stacklevel=1)
         if is_chosen or shape.bounds is not None or (isinstance(data, Mix) and data._per_batch):
             return iter(specs)
         items = joined.items[joined.indices.argsort(kind="stable")]

@@ -1,17 +1,17 @@
 """What a resume would otherwise lose: monitored metrics, and steps of schedules by epoch."""
 
-import warnings
+from copy import deepcopy
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
 
+from paceline.checkpoint.lengths import lengths
+from paceline.checkpoint.script import caught_up
 from paceline.integrations.lightning.follower import Follower
 from paceline.integrations.lightning.position import newest_metrics
-from paceline.timeline.not_exact import NotExact
 
-_LENGTHS = ("total_steps", "T_max", "total_iters")  # as torch's schedulers name theirs
 # These set themselves up at each epoch's start, and do no harm by doing so twice.
 _BY_EPOCH = (GradientAccumulationScheduler, StochasticWeightAveraging)
 
@@ -27,7 +27,7 @@ class Schedulers(Callback):
         self._follower = follower
         self._metrics: dict[str, float] = {}
         self._owes_step = self._owes_start = self._plan_changed = False
-        self._lengths: dict[str, Any] = {}  # as configure_optimizers gave them
+        self._as_made: list[tuple[Any, Any]] = []  # schedulers, before the checkpoint is loaded
 
     def metrics(self, trainer: Trainer) -> dict[str, float]:
         """The newest value of each metric, for a checkpoint."""
@@ -40,7 +40,8 @@ class Schedulers(Callback):
         self._owes_step = self._follower.position.closing
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._lengths = _lengths(trainer)
+        schedulers = (c.scheduler for c in trainer.lr_scheduler_configs if not c.reduce_on_plateau)
+        self._as_made = [(scheduler, _state_of(scheduler)) for scheduler in schedulers]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._owes_start = True
@@ -49,15 +50,10 @@ class Schedulers(Callback):
         newest_metrics(trainer).update(
             {n: torch.tensor(v, device=device) for n, v in metrics.items()}
         )
-        for name, length in _lengths(trainer).items() if self._plan_changed else ():
-            if (given := self._lengths.get(name, length)) != length:
-                warnings.warn(
-                    f"configure_optimizers gave {name}={given}, but the checkpoint has put the old "
-                    f"plan's {length} back; use a LambdaLR, whose function is not saved, or take "
-                    "only the weights with load_from_checkpoint",
-                    NotExact,
-                    stacklevel=1,
-                )
+        as_made, self._as_made = self._as_made, []
+        for scheduler, state in as_made if self._plan_changed else ():
+            _follow_new_plan(scheduler, *state)
+        self._plan_changed = False
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._owes_start = False
@@ -89,10 +85,19 @@ class Schedulers(Callback):
                 pl_module.lr_scheduler_step(config.scheduler, value)
 
 
-def _lengths(trainer: Trainer) -> dict[str, Any]:
-    return {
-        f"{type(config.scheduler).__name__}.{name}": getattr(config.scheduler, name)
-        for config in trainer.lr_scheduler_configs
-        for name in _LENGTHS
-        if hasattr(config.scheduler, name)
-    }
+def _state_of(scheduler: Any) -> tuple[Any, list[dict[str, Any]]]:
+    """A copy of its own state, and of its optimizer's settings."""
+    groups = scheduler.optimizer.param_groups
+    settings = [{k: v for k, v in group.items() if k != "params"} for group in groups]
+    return deepcopy((scheduler.state_dict(), settings))
+
+
+def _follow_new_plan(scheduler: Any, own: Any, settings: list[dict[str, Any]]) -> None:
+    """The checkpoint has put the old plan's schedule back. Step the script's up to here instead."""
+    saved = deepcopy(scheduler.state_dict())
+    if lengths(own) != lengths(saved) or "lr_lambdas" in own:  # a function can hide a length
+        scheduler.load_state_dict(own)
+        for group, values in zip(scheduler.optimizer.param_groups, settings, strict=True):
+            group.update(values)
+        with caught_up(scheduler, saved):
+            pass
