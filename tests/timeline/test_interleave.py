@@ -43,3 +43,13 @@ def test_the_turns_are_those_of_stored_runs():
         "".join(map(str, interleave.turns(10**12 - 15, 10**12 + 15)))
         == "100100102010010010010201001030"
     )
+
+
+@pytest.mark.parametrize("kind", ["even", "groups", "some off"])
+def test_the_turns_do_not_depend_on_how_many_are_asked_for_at_once(kind):
+    shares = shares_of(kind, np.random.default_rng(0), 5)
+    whole, piecemeal = Interleave(shares).turns(0, 3000), Interleave(shares)
+    for start, stop in [(0, 1), (1, 30), (250, 260), (2900, 3000), (255, 256), (256, 2000)]:
+        assert piecemeal.turns(start, stop).tolist() == whole[start:stop].tolist()
+        for at in (start // 2, stop, 3000):
+            assert piecemeal.counts(at).tolist() == np.bincount(whole[:at], minlength=5).tolist()

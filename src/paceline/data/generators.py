@@ -1,13 +1,11 @@
 """The global generators of torch (CPU), NumPy and `random`: seeding, saving and restoring them.
 
-The official ways to copy the state of NumPy's and of Python's take longer than reading a small
-batch. Both are Mersenne Twisters, so their 624 words and a position are copied as plain memory,
-wherever a self-test finds that memory equal to what the official calls report.
+NumPy's `get_state` and `set_state` take longer than reading a small batch. So its Mersenne Twister
+is copied as plain memory, from the address that it publishes, if that holds what it reports.
 """
 
 import ctypes
 import random
-import sys
 from _random import Random as _PythonTwister
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,17 +36,6 @@ def _checked_memory(address: int, expected: list[int]) -> memoryview | None:
     return memory if memory.cast("I").tolist() == expected else None
 
 
-def _python_words() -> memoryview | None:
-    *words, position = _PYTHON.getstate()[1]
-    header = object.__basicsize__
-    if sys.implementation.name != "cpython" or _PythonTwister.__basicsize__ < header + 625 * 4:
-        return None
-    return _checked_memory(id(_PYTHON) + header, [position, *words])
-
-
-_PYTHON_WORDS = _python_words()
-
-
 @lru_cache(maxsize=1)
 def _numpy_words(bits: Any) -> memoryview | None:
     if type(bits) is not np.random.MT19937:  # the user has given NumPy another kind
@@ -71,20 +58,18 @@ def seed_all(key: int) -> None:
 
 
 class Saved(NamedTuple):
-    """The three generators at one moment. A state is bytes if it was copied as memory."""
+    """The three generators at one moment. NumPy's state is bytes if it was copied as memory."""
 
     torch: torch.Tensor
     bits: Any  # NumPy's bit generator
     numpy: Any
     python: Any
-    gauss: float | None
 
 
 def save() -> Saved:
     """Take the state, for `restore`. NumPy's spare normal number may be gone until then."""
     bits = get_bit_generator()
-    python = _PYTHON.getstate() if _PYTHON_WORDS is None else _PYTHON_WORDS.tobytes()
-    return Saved(_TORCH.get_state(), bits, _numpy_state(bits), python, _PYTHON.gauss_next)
+    return Saved(_TORCH.get_state(), bits, _numpy_state(bits), _PYTHON.getstate())
 
 
 def _numpy_state(bits: Any) -> Any:
@@ -103,10 +88,7 @@ def _numpy_state(bits: Any) -> Any:
 def restore(saved: Saved) -> None:
     """Put the generators back as they were at `save`."""
     _TORCH.set_state(saved.torch)
-    if _PYTHON_WORDS is None:
-        _PYTHON.setstate(saved.python)
-    else:
-        _PYTHON_WORDS[:], _PYTHON.gauss_next = saved.python, saved.gauss
+    _PYTHON.setstate(saved.python)
     set_bit_generator(saved.bits)  # this also drops any spare
     if isinstance(saved.numpy, bytes):
         _numpy_words(saved.bits)[:] = saved.numpy  # type: ignore[index]

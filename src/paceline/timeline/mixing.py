@@ -124,7 +124,8 @@ def dealt(
 ) -> Indices:
     """For each turn, the next value of its source, of which so many have been `taken` before."""
     counts, values = np.bincount(turns).tolist(), np.empty(len(turns), np.int64)
-    values[np.argsort(turns, kind="stable")] = np.concatenate(
+    narrow = turns.astype(np.min_scalar_type(len(sources)))  # up to 16 bits get a radix sort
+    values[np.argsort(narrow, kind="stable")] = np.concatenate(
         [
             between(start, start + count)
             for between, start, count in zip(sources, taken.tolist(), counts, strict=False)

@@ -67,7 +67,6 @@ def test_reading_and_evaluating_leave_the_callers_generators_alone(
     spare_normals, bits, self_test_passes, monkeypatch
 ):
     if not self_test_passes:
-        monkeypatch.setattr(generators, "_PYTHON_WORDS", None)
         monkeypatch.setattr(generators, "_numpy_words", lambda bits: None)
 
     def start():

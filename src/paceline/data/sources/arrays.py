@@ -39,9 +39,9 @@ class Columns:
 
     def by_name(self) -> dict[Any, Any]:
         """The columns by their keys or places. The name of a bare array is None."""
-        if self.is_bare:
-            return {None: self._data}
-        return fields(self._data if self._is_named else self._columns()) or {}
+        if self._is_named:
+            return self._data if type(self._data) is dict else fields(self._data) or {}
+        return {None: self._data} if self.is_bare else dict(enumerate(self._columns()))
 
     def gather(self, indices: Indices, allocate: Allocate | None) -> Any:
         """The batch of these samples."""
@@ -91,7 +91,8 @@ def take(column: Any, rows: Indices, allocate: Allocate | None = None) -> Array:
         array = np.asarray(column)
     else:
         return native(np.asarray(column.array.take(rows)))  # a Series, by position
-    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned and array.dtype.isnative):
         return native(array[rows])  # `take` would first copy all of it
     if allocate and array.dtype.kind in _NUMBERS and 0 <= rows.min() <= rows.max() < len(array):
         dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype

@@ -39,7 +39,7 @@ class Parts:
 
     def __init__(self, mix: Any, parts: list[Part]) -> None:
         self.dataset, self.parts = mix, parts
-        self._firsts = np.array([part.first for part in parts])
+        self._bounds = np.cumsum([0, *(part.size for part in parts)])
         sources = [part.source for part in parts]
         self.on_device = any(source.on_device for source in sources)
         self.listens = any(isinstance(source, Samples) and source.listens for source in sources)
@@ -52,7 +52,7 @@ class Parts:
 
     def split(self, indices: Indices) -> Iterator[tuple[Part, Indices]]:
         """Each source that has some of these indices, with their places among them."""
-        owners = self._firsts.searchsorted(indices, "right") - 1
+        owners = self._bounds.searchsorted(indices, "right") - 1
         places, ends = owners.argsort(kind="stable"), np.bincount(owners).cumsum().tolist()
         for part, (start, stop) in zip(self.parts, pairwise([0, *ends]), strict=False):
             if start < stop:
@@ -60,22 +60,28 @@ class Parts:
 
     def gather(self, indices: Indices, allocate: Allocate | None) -> Any:
         """The batch, if all sources are arrays."""
-        groups: list[Any] = list(self.split(indices))
-        if len(groups) == 1:
-            return groups[0][0].source.gather(indices - groups[0][0].first, allocate)
-        tables = [part.source.by_name() for part, _ in groups]
-        rows = [under(part.source.subsets, indices[own] - part.first) for part, own in groups]
-        order = np.concatenate([places for _, places in groups]).argsort()
-        try:
-            if any(table.keys() != tables[0].keys() for table in tables):
-                raise ValueError("the sources have different columns")
-            columns = [
-                _joined([take(table[name], own) for table, own in zip(tables, rows, strict=True)])
-                for name in tables[0]
-            ]
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise ValueError(f"{error}\n{self.advice(indices)}") from None
-        return groups[0][0].source.assembled([gather(c, order, allocate) for c in columns])
+        order = indices.argsort()  # which puts each source's indices together
+        ordered = indices[order]
+        cuts = pairwise(ordered.searchsorted(self._bounds).tolist())
+        reads = []  # of each source with samples in the batch: its columns, and their rows
+        source: Any
+        for (_, first, _, source), (start, stop) in zip(self.parts, cuts, strict=True):
+            if stop - start == len(indices):
+                return source.gather(indices - first, allocate)
+            if start < stop:
+                reads.append((source.by_name(), under(source.subsets, ordered[start:stop] - first)))
+                if len(reads) == 1:
+                    leader, names = source, reads[0][0].keys()
+                elif reads[-1][0].keys() != names:
+                    raise ValueError(f"the sources have different columns\n{self.advice(indices)}")
+        back, columns = order.argsort(), []
+        for name in names:
+            pieces = [take(table[name], rows) for table, rows in reads]
+            try:
+                columns.append(gather(_joined(pieces), back, allocate))
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise ValueError(f"{error}\n{self.advice(indices)}") from None
+        return leader.assembled(columns)
 
     def advice(self, indices: Indices) -> str:
         """For a batch of several sources that could not be made."""
@@ -88,11 +94,11 @@ class Parts:
 
 def _joined(pieces: list[Any]) -> Any:
     """One column's rows from several sources, end to end."""
-    if all(isinstance(piece, np.ndarray) for piece in pieces):
-        if len({piece.dtype for piece in pieces}) == 1:
-            return np.concatenate(pieces)
-        if not any(piece.dtype.kind in "biufc" for piece in pieces):  # text or other objects
-            return np.concatenate(pieces, dtype=object)
+    dtypes = {piece.dtype for piece in pieces}
+    if len(dtypes) == 1 and isinstance(pieces[0], np.ndarray):
+        return np.concatenate(pieces)
+    if all(isinstance(dtype, np.dtype) and dtype.kind not in "biufc" for dtype in dtypes):
+        return np.concatenate(pieces, dtype=object)  # text or other objects
     return torch.cat([torch.as_tensor(piece) for piece in pieces])
 
 
