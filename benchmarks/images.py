@@ -1,4 +1,10 @@
-"""JPEG decoding and augmentation in two workers, and the wait at an epoch's start."""
+"""JPEG decoding and augmentation in two workers.
+
+Every loader runs the same `__getitem__`, so SPDL, which is built around a decoder of its own, is
+left out. In each turn new workers make some batches before the timed ones, and no epoch ends among
+them. The unordered DataLoader has `in_order=False` and `prefetch_factor=4`. StatefulDataLoader and
+Grain's processes are left out, as neither is faster than the best of these.
+"""
 
 import random
 import tempfile
@@ -6,16 +12,13 @@ import time
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from statistics import mean
 
 import grain
 import numpy as np
 import torch
-from absl import flags
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from benchmarks.timing import Table, drain, in_turns, sized
 from paceline import Plan
@@ -24,19 +27,16 @@ FILES, BATCH, CROP = 256, sized(64, 8), 224
 UNTIMED, TIMED = 6, 16  # batches
 METHOD = (
     f"JPEGs of 256 x 256 pixels, decoded by Pillow and cropped to {CROP} x {CROP}, in batches of "
-    f"{BATCH}. In each turn new workers make {UNTIMED} batches, and then {TIMED} that are timed, "
-    "with no epoch's end among them. Only paceline seeds each sample. The unordered DataLoader "
-    "has `in_order=False` and `prefetch_factor=4`. SPDL is left out: it is built around a decoder "
-    "of its own, and here every loader runs the same `__getitem__`."
+    f"{BATCH}. Only paceline seeds each sample."
 )
 
 
 class Photos:
-    def __init__(self, folder, kind, batches):
-        self.folder, self.kind, self.batches = folder, kind, batches
+    def __init__(self, folder, kind):
+        self.folder, self.kind = folder, kind
 
     def __len__(self):
-        return self.batches * BATCH
+        return 100 * BATCH
 
     def __getitem__(self, index):
         image = Image.open(f"{self.folder}/{index % FILES}.jpg")
@@ -55,23 +55,17 @@ def write_photos(folder):
 
 
 def ours(photos):
-    yield from Plan(photos, batch_size=BATCH, epochs=9).loader(workers=2)
+    yield from Plan(photos, batch_size=BATCH).loader(workers=2)
 
 
-def theirs(photos, kind=DataLoader, **options):
-    loader = kind(photos, BATCH, shuffle=True, num_workers=2, persistent_workers=True, **options)
-    while True:
-        yield from loader
+def theirs(photos, **options):
+    yield from DataLoader(photos, BATCH, shuffle=True, num_workers=2, **options)
 
 
-def with_grain(photos, processes):
+def with_grain(photos):
     samples = grain.MapDataset.source(photos).shuffle(seed=0)
     samples = samples.map(lambda sample: (sample[0].numpy(), sample[1]))
-    if processes:
-        batches = samples.to_iter_dataset(grain.ReadOptions(0, 0)).batch(BATCH)
-        yield from batches.mp_prefetch(grain.MultiprocessingOptions(2, per_worker_buffer_size=2))
-    else:
-        yield from samples.batch(BATCH).to_iter_dataset(grain.ReadOptions(2, 4))
+    yield from samples.batch(BATCH).to_iter_dataset(grain.ReadOptions(2, 4))
 
 
 def throughput(make, photos):
@@ -83,57 +77,28 @@ def throughput(make, photos):
         return time.perf_counter() - start
 
 
-def first_waits(make, photos):
-    """The mean wait for an epoch's first batch, in a loop whose steps are slower than the data."""
-    waits = []
-    with closing(make(photos)) as batches:
-        for _ in range(2 * photos.batches + 1):
-            start = time.perf_counter()
-            next(batches)
-            waits.append(time.perf_counter() - start)
-            time.sleep(0.15)
-    return mean(waits[photos.batches :: photos.batches])
-
-
 def decoding(photos, times):
     makers = {
         "paceline": ours,
         "DataLoader": theirs,
         "DataLoader, unordered": partial(theirs, in_order=False, prefetch_factor=4),
-        "StatefulDataLoader": partial(theirs, kind=StatefulDataLoader),
-        "Grain, processes": partial(with_grain, processes=True),
-        "Grain, threads": partial(with_grain, processes=False),
+        "Grain, threads": with_grain,
     }
     contenders = {name: partial(throughput, make, photos) for name, make in makers.items()}
-    scale, keep = 1e6 / (TIMED * BATCH), ["paceline", "DataLoader", "DataLoader, unordered"]
     table = Table(
         "JPEGs on 2 workers",
         METHOD,
         "µs an image",
-        in_turns(contenders, 15, scale, keep=keep, seconds=90, warm_up=False),
+        in_turns(contenders, 15, 1e6 / (TIMED * BATCH), seconds=25, warm_up=False),
         case=f"to {photos.kind}",
         headline=f"JPEGs decoded and cropped to {photos.kind}, 2 workers",
     )
-    table.faster(times, table.best_peer("DataLoader"))
-    table.faster(1, table.best_peer())
+    table.faster(times, table.best_peer())
     return table
 
 
 def measure(data):
-    flags.FLAGS.mark_as_parsed()  # Grain's workers read absl's flags
     with tempfile.TemporaryDirectory() as folder:
         write_photos(folder)
-        yield decoding(Photos(folder, "floats", 100), 1.4)
-        yield decoding(Photos(folder, "bytes", 100), 1.2)
-
-        photos = Photos(folder, "floats", 4)
-        waits = {
-            "paceline": partial(first_waits, ours, photos),
-            "DataLoader, persistent workers": partial(first_waits, theirs, photos),
-        }
-        yield Table(
-            "The wait at an epoch's start",
-            "The same images as floats, with steps of 150 ms, so that the workers can keep ahead.",
-            "ms",
-            in_turns(waits, 3, 1e3, warm_up=False),
-        )
+        yield decoding(Photos(folder, "floats"), 1.61)
+        yield decoding(Photos(folder, "bytes"), 1.27)

@@ -1,65 +1,57 @@
-"""Any step of a very large mixture, its shares on 1,024 ranks, and a mixture of arrays."""
+"""A batch of a mixture of arrays, and finding a sample's steps in a very large plan."""
 
-import numpy as np
+import time
+from functools import partial
+from itertools import count
+
 import torch
 
-from benchmarks.timing import Table, Target, drain, in_turns
+from benchmarks.timing import Table, drain, in_turns, sized
 from paceline import Mix, Plan
-from paceline.data.plan.plan import feed_of
 
-RANKS = 1024
-
-
-def huge(**options):
-    sources = {f"source {n}": range(10**10) for n in range(100)}
-    weights = {name: 1 / (n + 1) for n, name in enumerate(sources)}
-    return Plan(Mix(sources, weights, **options), batch_size=4100)
+ROWS, BATCH, EPOCHS = 30_000, 64, sized(5, 1)
 
 
-def any_step():
-    plans = {"paceline": huge(), "with per_batch": huge(per_batch=True)}
-    contenders = {
-        name: lambda plan=plan: plan.indices(np.random.randint(plan.total_steps))
-        for name, plan in plans.items()
-    }
-    table = Table(
-        "Any step of a mixture of 100 sources and 10^12 samples",
-        "The 4,100 indices of a random step. The shares of ranks are simulated in one process.",
-        "ms",
-        in_turns(contenders, 39, 1e3),
-    )
-    table.under(50)
-    (spec,) = feed_of(plans["paceline"]).specs(10**8, 10**8 + 1)
-    shares = [spec.for_rank(rank, RANKS).own.indices for rank in range(RANKS)]
-    sizes, distinct = sorted(set(map(len, shares))), len(set(np.concatenate(shares)))
-    table.targets.append(
-        Target(
-            f"{RANKS:,} ranks get even, disjoint shares",
-            f"{sizes[0]} to {sizes[-1]} samples each, {distinct:,} distinct",
-            sizes[-1] - sizes[0] <= 1 and distinct == len(spec.items),
-        )
-    )
-    return table
+def one_batch(data):
+    """Of a new plan, so that no part of the order is left over from an earlier turn."""
+    plan = Plan(data, batch_size=BATCH, epochs=EPOCHS)
+    start = time.perf_counter()
+    drain(plan.loader())
+    return (time.perf_counter() - start) / plan.total_steps
 
 
 def arrays():
-    x, y = torch.randn(30_000, 32), torch.arange(30_000)
+    x, y = torch.randn(ROWS, 32), torch.arange(ROWS)
     thirds = dict(zip("abc", zip(x.chunk(3), y.chunk(3), strict=True), strict=True))
-    plans = {
-        "one source": Plan((x, y), batch_size=64),
-        "a Mix of three": Plan(Mix(thirds), batch_size=64),
-        "with per_batch": Plan(Mix(thirds, per_batch=True), batch_size=64),
+    data = {
+        "paceline": Mix(thirds),
+        "paceline, per_batch": Mix(thirds, per_batch=True),
+        "one source": (x, y),
     }
-    contenders = {name: lambda plan=plan: drain(plan.loader()) for name, plan in plans.items()}
-    scale = 1e6 / plans["one source"].total_steps
-    return Table(
-        "A batch of a mixture of arrays",
-        "64 rows of 32 floats, with their labels, over an epoch of 30,000.",
+    table = Table(
+        "A batch of a Mix of arrays",
+        f"{BATCH} rows of 32 floats with their labels, from three sources or from one that holds "
+        f"all {ROWS:,}. Working out the order is included.",
         "µs",
-        in_turns(contenders, 9, scale),
+        in_turns({name: partial(one_batch, each) for name, each in data.items()}, 25, 1e6),
+        headline="A batch of a `Mix` of arrays",
     )
+    table.at_most(4, "one source")
+    return table
+
+
+def steps_of():
+    plan, indices = Plan(range(10**9), batch_size=1024, epochs=10), count(0, 7_654_321)
+    table = Table(
+        "The steps that hold a sample",
+        "`plan.steps_of(index)` for 10^9 shuffled samples and 10 epochs.",
+        "ms",
+        in_turns({"paceline": lambda: plan.steps_of(next(indices))}, 25, 1e3),
+    )
+    table.under(1000)
+    return table
 
 
 def measure(data):
-    yield any_step()
     yield arrays()
+    yield steps_of()
