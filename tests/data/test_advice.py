@@ -2,25 +2,33 @@ import numpy as np
 import pytest
 import torch
 
-from paceline import Plan
-from paceline.data import advice
+from paceline import Plan, Run
 
 
-def test_a_seed_that_reaches_torch_but_not_the_plan_is_pointed_out():
-    torch.manual_seed(42)
-    assert "Plan(..., seed=42)" in advice.on_seed(0) and advice.on_seed(42) is None
-    torch.manual_seed(0)
-    assert advice.on_seed(0) is None
+@pytest.mark.parametrize(("script", "plan", "said"), [(42, 0, 1), (42, 42, 0), (0, 0, 0)])
+def test_a_seed_that_reaches_torch_but_not_the_plan_is_pointed_out_once(
+    script, plan, said, tmp_path, capsys
+):
+    for _ in range(2):
+        torch.manual_seed(script)
+        with Run(tmp_path, Plan(range(4), batch_size=1, seed=plan), {}) as run:
+            list(run.take(1))
+    assert capsys.readouterr().err.count("Plan(..., seed=42)") == said
+
+
+def test_a_script_that_seeds_nothing_hears_nothing_of_seeds(capsys):
     torch.seed()
-    assert advice.on_seed(0) is None
+    with Run(None, Plan(range(4), batch_size=1), {}):
+        assert "seed" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("layer", [torch.nn.Linear(2, 1), torch.nn.Conv1d(1, 1, 1)])
 def test_float64_data_is_named_as_the_cause_with_a_remedy_that_works(layer):
+    def outputs(x):
+        with Run(None, Plan({"x": x}, batch_size=2), {}) as run:
+            return [layer(step.batch["x"]) for step in run]
+
     x = np.zeros((4, 1, 2))
-    batch = Plan({"x": x}, batch_size=2).batch(0)
-    with pytest.raises(RuntimeError) as caught:
-        layer(batch["x"])
-    assert 'x.astype("float32")' in advice.on_error(caught.value, batch)
-    cured = Plan({"x": x.astype("float32")}, batch_size=2).batch(0)
-    assert layer(cured["x"]).isfinite().all() and advice.on_error(caught.value, cured) is None
+    with pytest.raises(RuntimeError, match=r'x.astype\("float32"\)'):
+        outputs(x)
+    assert len(outputs(x.astype("float32"))) == 2
