@@ -168,7 +168,7 @@ class Packed:
         return BlockShuffle(self._bounds, window, identity)
 
     def _identity(self) -> str | None:
-        return self._blocks and f"{self._blocks.catalog.identity}-{self._layout_digest}"
+        return f"{self._blocks.catalog.identity}-{self._layout_digest}" if self._blocks else None
 
     def _checksums(self) -> dict[str, str]:
         packing = f"{self._starts[-1]:,} tokens, length={self._length}, {self._layout_digest}"

@@ -36,7 +36,7 @@ def plan_for(trainer: Any) -> Plan:
             raise ValueError("train_dataset has no length, so max_steps must be set")
         return Plan(data, steps=args.max_steps, drop_last=drop_last, **options)
 
-    own = None if isinstance(data, IterableDataset) else private.train_sampler(trainer, data)
+    own: Any = None if isinstance(data, IterableDataset) else private.train_sampler(trainer, data)
     count, sampler = len(own if hasattr(own, "__len__") else data), own
     if type(own) is SequentialSampler:
         sampler = InOrder()

@@ -59,13 +59,14 @@ def train(trainer: Any, path: PathLike | None, plan: Plan | None = None, **run_o
     if plan is not None:
         feed_of(plan)
     runs: list[Run] = []
-    private.train_with(
-        trainer, lambda: runs.append(_train(trainer, path, plan or plan_for(trainer), run_options))
-    )
+    private.train_with(trainer, lambda: runs.append(_train(trainer, path, plan, run_options)))
     return runs[0]
 
 
-def _train(trainer: Any, path: PathLike | None, plan: Plan, options: dict[str, Any]) -> Run:
+def _train(trainer: Any, path: PathLike | None, plan: Plan | None, options: dict[str, Any]) -> Run:
+    if plan is None:
+        plan = plan_for(trainer)
+        torch.manual_seed(plan.seed)  # or the run would advise giving the plan torch's seed
     args, is_counted = trainer.args, feed_of(plan).timeline.exact
     if (rerun := Instructions.from_environment()) is not None:
         _move_outputs(trainer, rerun.runs)
