@@ -47,7 +47,7 @@ if {llama}:
     sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=130, **sizes))
 else:
-    model = GPT2LMHeadModel(GPT2Config(130, n_positions=32, n_embd=32, n_layer=2, n_head=2))
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=130, n_embd=32, n_layer=2, n_head=2))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
 def loss_of(batch):
@@ -135,6 +135,12 @@ ONE, ANY = ((A,),), tuple((int(index),) for index in PLAN.indices(STEP))
 FIT = """
 def train():
     fit(run, loss_of, {})
+"""
+
+DIVERGING = """
+optimizer.param_groups[0]["lr"], planned["steps"] = 0.5, 32
+def loss_of(batch):
+    return (model(batch[0]) - nn.functional.one_hot(batch[1], 10)).square().sum(1).mean()
 """
 
 FAULTS = {
@@ -262,16 +268,20 @@ FAULTS = {
         """,
         "update",
     ),
-    "too high a rate": Fault(
-        "model.norm = nn.Identity(); optimizer.param_groups[0]['lr'] = 3e3", "forward", step=None
-    ),
+    "too high a rate": Fault(DIVERGING, "forward", step=None),
     "too high a rate in float16": Fault(
+        DIVERGING + 'loss_of = torch.autocast("cpu", torch.float16)(loss_of)', "forward", step=None
+    ),
+    "too high a rate, and a softmax that overflows": Fault(
         """
-        model.norm = nn.Identity()
-        optimizer.param_groups[0]["lr"] = 20
-        loss_of = torch.autocast("cpu", torch.float16)(loss_of)
+        optimizer.param_groups[0]["lr"] = 1.5
+        def loss_of(batch):
+            logits = model(batch[0])
+            total = logits.exp().sum(1).log()  # here
+            return (total - logits.gather(1, batch[1][:, None])[:, 0]).mean()
         """,
         "forward",
+        op="exp",
         step=None,
     ),
     "float16 overflows on one sample, under a GradScaler": Fault(
@@ -300,7 +310,7 @@ FAULTS = {
     "a NaN in the validation data": Fault(
         "held = x[:64].clone(), y[:64]; held[0][7] = nan"
         + FIT.format('validation=Plan(held, batch_size=32), validate="14 steps"'),
-        "batch",
+        "forward",
     ),
     "a spike from one image that is not scaled": Fault(
         "model.norm = nn.Identity(); x[A] *= 1e4", None, ONE, asked=range(11, 15)

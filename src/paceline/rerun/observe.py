@@ -2,7 +2,7 @@
 
 import sysconfig
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from paceline.checkpoint.state import encode
 from paceline.data.collate import fields
 from paceline.data.digest import digest
 from paceline.distributed.wrappers import local
@@ -39,11 +38,6 @@ def checksum(value: Any) -> str:
     if isinstance(value, np.generic | int | float | str | None) and len(str(value)) <= 80:
         return repr(value.item() if isinstance(value, np.generic) else value)
     return "#lazy" if nn.parameter.is_lazy(value) else f"#{digest(value)}"
-
-
-def entries(state: Mapping[str, Any]) -> dict[Keys, str]:
-    """The checksum of every value in the state."""
-    return {keys: checksum(value) for keys, value in leaves(encode(state))}
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:

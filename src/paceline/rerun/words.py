@@ -1,5 +1,6 @@
 """What the reports of `verify` and `debug` have in common."""
 
+import math
 import textwrap
 from collections.abc import Iterable
 
@@ -24,3 +25,10 @@ def listed(names: Iterable[object], most: int = 4) -> str:
     if len(words) > most:
         words[most:] = [f"{len(words) - most} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def number(value: object) -> str:
+    """To four digits, and nothing for None."""
+    if isinstance(value, float):
+        return "NaN" if math.isnan(value) else f"{value:.4g}"
+    return "" if value is None else str(value)

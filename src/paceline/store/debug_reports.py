@@ -45,6 +45,7 @@ class Origin(TypedDict):
     value: str  # "NaN", "inf", "-inf" or "error"
     dtype: str | None
     made: bool  # False if the value was there already, and only first read here
+    evaluating: bool  # whether that was within `run.evaluate`
     rank: int
 
 
@@ -89,7 +90,7 @@ class Report(TypedDict):
     gradients: list[Gradient]
     logged: list[dict[str, Number]]
     next: list[str]
-    paragraphs: list[tuple[str, str]]
+    paragraphs: list[tuple[str, str]]  # labels and texts. An indented line must not be wrapped
 
 
 def path_of(folder: Folder, step: int) -> Path:
@@ -105,11 +106,6 @@ def steps(folder: Folder) -> list[int]:
 
 def read(folder: Folder, step: int) -> Report | None:
     return cast(Report, read_json(path_of(folder, step) / REPORT)) or None
-
-
-def paragraphs(report: Report) -> list[tuple[str, str]]:
-    """What follows the headline: labels and texts. A line that is indented must not be wrapped."""
-    return report["paragraphs"]
 
 
 def write(folder: Folder, report: Report, files: Path | None, trace: dict[str, Any]) -> None:

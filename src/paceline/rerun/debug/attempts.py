@@ -1,10 +1,12 @@
 """One step, made again and again by the user's loop, from the state that it began with."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
 
 from paceline.checkpoint.copies import StateCopy
+from paceline.checkpoint.state import encode
 from paceline.data.spec import BatchSpec
 from paceline.rerun import observe
 from paceline.rerun.debug import tensors
@@ -19,6 +21,8 @@ from paceline.store.metrics import Row
 
 _MOST_ATTEMPTS = 256
 _MOST_RESTARTS = 32
+
+_Traced = tuple[str, str, str, str | None]  # a value's kind, name, checksum and summary
 
 
 class Attempts:
@@ -38,6 +42,11 @@ class Attempts:
         self._stack = ExitStack()
         self._mode: Forgiving | None = None
         self._row: Row = {}
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether an attempt that goes wrong ends the process, which must then be started again."""
+        return bool(self._error) and not self._can_forgive
 
     def first(self, step: AbstractContextManager[Step]) -> Steps[Outcome]:
         """The real step, unless that is known to raise."""
@@ -111,35 +120,39 @@ class Attempts:
         outcome["not_finite"] = [n for n in names if not math.isfinite(row.get(n, 0))] + broken
         outcome["loss"] = row.get(task["loss"] or "")
         if isinstance(mode, Tracer):
-            outcome["origin"], outcome["peak"] = mode.origin(broken, error), mode.peak
+            outcome["origin"], outcome["peaks"] = mode.origin(broken, error), mode.peaks
         return outcome
 
     @contextmanager
     def _traced(self, spec: BatchSpec, tracer: Tracer, is_own: bool) -> Iterator[Step]:
         """With a record of checksums, by which `paceline diff` tells two runs' steps apart."""
-        state, values = self._state, list[tuple[str, str, str]]()
+        state, values = self._state, list[_Traced]()
         with tracer.paused():
-            values += _entries("state", observe.entries(state))
+            values += _entries("state", observe.leaves(encode(state)))
         with self._access.repeat(spec) as step, tensors.gradients(state, tracer.checksum) as sums:
             with tracer.paused():
                 parts = [part for part, _ in step.microbatches]
                 batch = dict(observe.leaves(parts[0] if len(parts) == 1 else parts))
                 tracer.look_at_batch(batch.values())
                 batch = {("indices",): getattr(step, "indices", None)} | batch
-                values += _entries("batch", {k: observe.checksum(v) for k, v in batch.items()})
+                values += _entries("batch", batch.items())
             try:
                 yield step
             finally:
-                values += [("output", *each) for each in tracer.outputs]
-                values += [("gradient", *each) for each in sums.items()]
+                values += [("output", *each, None) for each in tracer.outputs]
+                values += [("gradient", *each, None) for each in sums.items()]
                 with tracer.paused():
-                    values += _entries("update", observe.entries(state))
+                    values += _entries("update", observe.leaves(encode(state)))
                 if is_own:
                     self._recorder.write(at=self.index, trace=values)
 
 
-def _entries(kind: str, checksums: dict[observe.Keys, str]) -> list[tuple[str, str, str]]:
-    return [(kind, ".".join(map(str, keys)), value) for keys, value in checksums.items()]
+def _entries(kind: str, leaves: Iterable[tuple[observe.Keys, Any]]) -> Iterator[_Traced]:
+    for keys, value in leaves:
+        is_number = isinstance(value, int | float)
+        # A short text would stand for itself, and it may be a secret.
+        checksum = observe.checksum([value] if isinstance(value, str) else value)
+        yield kind, ".".join(map(str, keys)), checksum, repr(value) if is_number else None
 
 
 @contextmanager

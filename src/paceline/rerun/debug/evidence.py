@@ -27,6 +27,7 @@ class Original:
         self.path, self.folder, self.ignore = path, Folder.at(path), ignore
         control = Control(path)
         self.status = status = control.status()
+        self.is_live = status.status in ("running", "paused")
         self.rows = control.metrics()
         self.history = History(self.rows)
         # The last step that it may have begun, and the one in which it failed.
@@ -53,6 +54,11 @@ class Evidence:
     @property
     def ranks(self) -> int:
         return len(self._lines)
+
+    @property
+    def restarts(self) -> bool:
+        """Whether the command, given again, would start the run anew."""
+        return self._latest("if_exists").get("if_exists") == "restart"
 
     @property
     def finding(self) -> Line | None:
@@ -97,8 +103,13 @@ class Evidence:
 
     def other_course(self) -> str | None:
         """How the rerun went otherwise than the run, apart from what it logged."""
-        if not self.start and any(each.section == "weights" for each in self._provenance or ()):
+        changed = {each.section for each in self._provenance or ()}
+        if "weights" in changed and not self.start:
             return "the script makes other first weights"
+        # One NaN is like another, so only a finite loss can show that the change does not matter.
+        losses = (row.get(self.task["loss"] or "", math.nan) for row in self.rows.values())
+        if "data" in changed and not any(map(math.isfinite, losses)):
+            return "the script has other data"
         if self.finding is None:
             return None
         outcome, status = self.finding["outcome"], self.run.status
@@ -130,9 +141,10 @@ class Evidence:
     def trace(self) -> list[dict[str, Any]]:
         """The checksums of all that the step has read and made, in the order of time."""
         return [
-            {"kind": kind, "name": name, "checksum": checksum} | {"rank": rank}
+            {"kind": kind, "name": name, "checksum": checksum, "summary": summary, "rank": rank}
             for rank in self._lines
-            for kind, name, checksum in self._latest("trace", rank, self.step).get("trace", ())
+            for line in [self._latest("trace", rank, self.step)]
+            for kind, name, checksum, summary in line.get("trace", ())
         ]
 
     @cached_property

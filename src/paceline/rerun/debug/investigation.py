@@ -63,7 +63,7 @@ def investigate(
             _rerun(own, evidence, step - 1)
         report = report_of(evidence, command)
         files = evidence.finding and Path(evidence.finding["files"])
-        trace = {"step": report["step"], "repeats": report["repeats"], "values": evidence.trace()}
+        trace = {"step": report["step"], "repeats": evidence.is_sure(), "values": evidence.trace()}
         try:
             debug_reports.write(run.folder, report, files or None, trace)
         except OSError as error:
@@ -86,7 +86,7 @@ def _rerun(own: Script, evidence: Evidence, latest: int) -> None:
     own.forget_runs()
     evidence.start = branch.copy_for_rerun(evidence.run.path, evidence.copy, latest)
     task = evidence.task | {"first": max(evidence.task["first"], evidence.start)}
-    _say(f"Rerunning steps {evidence.start} to {task['last']} in a scratch folder.")
+    _say(f"Rerunning from step {evidence.start} to step {task['last']}, in a scratch folder.")
     while True:
         start = own.start(RECORDER, dict(task))
         if not start.records:
@@ -99,7 +99,7 @@ def _rerun(own: Script, evidence: Evidence, latest: int) -> None:
         step, known = cut
         task |= {"first": step, "save_at": step, "known": task["known"] | known}
         task["restarts"] += 1
-        _say(f"Step {step} has ended the script, which is started again.")
+        _say(f"Step {step} has ended the script. Starting it again ({task['restarts']}).")
     if evidence.spoilt_at is None and not start.is_complete:
         raise start.failure()
     if evidence.spoilt_at is None and evidence.finding is None:

@@ -6,11 +6,10 @@ import zlib
 from bdb import BdbQuit
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn, cast
+from typing import Any, NoReturn, cast
 
 from paceline.checkpoint.copies import StateCopy
 from paceline.data.plan.plan import feed_of
@@ -43,6 +42,7 @@ class DebugRecorder(Recorder):
         self._task = cast(Task, given.task)
         self._copy = Path(given.runs, FOLDER)
         self._attempts: Attempts | None = None  # at the step that was watched last
+        self._if_exists = "resume"  # the script's own
         self._has_found = False  # a step that goes wrong
 
     def options(self, given: Options) -> Options:
@@ -55,7 +55,12 @@ class DebugRecorder(Recorder):
             folder = folder.with_name(str(zlib.crc32(bytes(own))))
             if has_run and not (self._recorded or folder.exists()):
                 branch.copy_for_rerun(own, folder, ENDLESS)  # an earlier fold is not trained again
+        else:
+            self._if_exists = given.if_exists
         return Options(MOVED.setdefault(own, folder), given.workers, "resume")
+
+    def described(self) -> dict[str, Any]:
+        return {"if_exists": self._if_exists}
 
     def wants(self, run: Run) -> bool:
         if run.path not in (None, self._copy) and run.status == "running":
@@ -159,8 +164,8 @@ class DebugRecorder(Recorder):
         elif is_bad(real) and not is_alike and not is_bad((yield from attempt([], 0, False))):
             verdict = Verdict("unsteady")
         else:
-            ceiling = self._task["ceiling"]
-            search = Search(samples.all, attempt, samples.has_draw, origin, spike, ceiling)
+            known = origin, spike, self._task["ceiling"], attempts.is_fatal
+            search = Search(samples.all, attempt, samples.has_draw, *known)
             verdict = yield from search.verdict()
         attempts.before.restore()
         self._write_finding(samples, real, origin, verdict)
@@ -190,15 +195,21 @@ class DebugRecorder(Recorder):
         folder.mkdir(exist_ok=True)
         samples.save(folder / BATCH)
         shown = [*verdict.samples, *verdict.partners][:_MOST_PREVIEWS]
-        finding = asdict(verdict) | {
+        finding = {
             "step": samples.spec.step,
             "outcome": real,
-            "origin": origin,
+            "others_fail": verdict.others_fail,
             "batch_size": len(samples.spec.items),
             "is_stream": samples.is_stream,
             "largest_weight": tensors.largest_weight(self.run.state),
-            "previews": [samples.preview(sample, folder) for sample in shown],
             "files": str(folder),
+            "report": {
+                "origin": origin,
+                "blame": verdict.blame,
+                "samples": verdict.samples,
+                "partners": verdict.partners,
+                "previews": [samples.preview(sample, folder) for sample in shown],
+            },
         }
         self.write(finding=finding)
 

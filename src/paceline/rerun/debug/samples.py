@@ -104,6 +104,7 @@ def _image(value: Any) -> bytes | None:
     if not (torch.is_tensor(value) and (value.is_floating_point() or value.dtype is torch.uint8)):
         return None
     planes = value[None] if value.ndim == 2 else value
+    planes = planes.movedim(-1, 0) if planes.ndim == 3 and planes.shape[-1] in (1, 3) else planes
     if planes.ndim != 3 or len(planes) not in (1, 3) or min(planes.shape[1:]) < _SMALLEST_IMAGE:
         return None
     planes = planes.float().expand(3, -1, -1)

@@ -19,7 +19,7 @@ OTHERS = (0, 1)  # draws from the rest of the data
 COPIES = (2, 3, 4)  # draws that are copies of one of the step's own samples
 
 _MOST_PARTNERS = 2
-_NEAR_OVERFLOW = 65504 / 8  # in float16
+_NEAR_OVERFLOW = {"float16": 65504 / 8, "bfloat16": 1e19, "float32": 1e19}
 
 
 class TooMany(Exception):
@@ -44,6 +44,7 @@ class Search:
     origin: Origin | None
     spike: Spike | None  # if that is all that is wrong
     ceiling: float | None
+    is_fatal: bool = False  # whether an attempt that goes wrong costs a new start of the script
     _draw: int = field(default=0, init=False)
 
     def verdict(self) -> Steps[Verdict]:
@@ -62,14 +63,15 @@ class Search:
             return Verdict("many")
 
     def _of_fault(self, draws: list[int]) -> Steps[Verdict]:
-        for self._draw in draws:
+        for draw in draws:
+            self._draw = draw
             if (yield from self._cures(self.samples)):
                 break
         else:
             return Verdict("none")
         if (yield from self._has_diverged()):
             return Verdict("diverged")
-        found = yield from fewest(self.samples, self._cures)
+        found = yield from fewest(self.samples, self._cures, parts=8 if self.is_fatal else 2)
         if not (yield from self._is_confirmed(found, draws)):
             return Verdict("unclear")
         others_fail, rest = self._draw != draws[0], self._without(found)
@@ -77,7 +79,7 @@ class Search:
         def fails_with(kept: Sequence[int]) -> Steps[bool]:
             return not (yield from self._cures(self._without([*found, *kept])))
 
-        partners = yield from fewest(rest, fails_with, _MOST_PARTNERS + 1)
+        partners = yield from fewest(rest, fails_with, most=_MOST_PARTNERS + 1)
         if len(partners) <= _MOST_PARTNERS:
             return Verdict("samples", found, partners, others_fail)
         if len(found) == 1 and (yield from self._cures(partners[:1])):
@@ -86,8 +88,8 @@ class Search:
 
     def _of_spike(self, draws: list[int]) -> Steps[Verdict]:
         assert self.spike is not None
-        for self._draw in reversed(draws):
-            if not (yield from self._cures(self.samples)):
+        for draw in draws:
+            if not (yield from self._cures(self.samples, draw)):
                 return Verdict("none")
         found = yield from fewest(self.samples, self._cures)
         # Near the line any sample can tip the scale, so each must weigh more than usual ones do.
@@ -99,6 +101,8 @@ class Search:
         return Verdict("samples", found)
 
     def _cures(self, replaced: Sequence[int], draw: int | None = None) -> Steps[bool]:
+        if not replaced:
+            return False
         outcome = yield from self.attempt(replaced, self._draw if draw is None else draw, False)
         if self.spike is None or outcome["loss"] is None or is_bad(outcome):
             return not is_bad(outcome)
@@ -109,12 +113,16 @@ class Search:
 
     def _has_diverged(self) -> Steps[bool]:
         """Whether any batch comes close to failing, so that it is mere chance which one does."""
-        if self.origin is not None and self.origin["phase"] == "batch":
+        origin, dtype = self.origin, ""
+        if origin is not None and origin["phase"] == "batch":
             return False
-        is_half = self.origin is not None and self.origin["dtype"] == "float16"
-        outcome = yield from self.attempt(self.samples, self._draw, is_half)
+        if origin is not None and (
+            origin["value"] in ("inf", "-inf") or origin["dtype"] == "float16"
+        ):
+            dtype = origin["dtype"] or ""
+        outcome = yield from self.attempt(self.samples, self._draw, dtype in _NEAR_OVERFLOW)
         is_high = self.ceiling is not None and abs(outcome["loss"] or 0) > self.ceiling
-        return is_high or outcome["peak"] > _NEAR_OVERFLOW
+        return is_high or outcome["peaks"].get(dtype, 0) > _NEAR_OVERFLOW.get(dtype, 0)
 
     def _is_confirmed(self, found: list[int], draws: list[int]) -> Steps[bool]:
         """Whether the cure is that these have gone, and not which ones have come."""
@@ -128,18 +136,23 @@ class Search:
 
 
 def fewest(
-    items: Sequence[int], suffice: Callable[[Sequence[int]], Steps[bool]], most: int | None = None
+    items: Sequence[int],
+    suffice: Callable[[Sequence[int]], Steps[bool]],
+    *,
+    most: int | None = None,
+    parts: int = 2,
 ) -> Steps[list[int]]:
     """Some of the items that suffice, and of which none can be spared, given that all suffice.
 
     The shortest prefix that suffices ends in one of them. It is found by bisection, and then the
-    next one among those before it. The search ends early with `most` of them.
+    next one among those before it. The search ends early with `most` of them. With more `parts`
+    than 2, there are more trials, but fewer that do not suffice.
     """
     found: list[int] = []
     while items and len(found) != most and not (yield from suffice(found)):
         short, enough = 0, len(items)
         while enough - short > 1:
-            middle = (short + enough) // 2
+            middle = enough - max((enough - short) // parts, 1)
             if (yield from suffice([*found, *items[:middle]])):
                 enough = middle
             else:

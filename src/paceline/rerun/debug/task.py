@@ -29,7 +29,7 @@ class Outcome(TypedDict):
     not_finite: list[str]  # logged values, and then tensors of the state that were finite before
     loss: float | None
     origin: Origin | None  # if it was traced
-    peak: float  # if it was traced: the largest float16 value of its forward pass
+    peaks: dict[str, float]  # if it was traced: the highest value of its forward pass, by dtype
     time: float
 
 
@@ -55,7 +55,7 @@ def outcome_of(error: str | None, origin: Origin | None = None) -> Outcome:
         not_finite=[],
         loss=None,
         origin=origin,
-        peak=0.0,
+        peaks={},
         time=time.time(),
     )
 
@@ -73,5 +73,5 @@ def joined(by_rank: Sequence[Outcome]) -> Outcome:
     return by_time[0] | {
         "not_finite": list(dict.fromkeys(name for each in by_rank for name in each["not_finite"])),
         "origin": next(iter(values + origins), None),
-        "peak": max(each["peak"] for each in by_rank),
+        "peaks": dict(sorted(peak for each in by_rank for peak in each["peaks"].items())),
     }

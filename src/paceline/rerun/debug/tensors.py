@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from paceline.distributed.wrappers import local, named_modules_in, named_parameters_in
 from paceline.rerun.observe import leaves
+from paceline.torch_private import saved_buffers
 
 T = TypeVar("T")
 
@@ -40,11 +41,11 @@ def worst(low: float, high: float) -> str | None:
 
 
 def trained_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The parameters, buffers and optimizer state, or this rank's part of them."""
+    """The parameters, saved buffers and optimizer state, or this rank's part of them."""
     found = named_parameters_in(state)
     names = {parameter: name for name, parameter in found.items()}
     for prefix, module in named_modules_in(state):
-        found |= module.named_buffers(prefix, recurse=False)
+        found |= {f"{prefix}.{name}": each for name, each in saved_buffers(module).items()}
     for optimizer in (each for each in state.values() if isinstance(each, Optimizer)):
         for parameter, kept in optimizer.state.items():
             for keys, value in leaves(kept) if parameter in names else ():
@@ -112,7 +113,9 @@ def described(value: Any) -> str:
         numbers = ", ".join(f"{each:.6g}" for each in value.flatten().tolist())
         return f"[{numbers}]" if value.ndim else numbers
     values = value.detach().cpu().double()
-    if (finite := values[values.isfinite()]).numel():
+    if (finite := values[values.isfinite()]).numel() == values.numel() and not finite.diff().any():
+        return f"{kind}, all {finite[0]:.6g}"
+    if finite.numel():
         kind += f" from {finite.min():.6g} to {finite.max():.6g}"
     counts = {"NaN": int(values.isnan().sum()), "inf": int(values.isinf().sum())}
     bad = " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)

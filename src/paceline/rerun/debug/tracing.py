@@ -19,11 +19,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
 
 from paceline.distributed.wrappers import local, named_modules_in, named_parameters_in
 from paceline.rerun import observe
 from paceline.rerun.debug.tensors import extremes, trained_tensors, worst
 from paceline.rerun.recorder import error_text
+from paceline.run import evaluate
 from paceline.store.debug_reports import Origin, Phase
 from paceline.torch_private import (
     TorchDispatchMode,
@@ -35,7 +37,7 @@ from paceline.torch_private import (
     written_arguments,
 )
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+_UNNAMED = os.path.dirname(torch.__file__) + os.sep, observe.PACELINE  # as libraries
 _READING = os.path.join(observe.PACELINE, "data", "")
 _MOST_OUTPUTS = 10_000  # of modules, whose checksums are kept
 _SEVERITY = ("-inf", "inf", "NaN")
@@ -98,6 +100,7 @@ class _Place(NamedTuple):
     module: str | None = None
     own: tuple[str, int] | None = None  # the innermost line of the user's
     library: tuple[str, int] | None = None  # a line further in, unless it is torch's
+    evaluating: bool = False
 
 
 class _Source(NamedTuple):
@@ -117,6 +120,8 @@ class Tracer(Forgiving):
         self._names = {module: name for name, module in named_modules_in(state)}
         self._modules: list[nn.Module] = []  # that are running
         self._phase: Phase = "forward"
+        self._parameters = [p for p in named_parameters_in(state).values() if not is_lazy(p)]
+        self._weights, self._gradients = _storages(map(local, self._parameters)), set[Any]()
         self._places: dict[int, _Place] = {}  # where each autograd node was made, by its number
         self._sources: WeakKeyDictionary[Any, _Source] = WeakKeyDictionary()  # by storage
         self._order = count()
@@ -125,7 +130,7 @@ class Tracer(Forgiving):
         self._numbers: dict[int, _Source] = {}  # of all tensors with one value
         self._raised: tuple[str, _Source] | None = None  # an operation's latest error
         self._is_paused = False
-        self.peak = 0.0
+        self.peaks: dict[str, float] = {}  # the highest value of the forward pass, by dtype
         self.outputs: list[tuple[str, str]] = []  # each module's name, and a checksum
 
     @contextmanager
@@ -184,8 +189,8 @@ class Tracer(Forgiving):
         if self._is_paused or not hasattr(op, "is_view") or _UNSET.match(op.name()):
             return super().call(op, args, kwargs)
         inputs = _tensors((args, {name: v for name, v in kwargs.items() if name != "out"}))
-        self._follow_phase(inputs)
         written = _strided(_tensors(written_arguments(op, args, kwargs)))
+        self._follow_phase(inputs, written)
         # What it overwrites cannot be looked at afterwards.
         before = {id(tensor): worst(*extremes(tensor)) for tensor in written}
         forgiven = self.error
@@ -211,22 +216,26 @@ class Tracer(Forgiving):
                 self._note_number(source if value else None, inputs)
         return result
 
-    def _follow_phase(self, inputs: list[torch.Tensor]) -> None:
+    def _follow_phase(self, inputs: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+        """The update begins when a gradient is read, or a parameter written."""
         if current_autograd_node() is not None:
             self._losses += filter(None, [self._loss])
             self._phase, self._loss = "backward", None
             return
-        if self._modules or (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
+        if self._phase == "backward":
+            self._phase = "forward"  # perhaps of the next microbatch
+            self._gradients = _storages(local(each.grad) for each in self._parameters)
+        if self._modules:
             self._phase = "forward"
-        elif self._phase == "backward":
+        elif _storages(inputs) & self._gradients or _storages(written) & self._weights:
             self._phase = "update"
         # Autograd has made this operation's node already, if it has one.
         if (number := next_autograd_number() - 1) not in self._places:
             self._places[number] = _place(self._module(), _running_lines())
 
     def _note_finite(self, tensor: torch.Tensor, highest: float, was_written: bool) -> None:
-        if tensor.dtype is torch.float16 and self._phase == "forward":
-            self.peak = max(self.peak, highest)
+        if self._phase == "forward" and highest > self.peaks.get(dtype := _dtype(tensor), 0):
+            self.peaks[dtype] = highest
         if was_written and tensor.nbytes == (storage := tensor.untyped_storage()).nbytes():
             self._sources.pop(storage, None)
 
@@ -282,10 +291,10 @@ class Tracer(Forgiving):
             source = self._new(
                 value, output, name, self._phase, _place(self._module(), lines), made
             )
-        elif made:  # by the dataset, the transform or the collate function
-            source = self._new(value, output, name, "batch", _place(None, lines[:reading]), made)
-        else:
-            source = self._new(value, output, None, "batch", _Place(), made)
+        else:  # if it is made here, then by the dataset, the transform or the collate function
+            place = _place(None, lines[:reading] if made else ())
+            place = place._replace(evaluating=_place(None, lines).evaluating)
+            source = self._new(value, output, name if made else None, "batch", place, made)
         return source._replace(is_mask=is_mask)
 
     def _new(
@@ -297,7 +306,7 @@ class Tracer(Forgiving):
         place: _Place,
         made: bool,
     ) -> _Source:
-        dtype = None if tensor is None else str(tensor.dtype).removeprefix("torch.")
+        dtype = None if tensor is None else _dtype(tensor)
         origin = _origin(value, phase, place, self._rank) | {"op": op, "dtype": dtype, "made": made}
         return _Source(next(self._order), origin, is_mask=False)
 
@@ -335,22 +344,21 @@ def _origin(value: str, phase: Phase, place: _Place, rank: int) -> Origin:
         value=value,
         dtype=None,
         made=True,
+        evaluating=place.evaluating,
         rank=rank,
     )
 
 
 def _place(module: str | None, lines: Lines) -> _Place:
-    library = None
+    own = library = None
+    evaluating = False
     for file, line in lines:
-        if observe.is_users(file):
-            return _Place(module, (file, line), library)
-        if (
-            library is None
-            and "-packages" in file
-            and not file.startswith((_TORCH, observe.PACELINE))
-        ):
+        evaluating |= file == evaluate.__file__
+        if own is None and observe.is_users(file):
+            own = file, line
+        elif not (own or library) and "-packages" in file and not file.startswith(_UNNAMED):
             library = file, line
-    return _Place(module, None, library)
+    return _Place(module, own, library, evaluating)
 
 
 def _running_lines() -> Iterator[tuple[str, int]]:
@@ -362,9 +370,17 @@ def _name(op: Any) -> str:
     return str(op.overloadpacket.__name__)
 
 
+def _dtype(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def _tensors(nested: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
 def _strided(values: Iterable[Any]) -> list[torch.Tensor]:
     return [v for v in values if isinstance(v, torch.Tensor) and v.layout is torch.strided]
+
+
+def _storages(values: Iterable[Any]) -> set[torch.UntypedStorage]:
+    return {tensor.untyped_storage() for tensor in _strided(values)}

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from paceline.checkpoint.state import encode
 from paceline.data.digest import digest
 from paceline.distributed.wrappers import local
 from paceline.rerun import observe
@@ -98,8 +99,8 @@ class VerifyRecorder(Recorder):
     def _state(self) -> dict[str, str]:
         """By place, such as `state['model']['0.weight']`."""
         return {
-            "state" + "".join(f"[{key!r}]" for key in keys): value
-            for keys, value in observe.entries(self.run.state).items()
+            "state" + "".join(f"[{key!r}]" for key in keys): observe.checksum(value)
+            for keys, value in observe.leaves(encode(self.run.state))
         }
 
 
