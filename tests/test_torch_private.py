@@ -138,3 +138,9 @@ def test_parallelism():
         assert _random._rng_tracker is None
 
     on_ranks(1, check)
+
+
+def test_saved_buffers_are_those_of_the_state_dict():
+    module = nn.BatchNorm1d(2, affine=False)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert private.saved_buffers(module).keys() == module.state_dict().keys()

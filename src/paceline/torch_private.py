@@ -71,6 +71,12 @@ def input_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 
 
+def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Those of its own buffers that its state dict holds."""
+    own = module.named_buffers(recurse=False)
+    return {name: each for name, each in own if name not in module._non_persistent_buffers_set}
+
+
 def is_compiled(module: Any) -> bool:
     return isinstance(module, imported("torch._dynamo.eval_frame", "OptimizedModule"))
 

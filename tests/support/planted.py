@@ -13,7 +13,7 @@ from paceline import Plan
 from support.reruns import Forked
 
 SIZE, BATCH, STEP = 1024, 32, 13
-PLAN = Plan(torch.arange(SIZE), batch_size=BATCH)
+PLAN = Plan(torch.arange(SIZE), batch_size=BATCH, steps=18)
 A, B, C = (int(PLAN.indices(STEP)[place]) for place in (5, 20, 27))
 
 CNN = """
@@ -38,7 +38,9 @@ def loss_of(batch):
 
 TRANSFORMER = """
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers.utils.logging import set_verbosity_error
 
+set_verbosity_error()
 ids = torch.load({data!r})
 labels, mask = ids.clone(), torch.ones_like(ids)
 mask[::2, -4:], labels[::2, -4:] = 0, -100
@@ -77,12 +79,13 @@ def train():
     for step in run:
         update(step)
 
-planned, options, more = dict(steps=18), dict(checkpoint="5 steps", keep=None), dict()
+planned, more = dict(batch_size={batch}, steps=18), dict()
+options = dict(checkpoint="5 steps", keep=None)
 {fault}
 if torch.distributed.is_initialized():
     model = nn.parallel.DistributedDataParallel(model)
 state = dict(model=model, optimizer=optimizer, **more)
-with Run("run", Plan(data, batch_size={batch}, **planned), state, **options) as run:
+with Run("run", Plan(data, **planned), state, **options) as run:
     train()
 """
 
@@ -274,7 +277,7 @@ FAULTS = {
     ),
     "too high a rate, and a softmax that overflows": Fault(
         """
-        optimizer.param_groups[0]["lr"] = 1.5
+        optimizer.param_groups[0]["lr"], planned["steps"] = 3, 32
         def loss_of(batch):
             logits = model(batch[0])
             total = logits.exp().sum(1).log()  # here
@@ -312,8 +315,11 @@ FAULTS = {
         + FIT.format('validation=Plan(held, batch_size=32), validate="14 steps"'),
         "forward",
     ),
-    "a spike from one image that is not scaled": Fault(
-        "model.norm = nn.Identity(); x[A] *= 1e4", None, ONE, asked=range(11, 15)
+    "a spike from one mislabelled image that is not scaled": Fault(
+        "model.norm = nn.Identity(); x[A] *= 1e4; y[A] = (y[A] + 1) % 10",
+        None,
+        ONE,
+        asked=range(11, 15),
     ),
     "a glitch that does not repeat": Fault(
         """

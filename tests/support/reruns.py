@@ -16,6 +16,7 @@ import torch
 from paceline.rerun.debug import investigation
 from paceline.rerun.debug.evidence import Original
 from paceline.rerun.debug.wording import healthy_report
+from paceline.store.scratch import protect_debugged_run
 from support.processes import started
 
 
@@ -48,9 +49,21 @@ class Forked:
         command = ["python", *self.words]
         return investigation.investigate(original, task, self, command, is_asked=bool(steps))
 
+    def stop_at(self, step):
+        """As `debug --pdb`. What it prints goes to terminal.txt."""
+        original = Original(Path("run"))
+        task = investigation.task_for(original, range(step, step + 1))
+        investigation.stop_in_debugger(original, task, self, 0)
+
+    def training(self):
+        """A block during which the run is live."""
+        place = os.getcwd(), os.path.abspath("output.txt")
+        return started(lambda: self._run(0, None, {}, *place))
+
     def _run(self, rank, meeting, environment, folder, output):
         os.chdir(folder)
         os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+        protect_debugged_run()  # as importing paceline does
         sys.stdout = sys.stderr = open(output, "a", buffering=1)  # noqa: SIM115
         sys.stdin, sys.argv = open(self.typed), list(self.words)  # noqa: SIM115
         sys.path.insert(0, os.path.dirname(os.path.abspath(self.words[0])))

@@ -49,8 +49,11 @@ def moved(path: Path) -> Path:
     return MOVED.get(path.resolve(), path) if MOVED else path
 
 
-def _protect(folder: Path) -> None:
+def protect_debugged_run() -> None:
     """Many a script clears its output before it starts, which here is the run being debugged."""
+    if not ((given := Instructions.from_environment()) and given.protected):
+        return
+    folder = Path(given.protected)
 
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "shutil.rmtree" and folder.is_relative_to(Path(arguments[0]).resolve()):
@@ -62,5 +65,4 @@ def _protect(folder: Path) -> None:
     sys.addaudithook(refuse)
 
 
-if (_given := Instructions.from_environment()) and _given.protected:
-    _protect(Path(_given.protected))
+protect_debugged_run()

@@ -59,14 +59,19 @@ def test_a_module_level_generator_in_a_transform_is_found(verified, project, see
     assert_found(report, f"at step {step}.", "Differs: the batch", "a module-level one")
 
 
-def test_gradients_carried_across_steps_are_found_at_the_next_update(verified):
+def test_gradients_that_are_never_zeroed_are_found(verified):
+    report = verified(body="train(step).backward(); optimizer.step()", steps=2)
+    assert_found(report, "at step 1.", "['0.weight']", "Gradients are carried")
+
+
+def test_gradient_accumulation_over_steps_is_not_blamed_for_another_fault(verified):
     body = """
-        train(step).backward()
-        if step.index % 4 == 3:
+        (train(step) * (total := total + 1)).backward()
+        if step.index % 2:
             optimizer.step()
             optimizer.zero_grad()
     """
-    assert_found(verified(body=body), "at step 3.", "['0.weight']", "Gradients are carried")
+    assert_found(verified("total = 0", body, steps=2), "total (is 0, should be 1)")
 
 
 def test_a_dataset_that_the_loop_changes_is_found_under_workers(verified):

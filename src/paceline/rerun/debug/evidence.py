@@ -16,6 +16,7 @@ from paceline.store.control import Control
 from paceline.store.debug_reports import Differing, Gradient
 from paceline.store.folder import Folder
 from paceline.store.metrics import Row
+from paceline.store.steering.lifecycle import LIVE
 
 _ROUNDING = 1e-3  # by which a loss may differ on a GPU, whose kernels can add in any order
 
@@ -27,7 +28,7 @@ class Original:
         self.path, self.folder, self.ignore = path, Folder.at(path), ignore
         control = Control(path)
         self.status = status = control.status()
-        self.is_live = status.status in ("running", "paused")
+        self.is_live = status.status in LIVE
         self.rows = control.metrics()
         self.history = History(self.rows)
         # The last step that it may have begun, and the one in which it failed.

@@ -90,12 +90,12 @@ class Samples:
             other = step - 1 - draw if step > draw else step + 1 + draw
             spec = next(feed.specs(other, other + 1), None)
             return spec and list(islice(cycle(spec.items), len(items)))
-        # The first draw is like those of `paceline skip`, and the second has none of the first's.
-        if (first := self._stand_ins(0) if draw else items) is None:
-            return None
-        skip = {"step": step, "samples": np.union1d(items, first).tolist()}
+        draw += feed.skips.redraws.get(step, 0) + 1
+        skip = {"step": step, "steps": [[step, step + 1]], "draw": draw}
         with suppress(ValueError):  # the epoch has no others
-            return next(feed.skipping([skip]).specs(step, step + 1)).items
+            others = next(feed.skipping([skip]).specs(step, step + 1)).items
+            others = others[~np.isin(others, items).reshape(len(others), -1).any(1)]
+            return np.resize(others, items.shape) if len(others) else None
         return None
 
 

@@ -47,7 +47,7 @@ def report_of(evidence: Evidence, command: Sequence[str]) -> Report:
     report = _blank() | {
         "step": step,
         "start": evidence.start,
-        "command": list(command),
+        "command": masked(list(command)),
         "repeats": is_sure and not differs,
         "differs": differs,
         "changed": changes or [],

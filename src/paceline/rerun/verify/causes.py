@@ -140,12 +140,12 @@ def of_resume(first: Difference, unbroken: Record, again: Record, resumed: Recor
             "Make load_state_dict restore all that state_dict gives, and set first values before "
             "the `with` block.",
         )
-    if first.kind != "ending" and any(unbroken.steps[step, 0]["carried"] for step in resumes):
+    around = [[unbroken.steps[s, 0]["gradients"] for s in (step - 1, step)] for step in resumes]
+    if first.kind != "ending" and any("used" in a and "carried" in b for a, b in around):
         return Cause(
-            "Gradients are carried across steps: backward() adds to those of an earlier step, "
-            "and a checkpoint holds no gradients.",
-            "Call optimizer.zero_grad() in every step. For gradient accumulation, give Plan the "
-            "whole batch_size and Run a microbatch_size, and loop over step.microbatches.",
+            "Gradients are carried across steps: backward() adds to those that an update has "
+            "already used, and a checkpoint does not hold those.",
+            "Call optimizer.zero_grad() before each backward pass that follows an update.",
         )
     text = "Something that the loop carries from step to step is left out of the state, such as "
     text += "a running total, a scheduler or a generator, so a resume starts it afresh."

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from paceline.checkpoint.state import encode
 from paceline.data.digest import digest
@@ -69,10 +70,10 @@ class VerifyRecorder(Recorder):
             }
             if step.index in (first, *self._task.resumes):
                 seen["variables"] = clues(variables(loop, run.state))
-            with _carried_gradients(run.state) as carried:
+            with _gradient_events(run.state) as events:
                 yield step
             seen |= {"state": self._state(), "tensors": tensors(variables(loop, run.state))}
-            self.write(step=step.index, epoch=step.epoch, carried=any(carried), **seen)
+            self.write(step=step.index, epoch=step.epoch, gradients=sorted(events), **seen)
             if step.index + 1 == stop:
                 run.snapshot()
         if run.status != "running" or run.next_step >= stop:
@@ -101,26 +102,34 @@ class VerifyRecorder(Recorder):
         return {
             "state" + "".join(f"[{key!r}]" for key in keys): observe.checksum(value)
             for keys, value in observe.leaves(encode(self.run.state))
+            if not _is_of_a_space(keys)
         }
 
 
+def _is_of_a_space(keys: observe.Keys) -> bool:
+    """Gymnasium seeds its spaces from entropy. If a script draws from one, other values show it."""
+    return "_np_random" in keys and any(str(key).endswith("_space") for key in keys)
+
+
 @contextmanager
-def _carried_gradients(state: Mapping[str, Any]) -> Iterator[list[bool]]:
-    """A list that gets True if `backward` adds to a gradient left by an earlier step.
+def _gradient_events(state: Mapping[str, Any]) -> Iterator[set[str]]:
+    """It gets "used" at an update, and "carried" if `backward` adds to an earlier step's gradient.
 
     A gradient that is left proves nothing, since the loop may begin with `zero_grad`. So this
     looks at each when the step's first `backward` reaches it.
     """
-    found: list[bool] = []
+    found: set[str] = set()
     seen: set[int] = set()
 
     def look(parameter: torch.Tensor, _: torch.Tensor) -> None:
-        if id(parameter) not in seen and (left := parameter.grad) is not None:
-            found.append(bool(local(left).any()))
+        left = None if id(parameter) in seen else parameter.grad
+        if left is not None and local(left).any():
+            found.add("carried")
         seen.add(id(parameter))
 
     groups = [g for o in state.values() for g in getattr(o, "param_groups", ())]
     with ExitStack() as hooks:
+        hooks.enter_context(register_optimizer_step_post_hook(lambda *_: found.add("used")))
         for parameter in (p for group in groups for p in group["params"]):
             if parameter.requires_grad and parameter.grad is not None:
                 hooks.enter_context(parameter.register_hook(partial(look, parameter)))
