@@ -159,7 +159,9 @@ def _plan(folder: Folder) -> dict[str, Any]:
     plan = masked(folder.read_manifest()["plan"])
     rows = plan.pop("by_epoch")
     for name in (name for name in rows[0] if name != "epochs"):
-        spans = [f"{row[name]} for {row['epochs']} epochs" for row in rows]
+        spans = [
+            f"{row[name]} for {row['epochs']} epoch{'s' * (row['epochs'] != 1)}" for row in rows
+        ]
         is_steady = all(row[name] == rows[0][name] for row in rows)
         plan[name] = rows[0][name] if is_steady else ", then ".join(spans)
     plan["sources"] = dict(plan.get("sources", ())) or None

@@ -103,7 +103,7 @@ def advice(report: Report) -> list[str]:
 
 def _lines(report: Report, section: str) -> list[str]:
     if section == "code":
-        return [line for entry in report["code"] for line in _file(report, entry)]
+        return [line for entry in report["code"] for line in file_lines(report, entry)]
     if section == "command":
         return [f"{mark} {report['command'][0][side]}" for mark, side in ("-a", "+b")]
     if section == "weights":
@@ -114,7 +114,8 @@ def _lines(report: Report, section: str) -> list[str]:
     return _cut([f"{name:<{width}}  {a} -> {b}" for name, a, b in table], _MOST_ROWS)
 
 
-def _file(report: Report, entry: dict[str, Any]) -> list[str]:
+def file_lines(report: Report, entry: dict[str, Any]) -> list[str]:
+    """The name and the diff of one source file, or why there is none."""
     name = entry["name"]
     if not (entry["a"] and entry["b"]):
         owner = report["a" if entry["a"] else "b"]

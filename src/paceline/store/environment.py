@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,7 @@ _DISTRIBUTION = re.compile(r"([^-]+)-([^-]+)(?:-py.*)?\.(?:dist|egg)-info")
 _INSTALLED = tuple(
     os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib", "scripts")
 )
+_theirs = {"paceline"}  # modules that are known to be installed, so that a sweep looks at each once
 
 
 class Source(NamedTuple):
@@ -74,14 +75,16 @@ def sources() -> tuple[str | None, dict[str, Source]]:
     A file is named as it is imported, such as "models/unet.py", wherever the project lies.
     """
     # What a library generates, such as compiled kernels, lies elsewhere but bears its name.
-    tops = {name: own["__file__"] for name, own in _modules(lambda name: "." not in name)}
-    theirs = {"paceline", *(top for top, path in tops.items() if _is_installed(path))}
+    names = sys.modules.keys() - _theirs
+    tops = {name: own["__file__"] for name, own in _modules(n for n in names if "." not in n)}
+    _theirs.update(top for top, path in tops.items() if _is_installed(path))
     for package in _packages():  # as by pip install --target
-        theirs.update(top for top in _tops(package) if tops.get(top, "").startswith(package.site))
+        _theirs.update(top for top in _tops(package) if tops.get(top, "").startswith(package.site))
+    _theirs.update(name for name in names if name.partition(".")[0] in _theirs)
     script, found = None, dict[str, Source]()
-    for module, own in _modules(lambda name: name.partition(".")[0] not in theirs):
+    for module, own in _modules(sorted(names - _theirs)):
         name, path = getattr(own.get("__spec__"), "name", module), own["__file__"]
-        if not path.endswith(".py") or _is_installed(path) or name.partition(".")[0] in theirs:
+        if not path.endswith(".py") or _is_installed(path) or name.partition(".")[0] in _theirs:
             continue
         if (source := _as_imported(path, own)) is not None:
             file = _file_name(name, Path(source.path))
@@ -91,10 +94,10 @@ def sources() -> tuple[str | None, dict[str, Source]]:
     return script, dict(sorted(found.items()))
 
 
-def _modules(is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _modules(names: Iterable[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """The name and the globals of each module that has a file."""
-    for name, module in sys.modules.copy().items():
-        if is_wanted(name) and issubclass(type(module), ModuleType):
+    for name in names:
+        if issubclass(type(module := sys.modules.get(name)), ModuleType):
             own = object.__getattribute__(module, "__dict__")  # asking a lazy one would import it
             if isinstance(own.get("__file__"), str):
                 yield name, own
@@ -129,6 +132,7 @@ def _packages() -> Iterator[Package]:
             yield from filter(None, (_package(site, entry) for entry in os.listdir(site)))
 
 
+@cache
 def _package(site: str, entry: str) -> Package | None:
     """By its folder's name, as importlib.metadata would take several times as long as all else."""
     if not (found := entry.endswith("-info") and _DISTRIBUTION.fullmatch(entry)):
