@@ -102,7 +102,11 @@ def headline(table):
         measured = f"{ours} {table.unit}, and {theirs} in {table.best_peer()}"
         return table.headline, "none", measured, ""
     first = table.targets[0]
-    return table.headline, first.wanted, first.measured, result(first)
+    facts = (
+        f"; {fact}: {', '.join(f'{name} {words}' for name, words in own.items())}"
+        for fact, own in table.facts.items()
+    )
+    return table.headline, first.wanted, first.measured + "".join(facts), result(first)
 
 
 def targets(rows):
