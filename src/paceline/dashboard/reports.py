@@ -55,7 +55,9 @@ def diff_of(catalog: Catalog, a: RunView, b: RunView) -> dict[str, Any]:
             for row in diff_text.rows(report, name)
         ],
         # The folder has masked the secrets in code, and more carefully than text is masked.
-        "code": [list(map(Verbatim, diff_text.file_lines(report, each))) for each in report["code"]],
+        "code": [
+            list(map(Verbatim, diff_text.file_lines(report, each))) for each in report["code"]
+        ],
         "remarks": told(diff_text.remarks(report)),
         "advice": diff_text.advice(report),
     }

@@ -136,6 +136,8 @@ class Log:
 
     def fetch(self) -> None:
         """Make each value one Python number, the mean or sum of its parts. The only device sync."""
+        if not self._parts:
+            return
         pairs = [pair for _, parts in self._parts.values() for pair in parts]
         numbers = iter(fetched([each for pair in pairs for each in pair]))
         for key, (row, parts) in self._parts.items():
