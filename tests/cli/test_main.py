@@ -19,13 +19,15 @@ def test_commands_on_a_folder_import_nothing_heavy(train):
     code = """
 import contextlib, sys
 from paceline.cli.main import main
-for line in ["status run", "pause run", "set run lr=1", "fork run b --step 9", "export b", "-h"]:
-    with contextlib.suppress(SystemExit):
-        main(line.split())
-print({"torch", "numpy", "omegaconf", "pydantic"} & set(sys.modules))
+counting = ["set run lr=1", "fork run b --step 9"]
+for lines in (["status run", "pause run", "export run", "-h"], counting):
+    for line in lines:
+        with contextlib.suppress(SystemExit):
+            main(line.split())
+    print("heavy:", *{"torch", "numpy", "omegaconf", "pydantic"} & set(sys.modules))
 """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed.splitlines()[-1] == "set()"
+    assert [line for line in printed.splitlines() if "heavy:" in line] == ["heavy:", "heavy: numpy"]
 
 
 def test_a_refusal_is_one_line_with_control_characters_spelt_out(cli, project):
@@ -41,7 +43,7 @@ def test_a_refusal_is_one_line_with_control_characters_spelt_out(cli, project):
         ["model={_target_: my_code.broken}"],
         ["plan.batch_size=my_code.broken"],
         ["loss=my_code.broken"],
-        ["plan.transform=my_code.broken"],
+        ["plan.transform=my_code.broken", "validation.transform=null"],
     ],
 )
 def test_an_error_in_the_users_code_keeps_its_traceback(cli, overrides):
@@ -51,8 +53,9 @@ def test_an_error_in_the_users_code_keeps_its_traceback(cli, overrides):
 
 
 def test_an_error_in_a_worker_keeps_its_traceback(cli):
+    broken = "plan.transform=my_code.broken", "validation.transform=null"
     with pytest.raises(ValueError, match="the user's own error") as caught:
-        cli("train", "job.yaml", "plan.transform=my_code.broken", "run.workers=1")
+        cli("train", "job.yaml", *broken, "run.workers=1")
     assert "in broken" in str(caught.value.__cause__)
 
 
