@@ -43,7 +43,7 @@ def test_a_refusal_is_one_line_with_control_characters_spelt_out(cli, project):
         ["model={_target_: my_code.broken}"],
         ["plan.batch_size=my_code.broken"],
         ["loss=my_code.broken"],
-        ["plan.transform=my_code.broken", "validation.transform=null"],
+        ["plan.transform=my_code.broken", "validate={every: 3/epoch, transform: null}"],
     ],
 )
 def test_an_error_in_the_users_code_keeps_its_traceback(cli, overrides):
@@ -53,7 +53,7 @@ def test_an_error_in_the_users_code_keeps_its_traceback(cli, overrides):
 
 
 def test_an_error_in_a_worker_keeps_its_traceback(cli):
-    broken = "plan.transform=my_code.broken", "validation.transform=null"
+    broken = "plan.transform=my_code.broken", "validate={every: 3/epoch, transform: null}"
     with pytest.raises(ValueError, match="the user's own error") as caught:
         cli("train", "job.yaml", *broken, "run.workers=1")
     assert "in broken" in str(caught.value.__cause__)

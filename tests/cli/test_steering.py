@@ -118,7 +118,7 @@ def test_status_tells_a_long_step_from_a_dead_run(cli, monkeypatch):
 def test_a_steered_and_killed_run_is_replayed_and_forked_bit_for_bit(cli, trained, monkeypatch):
     arguments = "job.yaml", "run.device=cpu", "run.keep=null", "run.checkpoint=50 steps"
     arguments += "plan={epochs: 4, batch_size: 2}", "plan.transform=my_code.slowly"
-    arguments += ("validation.transform=null",)
+    arguments += ("validate={every: 3/epoch, transform: null}",)
     with python("-m", "paceline", "train", *arguments, "--dir", "a") as process:
         until(lambda: Path("a/config.yaml").exists() and Control("a").status().next_step)
         step = Control("a").pause()
