@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from paceline.store.scratch import protect_debugged_run as _protect_debugged_run
 from paceline.store.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -80,6 +81,8 @@ _MODULES = {
     "timeline.splits": ["RotatingFolds", "Tasks", "holdout", "kfold"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+_protect_debugged_run()
 
 if not TYPE_CHECKING:  # a type checker would accept any misspelt name if it saw these
     __all__ = sorted(_HOMES)

@@ -262,6 +262,8 @@ class Run:
             stack.callback(fetcher.discard)
             mid_step = self._step is not None
             self._session.close(error, mid_step=mid_step, agreed=agreed, then=fetcher.note_next)
+            if isinstance(error, Exception) and (mid_step or error is fetcher.agreed):
+                self._session.say_how_to_debug()
 
     def __iter__(self) -> Iterator[Step]:
         return self._watched(self._steps(-1))

@@ -235,7 +235,7 @@ class Session:
             self._reporter.close()
             with suppress(OSError):  # it must not hide the error that ended the run
                 if not life.saved:
-                    self._abandon(error, mid_step=mid_step)
+                    self._abandon(error)
                 self.between.finish_files()
                 self.between.write_report()
             self._close_followers()
@@ -250,13 +250,16 @@ class Session:
         late = (c.signal for c in self.requests.take().outside if isinstance(c, Interrupt))
         return self._current.lifecycle.signal or next(late, None)
 
-    def _abandon(self, error: BaseException | None, *, mid_step: bool) -> None:
+    def say_how_to_debug(self) -> None:
+        """A step has failed, in the loop or as its batch was read."""
+        if hint := self.between.debug_hint():
+            self._reporter.say(f"failed at step {self._current.next_step}{hint}")
+
+    def _abandon(self, error: BaseException | None) -> None:
         current = self._current
         current.lifecycle.abandon(error)
         if error is None:
             self._reporter.say(str(current))
-        elif mid_step and isinstance(error, Exception) and (hint := self.between.debug_hint()):
-            self._reporter.say(f"failed at step {current.next_step}{hint}")
         self.between.note_ending()
 
     def _close_followers(self) -> None:

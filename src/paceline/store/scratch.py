@@ -63,6 +63,3 @@ def protect_debugged_run() -> None:
             )
 
     sys.addaudithook(refuse)
-
-
-protect_debugged_run()
