@@ -31,10 +31,10 @@ class Limits(Callback):
         _end_by(trainer, timeline.known_epochs or timeline.limits.epochs)
         vars(trainer)["_paceline_epochs"] = given, loop.max_epochs
 
-    def before_epoch(self, trainer: Trainer, batches: Batches, *, is_trial: bool) -> None:
-        """Set the limits for these batches. A trial may take more steps than the plan has."""
+    def before_epoch(self, trainer: Trainer, batches: Batches, *, is_lr_finder: bool) -> None:
+        """Set the limits for these batches. The finder may take more steps than the plan has."""
         self.put_back()
-        if is_trial:
+        if is_lr_finder:
             self._change(trainer.fit_loop, "max_epochs", -1)
         else:
             self._stop_at_the_end(trainer)

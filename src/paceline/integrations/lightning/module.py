@@ -110,13 +110,13 @@ class PlanDataModule(LightningDataModule):
         if trainer is None or not follower.is_fitting or not needs_batches(trainer):
             return TrainingBatches(follower.feed, follower.epoch, place)  # the user's own call
         # The learning rate finder takes all callbacks away, and undoes its steps afterwards.
-        if is_trial := follower not in trainer.callbacks:  # type: ignore[attr-defined]
+        if is_lr_finder := follower not in trainer.callbacks:  # type: ignore[attr-defined]
             epochs = follower.feed.last_epoch(trainer.current_epoch) + 1
             batches = TrainingBatches(follower.feed, trainer.current_epoch % epochs, place)
         else:
             batches = follower.batches(trainer, place)
             batches.on_fetch = self._seeds.on_fetch
-        self._limits.before_epoch(trainer, batches, is_trial=is_trial)
+        self._limits.before_epoch(trainer, batches, is_lr_finder=is_lr_finder)
         return batches
 
     def predict_dataloader(self) -> Any:
