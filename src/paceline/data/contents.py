@@ -122,6 +122,12 @@ def namespace(value: Any) -> dict[str, Any] | None:
     return None
 
 
+def is_sampled(value: Any) -> bool:
+    """Whether it is a container that the walk sees only some entries of."""
+    kind = container_type(value)
+    return bool(kind) and kind.__len__(value) > (_MOST_SETTINGS if kind is dict else SAMPLED)
+
+
 def _entries(path: str, value: Any, kind: Any, most: int) -> Iterator[Reference]:
     size = kind.__len__(value)
     if kind is dict:
@@ -186,10 +192,12 @@ def _is_open(kind: Any) -> bool:
 @lru_cache(maxsize=1024)
 def _is_users(kind: Any) -> bool:
     """Whether a class is the user's own. A library's class attributes are module-level state."""
-    file = str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
-    package = str(kind.__module__).partition(".")[0]
-    library = "-packages" in file or package == "paceline"
-    return _is_open(kind) and not (library or package in sys.stdlib_module_names)
+    return _is_open(kind) and is_users_module(str(kind.__module__))
+
+
+def is_users_module(name: str) -> bool:
+    file, package = str(getattr(sys.modules.get(name), "__file__", "")), name.partition(".")[0]
+    return not ("-packages" in file or package == "paceline" or package in sys.stdlib_module_names)
 
 
 @lru_cache(maxsize=1024)

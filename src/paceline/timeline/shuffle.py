@@ -71,13 +71,13 @@ class Permutation:
 
     def _decrypt(self, values: Words) -> Words:
         side = isqrt(self._size - 1) + 1
-        left, right = np.divmod(values, side)
+        left, right = values // side, values % side
         for number in reversed(range(_ROUNDS)):
             left, right = (right + side - self._shift(number, left, side)) % side, left
         return left * side + right
 
     def _shift(self, number: int, half: Words, side: int) -> Words:
-        return (mix(mix(self._key, number), half) >> 32) * side >> 32
+        return (mix(mix(self._key, number), half) >> 32) * side >> 32  # type: ignore[return-value]
 
 
 def shuffle_buffer(items: Iterable[T], size: int, key: int) -> Iterator[T]:

@@ -238,6 +238,8 @@ def test_the_len_of_a_plan_names_the_counts_that_it_has():
     plan = Plan(Y, batch_size=2)
     with pytest.raises(TypeError, match=r"steps_in_epoch\(0\).*total_steps"):
         len(plan)
+    with pytest.raises(TypeError, match=r"iterate over plan.loader\(\)"):
+        next(iter(plan))
     assert plan
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import IterableDataset
 
@@ -274,6 +274,12 @@ class Plan:
         raise TypeError(
             "a plan has no len(), as that could count epochs, steps or samples; for a DataLoader's "
             "len(), use plan.steps_in_epoch(0), and for all epochs, plan.total_steps"
+        )
+
+    def __getitem__(self, step: int) -> NoReturn:  # `for batch in plan` comes here too
+        raise TypeError(
+            "a plan is not a sequence; iterate over plan.loader() or a Run, or get one batch with "
+            "plan.batch(step)"
         )
 
     def __bool__(self) -> bool:

@@ -69,7 +69,7 @@ class Columns:
             return (self._data,)
         if isinstance(self._data, TensorDataset):
             return self._data.tensors
-        return self._data.values() if isinstance(self._data, dict) else self._data  # type: ignore[no-any-return]
+        return self._data.values() if isinstance(self._data, dict) else self._data
 
 
 def gather(column: Any, rows: Indices, allocate: Allocate | None) -> Any:

@@ -91,6 +91,29 @@ def test_labels_that_are_overwritten_reach_the_workers_by_the_next_epoch():
     assert seen == [0, 0, 1, 1, 2, 2]
 
 
+LABELS = torch.zeros(300)
+
+
+def label_of(index):
+    return next(LABELS[index].item() for _ in "1")
+
+
+@pytest.mark.parametrize("holder", ["global", "list of dicts", "list of tuples", "dict of objects"])
+def test_one_label_that_is_corrected_reaches_the_workers_wherever_it_is_held(holder):
+    dicts, objects = [{"y": 0} for _ in LABELS], {n: SimpleNamespace(y=0) for n in range(300)}
+    data, transform = {
+        "global": (range(300), lambda index: label_of(index)),
+        "list of dicts": (dicts, lambda sample: sample["y"]),
+        "list of tuples": (list(enumerate(LABELS.zero_())), lambda sample: sample[1]),
+        "dict of objects": (objects, lambda sample: sample.y),
+    }[holder]
+    sums = []
+    for batch in Plan(data, batch_size=300, epochs=2, transform=transform).loader(workers=1):
+        sums.append(batch.sum().item())
+        LABELS[297] = dicts[297]["y"] = objects[297].y = 1
+    assert sums == [0, 1]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_after_reload_data_the_next_batch_has_the_change_and_reading_is_no_alarm(workers):
     data, seen = Curriculum(), []

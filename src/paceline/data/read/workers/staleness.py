@@ -1,12 +1,18 @@
-"""Whether a dataset, transform or collate has changed since workers got their copy of it."""
+"""Whether a dataset, transform or collate has changed since workers got their copy of it.
+
+In doubt it has: a new copy costs only time, and a DataLoader makes one for every epoch.
+"""
 
 import re
 from contextlib import suppress
+from itertools import islice
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
+from paceline.data import contents
 from paceline.data.contents import GENERATORS, SCALARS, Reference, container_type, is_shared, walk
 from paceline.data.digest import checksum
 from paceline.data.sources.arrays import is_pandas
@@ -21,13 +27,19 @@ class Summary:
 
     def __init__(self, **roots: Any) -> None:
         self._values: dict[str, Any] = {}
-        walk(roots, self._note)
+        self._functions: dict[FunctionType, str] = {}  # the user's own, with their paths
+        done = 0
+        while roots:
+            walk(roots, self._note)
+            found, done = list(self._functions.items())[done:], len(self._functions)
+            roots = dict(pair for function, path in found for pair in _globals_of(function, path))
         sizes = {id(value): _size(value) for value in self._values.values()}
-        self.is_complete = sum(sizes.values()) <= _MOST_BYTES
+        is_small = sum(sizes.values()) <= _MOST_BYTES
+        self.is_complete = is_small and not any(map(_hides_changes, self._values.values()))
         summaries = {
             id(value): _summary(value)
             for value in self._values.values()
-            if self.is_complete or sizes[id(value)] <= _MOST_BYTES >> 6
+            if is_small or sizes[id(value)] <= _MOST_BYTES >> 6
         }
         self._summaries = {path: summaries.get(id(value)) for path, value in self._values.items()}
 
@@ -51,7 +63,36 @@ class Summary:
             return False  # it is seeded for each sample anyway
         # `self.level += 1` moves a class's attribute into the object, which is visited first.
         self._values.setdefault(reference.path.replace(".__class__", ""), reference.value)
+        function = reference.value
+        if type(function) is FunctionType and contents.is_users_module(str(function.__module__)):
+            self._functions.setdefault(function, reference.path)
         return False if is_shared(reference.value) else None
+
+
+def _globals_of(function: FunctionType, path: str) -> list[tuple[str, Any]]:
+    """Those that it may use. Their paths are private, so that no warning names one."""
+    names = sorted(_names(function.__code__) & function.__globals__.keys())
+    return [(f"{path}._{name}", function.__globals__[name]) for name in names]
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _hides_changes(value: Any) -> bool:
+    """Whether it is too long to look into every entry, and has entries that can be edited."""
+    if not contents.is_sampled(value):
+        return False
+    kind = container_type(value)
+    entries = dict.values(value) if kind is dict else kind.__iter__(value)
+    return any(map(_is_editable, islice(entries, contents.SAMPLED)))
+
+
+def _is_editable(value: Any) -> bool:
+    if (kind := container_type(value)) in (tuple, frozenset):
+        return any(map(_is_editable, kind.__iter__(value)))
+    return bool(kind or _is_editable_array(value) or contents.namespace(value))
 
 
 def _size(value: Any) -> int:
