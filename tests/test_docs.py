@@ -8,7 +8,7 @@ from support.docs import blocks
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
-TESTED_ELSEWHERE = {"README.md", "configs.md", "integrations.md", "sweep.md"}
+TESTED_ELSEWHERE = {"README.md", "configs.md", "integrations.md", "recipes.md"}
 
 
 def given():

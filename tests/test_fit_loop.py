@@ -13,7 +13,7 @@ from torch.optim import LBFGS, SGD, lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import paceline
-from paceline import EarlyStopping, InOrder, KeepBest, Plan, Run, fit, load
+from paceline import Control, EarlyStopping, InOrder, KeepBest, Mean, Plan, Run, Sum, fit, load
 
 
 def fitted(plan, scheduler=None, path=None, state=None, loss=None, **options):
@@ -101,6 +101,22 @@ def test_a_warm_up_that_wraps_a_plateau_scheduler_gets_the_metric(kind, schedule
     assert made[0].seen == seen
 
 
+def test_a_training_metric_reaches_the_scheduler_as_it_is_logged_over_the_ranks():
+    def train(rank):
+        found = []
+        for kind in (lambda x: x.mean(), lambda x: Sum(x.sum()), lambda x: Mean(x.max(), x.sum())):
+            weight = torch.zeros((), requires_grad=True)
+            state = {"optimizer": (optimizer := SGD([weight])), "scheduler": WarmUp(optimizer)}
+            with Run(None, Plan(torch.arange(1.0, 6), batch_size=5), state) as run:
+                fit(run, lambda x, kind=kind: {"loss": weight * 1, "m": kind(x)}, monitor="m")
+            found.append((*state["scheduler"].seen, run.history()[0]["m"]))
+        return found
+
+    for found in on_ranks(2, train):
+        assert [seen for seen, _ in found] == pytest.approx([logged for _, logged in found])
+        assert [seen for seen, _ in found[:2]] == pytest.approx([3, 15])
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_a_plateau_on_a_float_works_in_a_group_for_cuda_alone():
     def train(rank):
@@ -138,6 +154,29 @@ def test_the_ema_is_that_of_a_loop_by_hand_is_validated_and_resumes(tmp_path):
     assert [row["val_bias"] for row in rows] == pytest.approx(by_hand)
     train(tmp_path, stop=2)
     assert same(train(tmp_path), expected)
+
+
+def test_weights_that_are_not_finite_stop_it_and_a_rewind_lets_it_go_on(tmp_path):
+    def train():
+        plan = Plan(torch.ones(40).index_fill(0, torch.tensor(10), torch.nan), **in_order)
+        model = torch.nn.Linear(1, 1)
+        state = {"model": model, "optimizer": SGD(model.parameters())}
+        with Run(tmp_path, plan, state, checkpoint="4 steps") as run:
+            fit(run, lambda x: model(x).mean())
+        return Control(tmp_path).status()
+
+    in_order = dict(batch_size=1, sampler=InOrder())
+    stopped = train()
+    assert (stopped.status, stopped.next_step) == ("stopped", 12)
+    assert stopped.reason == "the weights are not finite since step 10"
+    assert Control(tmp_path).rewind(10) == 8
+    Control(tmp_path).skip(samples=[10])
+    assert (train().status, train().not_finite_since) == ("finished", None)
+
+
+def test_the_loop_is_short_enough_to_copy():
+    (function,) = ast.parse(inspect.getsource(fit)).body
+    assert function.end_lineno - function.body[0].end_lineno <= 65  # all after the docstring
 
 
 def test_fit_uses_only_public_names():

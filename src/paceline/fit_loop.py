@@ -45,7 +45,9 @@ def fit(
     """Train the state's "optimizer", and step its "scheduler" if it has one, to the run's end.
 
     The schedule follows a change of the plan, as under `Stretched`. An `AveragedModel` in the
-    state as "ema" is updated from its "model" after each update.
+    state as "ema" is updated from its "model" after each update. If the weights become NaN or
+    infinite, the run stops.
+
     An optimizer that needs a closure, such as LBFGS, gets one. A schedule-free optimizer is in
     eval mode between updates, so that its averaged weights are validated and saved.
 
@@ -131,6 +133,8 @@ def fit(
             callback(run, step, stats)
         if rules:
             run.check(*rules)
+        if run.not_finite_since is not None:
+            run.stop(f"the weights are not finite since step {run.not_finite_since}")
 
 
 def _update(
@@ -191,13 +195,15 @@ def _combined(pairs: list[tuple[Any, float]]) -> Any:
 
 
 def _over_ranks(value: Any, step: Step, device: torch.device) -> float:
-    """A rank's mean as the global batch's, or line searches and schedulers would part ways."""
-    value = value.value if isinstance(value, Sum | Mean) else value
+    """A rank's value as the global batch's, or line searches and schedulers would part ways."""
+    number = float(value.value if isinstance(value, Sum | Mean) else value)
     if not dist.is_initialized():
-        return float(value)
-    total = torch.as_tensor(value).to(device) * step.weight  # NCCL takes nothing from the CPU
-    dist.all_reduce(total)
-    return float(total) / dist.get_world_size()
+        return number
+    weight = float(value.weight if isinstance(value, Mean) else step.weight)
+    own = [number, 0] if isinstance(value, Sum) else [number * weight if weight else 0, weight]
+    sums = torch.tensor(own, dtype=torch.float64, device=device)  # NCCL takes nothing from the CPU
+    dist.all_reduce(sums)
+    return float(sums[0] if isinstance(value, Sum) else sums[0] / sums[1])
 
 
 @contextmanager

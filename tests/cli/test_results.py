@@ -109,6 +109,12 @@ def test_mean_over_gives_a_row_for_each_config_and_names_what_is_amiss(cli):
     assert "did you mean 'seed'?" in cli("compare", "runs", "--mean-over", "sed").err
 
 
+def test_mean_over_names_a_run_that_has_diverged(cli, train):
+    train("scheduler=null", "optimizer.lr=1e30", folder="runs/a")
+    result = cli("compare", "runs", "--by", "loss", "--mean-over", "plan.seed")
+    assert "a counts, but its weights are not finite from step 1" in result.err
+
+
 def test_compare_needs_no_torch(sweep):
     code = "import sys, paceline.cli.main as m; m.main(['compare', 'runs']); print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()

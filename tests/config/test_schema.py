@@ -4,6 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from support.docs import blocks
 
 from paceline import Control
 from paceline.cli.main import commands
@@ -11,7 +12,7 @@ from paceline.config import schema
 from paceline.config.files import load
 
 DOCS = Path(__file__).parents[2] / "docs"
-EXAMPLES = re.findall(r"```yaml\n(.*?)```", (DOCS / "configs.md").read_text(), re.DOTALL)
+EXAMPLES = [*blocks(DOCS / "configs.md", "yaml"), *blocks(DOCS / "folds.md", "yaml")]
 
 
 def test_all_mistakes_are_reported_together_each_once_and_nothing_is_started(cli):

@@ -36,6 +36,7 @@ class Result:
     step: int | None = None
     complete: bool = False  # see `is_complete`
     plan: Mapping[str, Any] | None = None  # its fingerprint, from run.json
+    not_finite_since: int | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def read(path: Path, name: str) -> Result:
     control = Control(path)
     status, plan = control.status(), Folder.at(path).read_manifest()["plan"]
     config = masked(control.config())
-    return Result(name, status.status, config, complete=is_complete(status), plan=plan)
+    complete, since = is_complete(status), status.not_finite_since
+    return Result(name, status.status, config, complete=complete, plan=plan, not_finite_since=since)
 
 
 def is_complete(status: Status) -> bool:
@@ -157,6 +159,8 @@ def _group(
             why = f"repeats {counted[cell].name} ({cell})"
         else:
             counted[cell] = run
+            if (since := run.not_finite_since) is not None:
+                notes.append(f"{run.name} counts, but its weights are not finite from step {since}")
             continue
         left_out.append(run)
         notes.append(f"{run.name} {why}, and is left out")

@@ -8,11 +8,13 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from paceline.checkpoint.loading import load
 from paceline.config import datasets, schema
 from paceline.config.calls import build
+from paceline.config.errors import is_refusal
 from paceline.config.files import Source
 from paceline.config.mistakes import Mistakes
 from paceline.config.objects import models, objective, plans, predictions, sampling
@@ -74,8 +76,10 @@ class Tester:
         mistakes.report()
         try:
             step = load(folder, state, at)
-        except (KeyError, RuntimeError) as error:
-            cause = " ".join(str(error).split())[:300]
+        except (KeyError, RuntimeError, ValueError) as error:
+            if is_refusal(error):
+                raise
+            cause = " ".join(str(error).split())[:300].partition(". ")[0]
             raise ValueError(f"the model is not the one that was trained: {cause}") from None
         if self.launch.rank == 0:
             warn_of_changes(Folder.at(folder), state, step)
@@ -167,7 +171,7 @@ def _validation_data(config: Config, folder: Path) -> tuple[Any, SplitIndices]:
             f"the split has changed, so the model may have trained on these samples: it trained "
             f"on {stored['sampler']}, and the training side is now {sampler(0)}"
         )
-    return data, held
+    return data, SplitIndices([np.sort(np.asarray(held.indices[0]))])
 
 
 def _plan(config: Config, data: Any, side: SplitIndices, batch_size: int, *, is_test: bool) -> Plan:

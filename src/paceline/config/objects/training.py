@@ -131,7 +131,7 @@ def _entered(run: Run, config: Config) -> ExitStack:
     except (KeyError, RuntimeError, ValueError) as error:
         if is_refusal(error) or not raised_within(error, ["torch"]):
             raise
-        cause = " ".join(str(error).split())[:300]
+        cause = " ".join(str(error).split())[:300].partition(". ")[0]
         raise ValueError(
             f"cannot resume the run in {run.path}: {cause}; if the model, optimizer, scheduler, "
             "ema or precision has changed, restore it, or use --restart or another --dir"
