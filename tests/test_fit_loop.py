@@ -102,17 +102,15 @@ def test_a_warm_up_that_wraps_a_plateau_scheduler_gets_the_metric(kind, schedule
 
 
 def test_a_training_metric_reaches_the_scheduler_as_it_is_logged_over_the_ranks():
-    def train(rank):
-        found = []
-        for kind in (lambda x: x.mean(), lambda x: Sum(x.sum()), lambda x: Mean(x.max(), x.sum())):
-            weight = torch.zeros((), requires_grad=True)
-            state = {"optimizer": (optimizer := SGD([weight])), "scheduler": WarmUp(optimizer)}
-            with Run(None, Plan(torch.arange(1.0, 6), batch_size=5), state) as run:
-                fit(run, lambda x, kind=kind: {"loss": weight * 1, "m": kind(x)}, monitor="m")
-            found.append((*state["scheduler"].seen, run.history()[0]["m"]))
-        return found
+    def train(kind):
+        weight = torch.zeros((), requires_grad=True)
+        state = {"optimizer": (optimizer := SGD([weight])), "scheduler": WarmUp(optimizer)}
+        with Run(None, Plan(torch.arange(1.0, 6), batch_size=5), state) as run:
+            fit(run, lambda x: {"loss": weight * 1, "m": kind(x)}, monitor="m")
+        return *state["scheduler"].seen, run.history()[0]["m"]
 
-    for found in on_ranks(2, train):
+    kinds = torch.mean, lambda x: Sum(x.sum()), lambda x: Mean(x.max(), x.sum())
+    for found in on_ranks(2, lambda rank: list(map(train, kinds))):
         assert [seen for seen, _ in found] == pytest.approx([logged for _, logged in found])
         assert [seen for seen, _ in found[:2]] == pytest.approx([3, 15])
 

@@ -40,6 +40,23 @@ def _scores(room):
         return run.evaluate(score, plan)
 
 
+def _updated_by_hand():
+    plan = Plan(sorted_by_class(), batch_size=33, sampler=InOrder())
+    auroc = torchmetrics.AUROC("binary")
+    several = torchmetrics.MetricCollection(
+        {"f1": torchmetrics.F1Score("binary"), "recall": torchmetrics.Recall("binary")}
+    )
+
+    def score(batch):
+        auroc.update(batch[0].sigmoid(), batch[1])
+        several.update(batch[0].sigmoid(), batch[1])
+        return {}
+
+    with Run(None, plan, {}) as run:
+        run.evaluate(score, plan)
+    return {name: float(v) for name, v in {"auroc": auroc.compute(), **several.compute()}.items()}
+
+
 def assert_scores_are_of_the_whole_set():
     """Both where the batches are kept and joined, and where the ranks' totals are."""
     logits, y = sorted_by_class()
@@ -52,3 +69,5 @@ def assert_scores_are_of_the_whole_set():
         "multiclassrecall_1": sklearn.recall_score(y, logits > 0),
     }
     assert [_scores(10**6), _scores(0)] == [pytest.approx(expected, 1e-5)] * 2
+    own = dict(auroc=expected["auroc"], f1=expected["f1"], recall=expected["multiclassrecall_1"])
+    assert _updated_by_hand() == pytest.approx(own, 1e-5)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -69,7 +70,7 @@ def _lines(path: Path, lines: list[str]) -> Lines:
 
 def _cell(text: str) -> str:
     """P01 and p01 are one patient. To take two for one is harmless, and the reverse is a leak."""
-    return " ".join(text.strip().strip("\"'").split()).casefold()
+    return " ".join(normalize("NFKC", text).strip().strip("\"'").split()).casefold()
 
 
 def _typed(cells: list[str]) -> list[Any]:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -19,8 +19,9 @@ from paceline.distributed.device import Device
 from paceline.distributed.ranks import Ranks
 from paceline.distributed.wrappers import modules_in, sharded_in, share_buffers
 from paceline.run.reporting.log import Mean, Sum, fetched, mean, number, total
-from paceline.run.whole_set import WholeSet, is_metric, recorded_calls
+from paceline.run.whole_set import WholeSet, is_metric, recorded_calls, uncounted
 from paceline.timeline.keys import key, mix
+from paceline.torch_private import saved_buffers
 
 Score = Callable[[Any], Mapping[str, Any]]
 
@@ -81,7 +82,9 @@ def passes(
             if batch is None and ranks.size == 1:
                 continue
         device.seed(mix(body, spec.step))
-        yield Pass(spec, amount, fn(device.move(batch)), left, has_rows)
+        with nullcontext() if amount else uncounted():
+            output = fn(device.move(batch))
+        yield Pass(spec, amount, output, left, has_rows)
 
 
 def evaluate(outputs: Iterable[Pass], ranks: Ranks) -> dict[str, float]:
@@ -223,8 +226,8 @@ def _buffers_kept(state: Mapping[str, Any]) -> Iterator[None]:
     kept = [
         (module, name, buffer, buffer.detach().to("cpu", copy=True))  # a GPU may have no room
         for module in modules_in(state)
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set and _is_dense(buffer)
+        for name, buffer in saved_buffers(module).items()
+        if _is_dense(buffer)
     ]
     try:
         yield

@@ -77,6 +77,32 @@ def recorded_calls() -> Iterator[list[tuple[Any, WholeSet]]]:
             kind.__call__ = own
 
 
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """Afterwards, every torchmetrics metric forgets what it has been updated with meanwhile."""
+    if not (kind := imported("torchmetrics.metric", "Metric")):
+        yield
+        return
+    usual, before = kind.__setattr__, {}
+
+    def note(metric: Any, name: str, value: Any) -> None:
+        # Each metric has an `update` of its own, but all begin by clearing their cached value.
+        if name == "_computed" and hasattr(metric, "_defaults") and id(metric) not in before:
+            state = metric.metric_state
+            copies = {k: list(v) if isinstance(v, list) else v.clone() for k, v in state.items()}
+            before[id(metric)] = metric, copies
+        usual(metric, name, value)
+
+    kind.__setattr__ = note
+    try:
+        yield
+    finally:
+        kind.__setattr__ = usual
+        for metric, copies in before.values():
+            for name, value in copies.items():
+                setattr(metric, name, value)
+
+
 def of_batch(score: Callable[[], Any]) -> Any:
     """Call a metric on one batch, which may have too few samples or classes for a value."""
     with warnings.catch_warnings(action="ignore"):

@@ -138,6 +138,16 @@ def test_with_groups_a_plain_number_puts_no_group_on_both_sides(planned, groups,
 
 
 @pytest.mark.parametrize(
+    ("head", "row"), [("", "{g}"), ("Visits, 2024;\n\nage; GROUP \n", "1,5; {g}.0\n;")]
+)
+def test_a_file_of_groups_splits_as_a_list_of_them(planned, head, row):
+    groups, keys = [n % 23 for n in range(100)], (SPLIT, "data.holdout=0.2")
+    Path("own.csv").write_text(head + "\n".join(row.format(g=g) for g in groups), newline="\r\n")
+    expected = sides(planned(*keys, f"data.groups={groups}"))
+    assert sides(planned(*keys, "data.groups=own.csv")) == expected
+
+
+@pytest.mark.parametrize(
     ("keys", "why"),
     [
         ([GROUPS, f"data.holdout={splitter('KFold')}"], "'patient 0' on both sides"),
