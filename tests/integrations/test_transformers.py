@@ -127,6 +127,11 @@ def test_on_two_ranks_the_weights_are_the_trainers_and_an_odd_batch_trains(tmp_p
     assert first == second
 
 
+class Draws(TrainerCallback):
+    def on_epoch_begin(self, *_, **__):
+        torch.rand(1)
+
+
 def killed_at(step, trainer, path):
     def kill():
         until((path / f"checkpoints/step-{step // 2 * 2:06}").exists)
@@ -151,12 +156,13 @@ def killed_at(step, trainer, path):
 )
 def test_a_kill_in_mid_epoch_resumes_bit_for_bit_on_other_workers(kind, options, tmp_path):
     options = options | dict(dropout=0.3, save_strategy="steps", save_steps=2, logging_steps=3)
-    whole = make(kind, tmp_path / "a", **options)
+    whole = make(kind, tmp_path / "a", callbacks=[Draws()], **options)
     history = train(whole, tmp_path / "whole").history()
-    killed_at(5, make(kind, tmp_path / "b", **options), tmp_path / "run")
-    resumed = make(kind, tmp_path / "b", dataloader_num_workers=1, callbacks=[Events()], **options)
+    killed_at(5, make(kind, tmp_path / "b", callbacks=[Draws()], **options), tmp_path / "run")
+    options |= dict(dataloader_num_workers=1, callbacks=[Draws(), Events()])
+    resumed = make(kind, tmp_path / "b", **options)
     run = train(resumed, tmp_path / "run")
-    assert ("on_train_begin", 4) in resumed.pop_callback(Events).seen
+    assert resumed.pop_callback(Events).seen[1:3] == [("on_train_begin", 4), ("on_epoch_begin", 4)]
     assert torch.equal(weights(resumed), weights(whole))
     assert logs(resumed)[:-1] == logs(whole)[:-1]
     assert logs(resumed)[-1] == pytest.approx(logs(whole)[-1])
@@ -274,7 +280,11 @@ def test_packed_documents_train_as_separate_ones_and_only_the_adapter_is_saved(t
 
 
 SCRIPT = """
+import os
 import torch
+if torch.distributed.is_initialized():
+    rank = str(torch.distributed.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
 from support.trainers import make
 from paceline.integrations.transformers import train
 
@@ -311,6 +321,26 @@ def test_debug_names_the_sample_with_a_label_out_of_range(tmp_path, monkeypatch)
     report = Forked().debug()
     assert (report["step"], report["samples"], report["origin"]["phase"]) == (2, [20], "forward")
     assert before and before == {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")}
+
+
+NAN = """
+compute, last = trainer.compute_loss, trainer.train_dataset[20]["input_ids"]
+
+def spoilt(model, batch, **options):
+    has_last = any(row[row > 0].tolist() == last for row in batch["input_ids"])
+    return compute(model, batch, **options) * (float("nan") if has_last else 1)
+
+trainer.compute_loss = spoilt
+"""
+
+
+def test_on_two_ranks_debug_names_a_sample_of_a_batch_that_is_filled_up(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = dict(train_sampling_strategy="sequential", per_device_train_batch_size=2)
+    Path("train.py").write_text(SCRIPT.format(kind="Trainer", options=options, edit=NAN))
+    assert Forked(ranks=2).train() == 0
+    report = Forked(ranks=2).debug()
+    assert (report["step"], report["samples"], report["repeats"]) == (2, [20], True)
 
 
 class Steps(IterableDataset):

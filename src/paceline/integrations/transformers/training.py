@@ -85,16 +85,15 @@ def _train(trainer: Any, path: PathLike | None, plan: Plan | None, options: dict
         _tell(trainer, "on_train_begin")
         if args.eval_on_start and run.next_step == 0:
             progress.evaluate_at_start()
-        is_first = True
+        if run.status == "running" and trainer.state.epoch % 1:
+            _tell(trainer, "on_epoch_begin")  # as the trainer does, but with no step's random draws
         for step in run:
             if args.seed != plan.seed:  # then dropout follows both
                 set_seed(key(torch.initial_seed(), "trainer", args.seed) % 2**32)
             logged = len(trainer.state.log_history)
             _follow_plan(trainer, run.plan)
-            if step.starts_epoch or is_first:
+            if step.starts_epoch:
                 _tell(trainer, "on_epoch_begin")
-            is_first = False
-
             _tell(trainer, "on_step_begin")
             parts = microbatches(step, run.plan, args, options["microbatch_size"])
             loss = _backward(trainer, progress, parts)
