@@ -88,9 +88,6 @@ def main(argv: list[str] | None = None) -> None:
     envs = gymnasium.make_vec("CartPole-v1", ENVIRONMENTS, vectorization_mode="sync")
     envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(envs)
     observations, _ = envs.reset(seed=plan.seed)
-    for env in (envs, *envs.unwrapped.envs):  # their spaces have generators of their own
-        env.action_space.seed(plan.seed)
-        env.observation_space.seed(plan.seed)
     game = {"observations": torch.tensor(observations), "ended": torch.zeros(ENVIRONMENTS).bool()}
 
     # Episodes run on from step to step, so the environments and what they last showed are state.

@@ -287,6 +287,17 @@ FAULTS = {
         op="exp",
         step=None,
     ),
+    "too high a rate, and a sigmoid that saturates": Fault(
+        """
+        optimizer.param_groups[0]["lr"] = 1
+        def loss_of(batch):
+            p, t = model(batch[0]).sigmoid(), nn.functional.one_hot(batch[1], 10)
+            return -(t * p.log() + (1 - t) * (1 - p).log()).sum(1).mean()  # here
+        """,
+        "forward",
+        op="log",
+        step=None,
+    ),
     "float16 overflows on one sample, under a GradScaler": Fault(
         'x[A] *= 1e6; more["scaler"] = torch.amp.GradScaler("cpu", 2.0**20)'
         + FIT.format('precision="fp16", clip_norm=1.0'),
@@ -309,6 +320,23 @@ FAULTS = {
     "a NaN on the second of two ranks": Fault("x[B, 0, 3, 4] = nan", "batch", ((B,),), ranks=2),
     "a label out of range on the second of two ranks": Fault(
         "y[B] = 10", "forward", ((B,),), "nll_loss", ranks=2
+    ),
+    "the logarithm of a blank image, under FSDP2": Fault(
+        """
+        from torch.distributed.fsdp import fully_shard
+        x[B], nn.parallel.DistributedDataParallel = 0, lambda model: model
+        optimizer = torch.optim.AdamW(fully_shard(model).parameters())
+        def loss_of(batch):
+            images = batch[0] - batch[0].mean((1, 2, 3), keepdim=True).log()  # here
+            return cross_entropy(model(images), batch[1])
+        """,
+        "forward",
+        ((B,),),
+        "log",
+        ranks=2,
+    ),
+    "every image of a batch is NaN": Fault(
+        f"x[{PLAN.indices(STEP).tolist()}] = nan", "batch", (tuple(PLAN.indices(STEP).tolist()),)
     ),
     "a NaN in the validation data": Fault(
         "held = x[:64].clone(), y[:64]; held[0][7] = nan"

@@ -94,7 +94,7 @@ class Script:
         self.starts += 1
         folder = self._scratch / f"start-{self.starts}"
         folder.mkdir()
-        protected = self._protected and str(self._protected)
+        protected = str(self._protected) if self._protected else None
         given = Instructions(recorder, task, str(self.runs), str(folder), protected)
         output = None if terminal else folder / "output"
         status = self._launch(given, output)

@@ -27,6 +27,7 @@ Blame = Literal[
     "diverged",  # every batch comes close to failing
     "no others",  # the data has no samples to put in their place
     "unclear",  # the attempts contradict each other
+    "grown",  # the step changes the shapes in the state, which cannot be put back
     "unsteady",  # made twice from the same state, the step goes two ways
     "unsure",  # the rerun is not the run
 ]

@@ -47,7 +47,7 @@ def test_the_recorded_command_is_run_only_after_a_yes(cli, monkeypatch):
         (["--step", "9"], "has no step 9; its last is 1"),
         (["--step", "5-2"], "not a step, or a rising range"),
         (["--", "train.py"], "train.py is not a program"),
-        (["--", sys.executable, "-c", "print('mine')"], "never iterated over a paceline Run"),
+        (["--", sys.executable, "-c", "print('mine')"], "never iterated over the Run of run"),
     ],
 )
 def test_a_mistake_is_named(cli, short_run, words, said):

@@ -168,6 +168,19 @@ def update(step):
         assert followed([]).isfinite().all()
 
 
+def test_a_step_that_makes_the_state_grow_is_no_fault(planted):
+    planted("""
+        usual = update
+        def update(step):
+            usual(step)
+            if step.index == 3:
+                model.head = nn.Linear(288, 12)
+                optimizer.add_param_group(dict(params=model.head.parameters()))
+    """)
+    report = Forked().debug(range(3, 4))
+    assert report["repeats"] and report["problem"] is None
+
+
 def test_a_config_is_debugged_and_its_folder_left_alone(project):
     words = ["train", "job.yaml", "--dir", "run", "run.device=cpu"]
     Path("train.py").write_text(f"from paceline.cli.main import main; main({words})")

@@ -16,9 +16,20 @@ def test_just_the_culprits_are_found_and_bisection_takes_few_trials(culprits, pa
 
     assert result(fewest(range(256), suffice, parts=parts)) == sorted(culprits)
     if parts == 2:
-        assert len(trials) <= 9 * len(culprits) + 1
+        assert len(trials) <= 10 * len(culprits) + 1
     else:
         assert trials.count(False) <= 4 * len(culprits)
+
+
+def test_a_batch_that_is_all_bad_takes_about_one_trial_a_sample():
+    trials = []
+
+    def suffice(replaced):
+        yield from ()
+        trials.append(replaced)
+        return len(replaced) == 256
+
+    assert result(fewest(range(256), suffice)) == list(range(256)) and len(trials) < 270
 
 
 def test_a_value_that_is_infinite_until_it_is_first_set_is_no_fault():

@@ -1,6 +1,8 @@
 """The command itself, with real starts."""
 
 import os
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -73,3 +75,10 @@ def test_a_command_that_does_not_exist_is_one_line(cli):
     result = cli("verify", "--", "train.py")
     assert result.status == 1
     assert result.err.startswith("paceline: train.py is not a program; give the whole command")
+
+
+def test_a_script_that_hangs_is_ended_where_there_are_no_process_groups(cli, monkeypatch):
+    monkeypatch.delattr(os, "killpg")  # as on Windows
+    monkeypatch.delattr(signal, "SIGKILL")
+    monkeypatch.setattr(subprocess.Popen, "kill", subprocess.Popen.terminate)
+    test_a_script_that_hangs_is_ended(cli)

@@ -50,6 +50,9 @@ def after(report: Report, evidence: Evidence) -> Advice:
             skip = _typed(run, "skip", "--samples", ",".join(map(str, report["samples"])))
             what = "them" if len(report["samples"]) > 1 else "it"
         text = f"Skip {what}, and train on"
+        origin = report["origin"]
+        if origin and origin["made"] and origin["value"] != "error" and not origin["library"]:
+            text = f"Make that line safe for such a sample, or skip {what}, and train on"
         if finding["others_fail"]:
             text = f"Other batches fail too, so better fix the data or the code. Or skip {what}, "
             text += "and train on"
@@ -68,8 +71,10 @@ def _for_diverged(report: Report, evidence: Evidence, command: str) -> Advice | 
         if since < step and any(each["step"] == since for each in run.history.spikes()):
             debug = f"{_typed(run, 'debug', '--step', since)} -- {command}"
             return f"{text} Find out whether a sample made it jump:", [debug]
-    elif weight > _HUGE_WEIGHT or report["blame"] == "diverged":
+    elif weight > _HUGE_WEIGHT:
         text, since = f"The largest weight is {number(weight)}.", step
+    elif report["blame"] == "diverged":
+        text, since = "Values have grown close to overflow.", step
     else:
         return None
     scale = run.status.settings.get("lr_scale") or 1

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 from paceline.checkpoint.copies import StateCopy
 from paceline.checkpoint.state import encode
+from paceline.data.plan.plan import feed_of
 from paceline.data.spec import BatchSpec
 from paceline.rerun import observe
 from paceline.rerun.debug import tensors
@@ -19,7 +21,7 @@ from paceline.rerun.recorder import Recorder, error_text
 from paceline.run.step import Step
 from paceline.store.metrics import Row
 
-_MOST_ATTEMPTS = 256
+_MOST_ATTEMPTS = 600
 _MOST_RESTARTS = 32
 
 _Traced = tuple[str, str, str, str | None]  # a value's kind, name, checksum and summary
@@ -32,6 +34,7 @@ class Attempts:
         self._recorder, self._task, self.index = recorder, task, index
         self._access, self._state = recorder.access, recorder.run.state
         self._known = dict(task["known"])
+        self._feed = feed_of(recorder.run.plan)  # before the step can ask for changes
         self.before = StateCopy(self._state)
         self.spoilt = tensors.not_finite(self._state)  # before the step
         self._scale = tensors.loss_scale(self._state)
@@ -43,31 +46,39 @@ class Attempts:
         self._mode: Forgiving | None = None
         self._row: Row = {}
 
+    @cached_property
+    def samples(self) -> Samples:
+        return Samples(self._feed, self.index)
+
     @property
     def is_fatal(self) -> bool:
         """Whether an attempt that goes wrong ends the process, which must then be started again."""
         return bool(self._error) and not self._can_forgive
 
     def first(self, step: AbstractContextManager[Step]) -> Steps[Outcome]:
-        """The real step, unless that is known to raise."""
-        outcome = self._known.get(key := f"step {self.index}")
+        """The real step, unless that is known to raise, and so would only end the process."""
+        key, outcome = f"step {self.index}", None
+        if self._task["failure"] and self.index == self._task["save_at"]:
+            self._error = self._task["failure"]
+            outcome = yield from self.again([], 0, True)
+            self.before.restore()
+        if outcome is None or not outcome["error"]:
+            outcome = self._known.get(key)
         if outcome is None or not outcome["error"]:
             outcome = yield from self._made(key, step, None)
         self._error = outcome["error"]
         return outcome
 
-    def again(
-        self, samples: Samples, replaced: Sequence[int], draw: int, traced: bool
-    ) -> Steps[Outcome]:
+    def again(self, replaced: Sequence[int], draw: int, traced: bool) -> Steps[Outcome]:
         """The step with these samples replaced."""
-        key = f"step {self.index}, {sorted(replaced)} by {draw if replaced else 0}, {traced}"
+        key = repr((self.index, sorted(replaced), draw if replaced else 0, traced, self._error))
         if key not in self._known:
             if len(self._known) > _MOST_ATTEMPTS or self._task["restarts"] > _MOST_RESTARTS:
                 raise TooMany
             doing = "tracing it" if traced else f"with {len(replaced)} samples replaced"
             self._recorder.note_progress(f"step {self.index}, attempt {len(self._known)}, {doing}")
             self.before.restore()
-            spec = samples.replacing(replaced, draw)
+            spec = self.samples.replacing(replaced, draw)
             if traced:
                 tracer = Tracer(self._state, self._error, self._recorder.rank)
                 yield from self._made(key, self._traced(spec, tracer, not replaced), tracer)
@@ -115,7 +126,7 @@ class Attempts:
             names = list(filter(is_loss, names))
         now = tensors.not_finite(state).items()
         broken = [name for name, value in now if self.spoilt.get(name) != value]
-        outcome = outcome_of(mode and mode.error)
+        outcome = outcome_of(mode.error if mode else None)
         outcome["is_forgiven"] = bool(outcome["error"])
         outcome["not_finite"] = [n for n in names if not math.isfinite(row.get(n, 0))] + broken
         outcome["loss"] = row.get(task["loss"] or "")

@@ -40,6 +40,7 @@ def task_for(run: Original, steps: range | None) -> Task | None:
         names=list(dict.fromkeys([history.loss or "loss", *sorted(names)])),
         ceiling=history.ceiling(last),
         save_at=run.failed_at,
+        failure=None if run.failed_at is None else run.status.reason,
         restarts=0,
         known={},
         pdb=None,
@@ -89,6 +90,9 @@ def _rerun(own: Script, evidence: Evidence, latest: int) -> None:
     _say(f"Rerunning from step {evidence.start} to step {task['last']}, in a scratch folder.")
     while True:
         start = own.start(RECORDER, dict(task))
+        if not start.records and start.status == 0:
+            what = f"never iterated over the Run of {evidence.run.path}"
+            raise Failed(what, "Give the command that made that run.", start.output)
         if not start.records:
             raise start.failure()
         evidence.add(start.records, Control(evidence.copy).metrics(evidence.start))

@@ -6,7 +6,6 @@ import zlib
 from bdb import BdbQuit
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn, cast
@@ -63,10 +62,11 @@ class DebugRecorder(Recorder):
         return {"if_exists": self._if_exists}
 
     def wants(self, run: Run) -> bool:
-        if run.path not in (None, self._copy) and run.status == "running":
+        if run.path not in (None, self._copy) and self._recorded is None:
             own = next(own for own, folder in MOVED.items() if folder == run.path)
             print(f"paceline: this command trains {own}, and not {self._task['run']}")
-            exit_now(1)
+            if run.status == "running":
+                exit_now(1)
         return run.path == self._copy
 
     def record(self, steps: Iterator[Step], loop: FrameType) -> Iterator[Step]:
@@ -152,9 +152,15 @@ class DebugRecorder(Recorder):
         return next((name for names in self.access.ranks.gather(own) for name in names), None)
 
     def _examined(self, attempts: Attempts, real: Outcome) -> Iterator[Step]:
-        samples = Samples(feed_of(self.run.plan), attempts.index)
-        attempt = partial(attempts.again, samples)
+        samples, attempt = attempts.samples, attempts.again
         spike = None if is_bad(real) else self._task["spike"]
+        try:
+            attempts.before.restore()
+        except Exception:
+            self._write_finding(
+                samples, real, None, Verdict("grown" if is_bad(real) or spike else "none")
+            )
+            return
         traced = yield from attempt([], 0, True)
         # Tracing runs compiled code eagerly, and the fault may lie in just what was compiled.
         is_alike = (is_bad(traced), bool(traced["error"])) == (is_bad(real), bool(real["error"]))

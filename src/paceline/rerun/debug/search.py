@@ -18,8 +18,9 @@ Attempt = Callable[[Sequence[int], int, bool], Steps[Outcome]]
 OTHERS = (0, 1)  # draws from the rest of the data
 COPIES = (2, 3, 4)  # draws that are copies of one of the step's own samples
 
+_FURTHER = (5, 6, 7, 8)  # more draws from the rest of the data
 _MOST_PARTNERS = 2
-_NEAR_OVERFLOW = {"float16": 65504 / 8, "bfloat16": 1e19, "float32": 1e19}
+_NEAR_OVERFLOW = {"float16": 65504 / 8, "bfloat16": 1e10, "float32": 1e10}
 
 
 class TooMany(Exception):
@@ -71,6 +72,10 @@ class Search:
             return Verdict("none")
         if (yield from self._has_diverged()):
             return Verdict("diverged")
+        # Weights at the edge of overflow let one batch pass and not the next, by mere chance.
+        for draw in filter(self.has_draw, OTHERS + _FURTHER if self._overflowing() else ()):
+            if not (yield from self._cures(self.samples, draw)):
+                return Verdict("unclear")
         found = yield from fewest(self.samples, self._cures, parts=8 if self.is_fatal else 2)
         if not (yield from self._is_confirmed(found, draws)):
             return Verdict("unclear")
@@ -82,9 +87,12 @@ class Search:
         partners = yield from fewest(rest, fails_with, most=_MOST_PARTNERS + 1)
         if len(partners) <= _MOST_PARTNERS:
             return Verdict("samples", found, partners, others_fail)
-        if len(found) == 1 and (yield from self._cures(partners[:1])):
-            return Verdict("batch", found)
-        return Verdict("unclear")
+        if len(found) > 1 or self._overflowing():  # any change cures one that is only just so
+            return Verdict("unclear")
+        for other in (rest[0], rest[len(rest) // 2], rest[-1]):
+            if not (yield from self._cures([other])):
+                return Verdict("unclear")
+        return Verdict("batch", found)
 
     def _of_spike(self, draws: list[int]) -> Steps[Verdict]:
         assert self.spike is not None
@@ -113,16 +121,23 @@ class Search:
 
     def _has_diverged(self) -> Steps[bool]:
         """Whether any batch comes close to failing, so that it is mere chance which one does."""
-        origin, dtype = self.origin, ""
-        if origin is not None and origin["phase"] == "batch":
+        if self.origin is not None and self.origin["phase"] == "batch":
             return False
-        if origin is not None and (
-            origin["value"] in ("inf", "-inf") or origin["dtype"] == "float16"
-        ):
-            dtype = origin["dtype"] or ""
-        outcome = yield from self.attempt(self.samples, self._draw, dtype in _NEAR_OVERFLOW)
+        dtype = self._overflowing()
+        outcome = yield from self.attempt(self.samples, self._draw, bool(dtype))
         is_high = self.ceiling is not None and abs(outcome["loss"] or 0) > self.ceiling
-        return is_high or outcome["peaks"].get(dtype, 0) > _NEAR_OVERFLOW.get(dtype, 0)
+        return is_high or (
+            dtype is not None and outcome["peaks"].get(dtype, 0) > _NEAR_OVERFLOW[dtype]
+        )
+
+    def _overflowing(self) -> str | None:
+        """The dtype whose range may be too small, if the fault can be an overflow."""
+        if (origin := self.origin) is None or origin["dtype"] not in _NEAR_OVERFLOW:
+            return None
+        if origin["phase"] == "batch":
+            return None
+        is_possible = origin["value"] in ("inf", "-inf") or origin["dtype"] == "float16"
+        return origin["dtype"] if is_possible else None
 
     def _is_confirmed(self, found: list[int], draws: list[int]) -> Steps[bool]:
         """Whether the cure is that these have gone, and not which ones have come."""
@@ -149,8 +164,13 @@ def fewest(
     than 2, there are more trials, but fewer that do not suffice.
     """
     found: list[int] = []
-    while items and len(found) != most and not (yield from suffice(found)):
+    is_dense = False  # then the next item is tried at once, as a whole batch may be bad
+    while items and len(found) != most:
         short, enough = 0, len(items)
+        if is_dense and not (yield from suffice([*found, *items[:-1]])):
+            short = enough - 1
+        elif (yield from suffice(found)):
+            break
         while enough - short > 1:
             middle = enough - max((enough - short) // parts, 1)
             if (yield from suffice([*found, *items[:middle]])):
@@ -158,7 +178,7 @@ def fewest(
             else:
                 short = middle
         found.append(items[enough - 1])
-        items = items[: enough - 1]
+        is_dense, items = enough == len(items), items[: enough - 1]
     return sorted(found)
 
 

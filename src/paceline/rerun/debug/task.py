@@ -42,6 +42,7 @@ class Task(TypedDict):
     names: list[str]  # the logged values that must be finite
     ceiling: float | None  # a loss above this has diverged
     save_at: int | None  # a step from which further starts are to go on
+    failure: str | None  # the error with which the run failed at that step
     restarts: int  # so far: an error that reaches the script ends its process
     known: dict[str, Outcome]  # the attempts of those earlier starts
     pdb: int | None  # the rank that stops in the debugger at `first`. Nothing is examined then

@@ -89,8 +89,8 @@ def gradients(
                 and parameter.is_leaf
                 and not nn.parameter.is_lazy(parameter)
             ):
-                hook = partial(note, name)
-                hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+                register: Any = parameter.register_post_accumulate_grad_hook
+                hooks.enter_context(register(partial(note, name)))
         yield found
 
 

@@ -111,7 +111,7 @@ class _Source(NamedTuple):
     is_mask: bool  # -inf that was put there on purpose
 
 
-class Tracer(Forgiving):
+class Tracer(Forgiving):  # type: ignore[no-untyped-call]
     """Watches one attempt at a step."""
 
     def __init__(self, state: Mapping[str, Any], expected: str | None, rank: int) -> None:
@@ -322,7 +322,7 @@ class Tracer(Forgiving):
     def _module(self) -> str | None:
         """The innermost that is running: by its name in the state, or else by its class."""
         names = [self._names[each] for each in self._modules if each in self._names]
-        return (names or [type(each).__name__ for each in self._modules] or [None])[-1]
+        return next(reversed(names or [type(each).__name__ for each in self._modules]), None)
 
 
 def origin_of(error: BaseException, phase: Phase, rank: int, module: str | None = None) -> Origin:

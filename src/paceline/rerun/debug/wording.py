@@ -24,6 +24,7 @@ _NO_SAMPLES = {
     "diverged": "None is to blame: the weights have diverged, and any batch comes near to failing.",
     "no others": "Not known: the data has no other samples to try in their place.",
     "unclear": "Not known: whether other samples cure the step depends on which they are.",
+    "grown": "Not known: this step makes the state grow, so it cannot be made twice.",
     "unsteady": "Not known: made twice from the same state, the step went wrong only once.",
 }
 
