@@ -56,12 +56,13 @@ class UserState:
         first = ranks.first(lambda: own)
         alike: dict[str, list[int]] = {}
         differing = json.dumps({key: value for key, value in own.items() if value != first[key]})
-        for rank, text in enumerate(ranks.gather(differing)):
+        texts, finite = zip(*ranks.gather((differing, self.is_finite())), strict=True)
+        for rank, text in enumerate(texts):
             alike.setdefault(text, []).append(rank)
         others = [
             {"ranks": each, "index": json.loads(text)} for text, each in alike.items() if each[0]
         ]
-        return first | {"by_rank": others, "finite": all(ranks.gather(self.is_finite()))}
+        return first | {"by_rank": others, "finite": all(finite)}
 
     def _own_index(self, step: int) -> StateIndex:
         change = None if self._layout is None else difference(self._layout, layout(self.state))

@@ -103,9 +103,10 @@ class Ranks:
         tensor, held = torch.frombuffer(memory, dtype=torch.uint8), 1
         while held < size:
             more = min(held, size - held)
-            coming = dist.irecv(tensor[ends[held] : ends[held + more]], (rank + held) % size, group)
-            going = dist.isend(tensor[: ends[more]], (rank - held) % size, group)
-            coming.wait(), going.wait()  # type: ignore[union-attr]
+            coming = group.recv([tensor[ends[held] : ends[held + more]]], (rank + held) % size, 0)
+            going = group.send([tensor[: ends[more]]], (rank - held) % size, 0)
+            coming.wait()
+            going.wait()
             held += more
         parts = [memory[start:end] for start, end in pairwise(ends)]
         return parts[size - rank :] + parts[: size - rank]

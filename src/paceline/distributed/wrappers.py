@@ -69,9 +69,14 @@ def sharded_in(state: Mapping[str, Any]) -> list[Any]:
 def named_modules_in(state: Mapping[str, Any]) -> Iterator[tuple[str, nn.Module]]:
     """Every module under a name such as "model.0", which wrappers share with what they hold."""
     for entry, root in state.items():
-        if isinstance(root, nn.Module):
-            for name, module in root.named_modules():
-                yield f"{entry}.{plain_name(root, name)}".removesuffix("."), module
+        waiting, seen = [(entry, root)] if isinstance(root, nn.Module) else [], set()
+        while waiting:
+            name, module = waiting.pop()
+            if id(module) not in seen:
+                seen.add(id(module))
+                yield name, module
+                for part, child in reversed(list(module.named_children())):
+                    waiting.append((name if _wraps(module, part) else f"{name}.{part}", child))
 
 
 def named_parameters_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -91,20 +96,28 @@ def plain_name(module: nn.Module, key: str) -> str:
     """A key of `module.state_dict()`, or a submodule's name, as with no wrapper at any depth."""
     if "module" not in key and COMPILED not in key:  # every save asks for every name
         return key
-    fabric = imported("lightning.fabric.wrappers", "_FabricModule")
     kept = []
     current: Any = module
     for part in key.split("."):
-        if isinstance(current, fabric) and child_of(current, part) is None:
+        if _is_fabrics(current) and child_of(current, part) is None:
             current = current.module  # its state dict is that of the module inside
-        if isinstance(current, DistributedDataParallel | nn.DataParallel | Wrapper):
-            wraps = part == "module"
-        else:
-            wraps = isinstance(current, fabric) or (is_compiled(current) and part == COMPILED)
-        if not wraps:
+        if not _wraps(current, part):
             kept.append(part)
         current = child_of(current, part)
     return ".".join(kept)
+
+
+def _wraps(module: Any, child: str) -> bool:
+    """Whether it is only a wrapper of its child of that name."""
+    if child == "module" and isinstance(
+        module, (DistributedDataParallel, nn.DataParallel, Wrapper)
+    ):
+        return True
+    return is_compiled(module) if child == COMPILED else "_module" in child and _is_fabrics(module)
+
+
+def _is_fabrics(module: Any) -> bool:
+    return isinstance(module, imported("lightning.fabric.wrappers", "_FabricModule"))
 
 
 def unwrapped(value: Any) -> Any:
