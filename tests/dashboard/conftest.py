@@ -1,14 +1,12 @@
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
+from support.page import serving
 
 from paceline import Plan, Run
 
-SERVE = "import sys; from paceline.dashboard.server import serve; serve(sys.argv[1], port=0)"
 PATIENCE = 15_000  # ms; it is only ever used up by a test that fails
 
 
@@ -34,8 +32,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="session")
 def link(root):
     """That of a real server, on `root`."""
-    command = [sys.executable, "-c", SERVE, root]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with serving(root) as server:
         yield server.stdout.readline().split()[-1]
         server.kill()
 

@@ -218,7 +218,7 @@ def test_a_fork_opens_beside_its_parent_and_others_can_join(page, link, folder, 
     page.get_by_role("link", name="forks/child").click()
     names = chart(page, "loss").locator(".legend span")
     expect(names).to_have_text(["forks/child", "parent"])
-    expect(page.locator("#ending")).to_have_text(
+    expect(page.locator("#ending output")).to_have_text(
         "This fork has not been started. Its metrics so far are those of parent. Run your script "
         "on this folder, and it starts from step 10. Up to step 12 it repeats that run."
     )

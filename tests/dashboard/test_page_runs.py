@@ -87,10 +87,10 @@ def test_groups_are_ranked_and_drawn_with_a_band_and_a_replaced_run_does_not_cou
     page.get_by_text("Mean over").click()
     page.get_by_label("seed", exact=True).check()
     legend = chart(page, "val_loss").locator(".legend strong")
-    expect(legend).to_have_text(["2 ± 1.4", "6 ± 1.4"])
+    expect(legend).to_have_text(["2.0 ± 1.4", "6.0 ± 1.4"])
     page.reload()
-    expect(page.locator(".leader td")).to_have_text(["", "2 runs", "2", "1.414"])
-    expect(legend).to_have_text(["2 ± 1.4", "6 ± 1.4"])
+    expect(page.locator(".leader td")).to_have_text(["", "2", "2.0 ± 1.4", "2-0, 2-1"])
+    expect(legend).to_have_text(["2.0 ± 1.4", "6.0 ± 1.4"])
     assert 0.1 < chart(page, "val_loss").locator("canvas").evaluate(SHADED) < 0.6
     names.first.get_by_role("link").click()
     expect(chart(page, "val_loss").locator(".legend span")).to_have_text(["2-0", "2-1"])

@@ -4,20 +4,17 @@ import math
 import re
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from contextlib import contextmanager
 
 import pytest
 import torch
 from playwright.sync_api import expect
-from support.page import agreeing, along, chart, enter, field, press, step_in
+from support.page import agreeing, along, chart, enter, field, press, serving, step_in
 from support.processes import started_ranks
 
 from paceline import Control, Mix, Plan, Run, Stream
 
-SERVE = "import sys; from paceline.dashboard.server import serve; serve(sys.argv[1], port=0)"
 PLAN = Plan(range(100), batch_size=1)
 
 
@@ -131,11 +128,7 @@ def test_a_waiting_command_stays_with_its_run_and_outlasts_a_reload(page, link, 
 
 
 def test_a_command_that_waits_is_withdrawn_when_the_server_is_ended(page, tmp_path):
-    command = [sys.executable, "-c", SERVE, tmp_path]
-    with (
-        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
-        Run(tmp_path / "slow", PLAN, {}) as run,
-    ):
+    with serving(tmp_path) as server, Run(tmp_path / "slow", PLAN, {}) as run:
         try:
             page.goto(server.stdout.readline().split()[-1])
             press(page, "Pause")

@@ -16,6 +16,7 @@ from paceline.dashboard.texts import from_text
 from paceline.store.branch import fork
 
 OF_A_RUN = ["run", "csv", "journal", "config", "step", "positions", "gallery"]
+OF_A_RUN += ["provenance", "debugged"]
 OF_A_RUN = [f"/page/{route}" for route in OF_A_RUN]
 READS = ["/", "/page/runs", "/page/ranking", "/page/curves", "/page/mean_curves", *OF_A_RUN]
 
@@ -218,10 +219,12 @@ def test_no_reply_holds_a_secret_that_an_old_folder_has_in_clear_text(ask, serve
         pass
     replies = {route: ask(route, run=path.name, over="data").text for route in READS}
     replies["media"] = ask("/page/media", run=path.name, name="story").text
+    replies["diff"] = ask("/page/diff", run=[path.name, "b"]).text
     replies["error"] = ask("/page/media", run=path.name, name=url).text
     assert [route for route, text in replies.items() if "hunter2" in text] == []
     for route in ("runs", "run", "journal", "config", "gallery"):
         assert "https://***@host/a.tar" in replies[f"/page/{route}"]
+    assert "https://***@host/a.tar" in replies["diff"]
     assert path.name in statuses(ask)
 
 
@@ -268,6 +271,24 @@ def test_runs_are_ranked_and_grouped_as_by_compare_and_a_band_is_their_mean(tmp_
     ends = np.outer([3, 4, 5], [1, 2, 3]) - 1
     lines = [np.interp(by_step["steps"], *line) for line in zip(ends, losses, strict=True)]
     assert by_step["values"] == pytest.approx(np.mean(lines, 0))
+
+
+def test_a_run_that_a_restart_replaced_does_not_choose_the_metric(tmp_path):
+    for name in ("val_loss", "loss"):
+        with Run(tmp_path / "a", Plan(range(1), batch_size=1), {}, if_exists="restart") as run:
+            for _ in run:
+                run.log(**{name: 1})
+    assert client_for(tmp_path)("/page/ranking").json()["metric"] == "loss"
+
+
+def test_only_a_live_run_needs_a_checkpoint_to_skip_a_step(ask, served):
+    with Run(served / "b", Plan(range(9), batch_size=1), {}) as run:
+        for step in run.take(3):
+            run.log(loss=step.index)
+        list(run.take(0))
+        assert "stop the run first" in ask("/page/step", run="b", number=1).json()["refusal"]
+    found = ask("/page/step", run="b", number=1).json()
+    assert (found["refusal"], found["checkpoint"]) == (None, 0)
 
 
 def test_the_list_of_runs_is_sent_again_only_when_it_has_changed(ask, served, record):

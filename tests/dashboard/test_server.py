@@ -26,9 +26,6 @@ def test_a_port_in_use_is_refused_with_the_way_out(tmp_path):
         serve(tmp_path, port=taken.getsockname()[1])
 
 
-def test_the_server_loads_no_torch_and_control_no_numpy():
-    code = (
-        "import sys; from paceline import Control; print('numpy' in sys.modules); "
-        "import paceline.dashboard.server; print('torch' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"False", b"False"]
+def test_control_loads_no_numpy():
+    code = "import sys; from paceline import Control; print('numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"False"]

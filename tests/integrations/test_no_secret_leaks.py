@@ -23,8 +23,8 @@ from support.command_line import cli, project  # noqa: F401
 from support.reruns import Forked
 
 from paceline import Control, Plan, Run, Shards
+from paceline.dashboard.app import create_app
 from paceline.dashboard.guard import Address
-from paceline.dashboard.routes import create_app
 from paceline.integrations.mlflow import MLflowSink
 from paceline.integrations.tensorboard import TensorBoardSink
 from paceline.integrations.wandb import WandbSink

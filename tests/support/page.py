@@ -1,9 +1,22 @@
-"""Finding and pressing things in the dashboard's page."""
+"""Serving the dashboard, and finding and pressing things in its page."""
 
 import re
+import subprocess
+import sys
 from contextlib import contextmanager
 
 from playwright.sync_api import expect
+
+_SERVE = """import sys
+sys.modules["torch"] = None
+from paceline.dashboard.server import serve
+serve(sys.argv[1], port=0)
+"""
+
+
+def serving(root):
+    """A server that cannot import torch. The first line of its output ends with the link."""
+    return subprocess.Popen([sys.executable, "-c", _SERVE, root], stdout=subprocess.PIPE, text=True)
 
 
 def chart(page, name):

@@ -50,6 +50,7 @@ def _mean(lines: list[tuple[Curve, Axis]], at: Values, last: float, smooth: int)
     with np.errstate(invalid="ignore", over="ignore"):
         values = np.array([_values_at(curve, axis, at, smooth) for curve, axis in lines])
         means, stds = values.mean(0), values.std(0, ddof=min(len(lines) - 1, 1))
+        stds[np.ptp(values, axis=0) == 0] = 0  # or rounding gives equal values a deviation
     key = "steps" if lines[0][1] is STEPS else "x"
     latest = {key.removesuffix("s"): last, "value": means[-1], "std": np.nan_to_num(stds[-1])}
     at, means, stds = at[:-1], means[:-1], stds[:-1]

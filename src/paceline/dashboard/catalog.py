@@ -41,7 +41,7 @@ class Catalog:
         return run
 
     def check_holds(self, *paths: Path) -> None:
-        for path in filterfalse(self._holds, paths):
+        for path in filterfalse(self.holds, paths):
             raise PermissionError(
                 f"{path.relative_to(self.root)} is a link that leaves this folder; "
                 "start the dashboard on a folder that holds both"
@@ -57,7 +57,7 @@ class Catalog:
     def parent_of(self, run: RunView, origin: dict[str, Any] | None) -> Verbatim | None:
         """The name of the run that this one was forked or replayed from, if that is here too."""
         path = run.control.path / (origin["parent"] if origin else "")
-        if not (origin and self._holds(path) and (path / "run.json").is_file()):
+        if not (origin and self.holds(path) and (path / "run.json").is_file()):
             return None
         return Verbatim(path.resolve().relative_to(self.root).as_posix())
 
@@ -65,21 +65,21 @@ class Catalog:
         return [
             {"step": saved.step, "name": saved.name, "snapshot": saved.snapshot}
             for saved in run.control.checkpoints()
-            if self._holds(saved.path / "checkpoint.json")
+            if self.holds(saved.path / "checkpoint.json")
         ]
 
     def config_of(self, run: RunView) -> dict[str, Any]:
         links = filter(os.path.islink, (run.folder.config, run.folder.hyperparameters))
-        return run.control.config() if all(map(self._holds, links)) else {}
+        return run.control.config() if all(map(self.holds, links)) else {}
 
     def image_in(self, directory: Path, file: str) -> Path:
         path = directory / file
         if not (
-            path.name == file and file.endswith(".png") and self._holds(path) and path.is_file()
+            path.name == file and file.endswith(".png") and self.holds(path) and path.is_file()
         ):
             raise FileNotFoundError(f"the run has no image {file!r} in this folder")
         return path
 
-    def _holds(self, path: Path) -> bool:
+    def holds(self, path: Path) -> bool:
         # Unlike Path.resolve, this takes a loop of links without raising.
         return Path(os.path.realpath(path)).is_relative_to(self.root)

@@ -46,13 +46,13 @@ def diff_of(catalog: Catalog, a: RunView, b: RunView) -> dict[str, Any]:
     def told(lines: list[str]) -> str:
         return " ".join(lines).replace(f"{catalog.root}{os.sep}", "")
 
-    sections = ["logged", *(name for name in SECTIONS if name not in (*CONTEXT, "code")), *CONTEXT]
+    names = [*(name for name in SECTIONS if name not in (*CONTEXT, "code")), "logged", *CONTEXT]
     return {
         "headline": told(diff_text.headline(report)),
-        "rows": [
-            (diff_text.TITLES[name], *row)
-            for name in sections
-            for row in diff_text.rows(report, name)
+        "sections": [
+            (diff_text.TITLES[name].capitalize(), diff_text.rows(report, name))
+            for name in names
+            if report[name]
         ],
         # The folder has masked the secrets in code, and more carefully than text is masked.
         "code": [
@@ -63,9 +63,22 @@ def diff_of(catalog: Catalog, a: RunView, b: RunView) -> dict[str, Any]:
     }
 
 
-def debug_of(catalog: Catalog, run: RunView, step: int) -> dict[str, Any]:
+def debug_of(catalog: Catalog, run: RunView, step: int) -> dict[str, Any] | None:
     """The command that debugs a step, and its report if it has been run."""
+    if (report := _report(catalog, run, step)) is None and not run.has_run(step):
+        return None
     command = ["paceline", "debug", str(run.folder.path), "--step", str(step)]
     command += [] if run.control.provenance() else ["--", "COMMAND"]
-    catalog.check_holds(debug_reports.path_of(run.folder, step) / debug_reports.REPORT)
-    return {"command": shlex.join(command), "report": debug_reports.read(run.folder, step)}
+    is_old = report is not None and run.went_back(step, since=report["time"])
+    return {"command": shlex.join(command), "report": report, "is_old": is_old}
+
+
+def debugged(catalog: Catalog, run: RunView) -> list[tuple[int, str]]:
+    """Each step that has a report, with its headline."""
+    found = ((step, _report(catalog, run, step)) for step in debug_reports.steps(run.folder))
+    return [(step, report["headline"]) for step, report in found if report]
+
+
+def _report(catalog: Catalog, run: RunView, step: int) -> debug_reports.Report | None:
+    path = debug_reports.path_of(run.folder, step) / debug_reports.REPORT
+    return debug_reports.read(run.folder, step) if catalog.holds(path) else None

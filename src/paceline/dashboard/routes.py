@@ -27,6 +27,7 @@ from paceline.dashboard.texts import Verbatim, config_text
 from paceline.store import debug_reports
 from paceline.store.configs import flat
 from paceline.store.control import Control
+from paceline.store.steering.lifecycle import LIVE
 
 _Count = Annotated[int, Field(ge=0, lt=2**53)]
 _Position = Annotated[float, Field(ge=0, lt=2**53)]
@@ -56,7 +57,7 @@ class Routes:
     def listed(self) -> list[Route]:
         reads = [self.runs, self.ranking, self.run, self.journal, self.config, self.csv]
         reads += [self.curves, self.mean_curves, self.positions, self.step]
-        reads += [self.provenance, self.diff, self.sample]
+        reads += [self.provenance, self.diff, self.debugged, self.sample]
         reads += [self.gallery, self.media, self.image, self.commands, self.answer]
         return [
             *(Route(f"/page/{read.__name__}", read) for read in reads),
@@ -78,8 +79,9 @@ class Routes:
 
     def run(self, request: Request) -> Response:
         run, commands = self._open(request), self._commands_stamp()
-        details = run.details() | {"name": Verbatim(name_in(request)), "commands": commands}
+        details = run.details()
         details["parent"] = self._catalog.parent_of(run, details["origin"])
+        details |= {"name": Verbatim(name_in(request)), "commands": commands}
         return as_json(details | {"checkpoints": self._catalog.checkpoints_of(run)})
 
     def journal(self, request: Request) -> Response:
@@ -133,18 +135,20 @@ class Routes:
     def step(self, request: Request) -> Response:
         """Its values, its report, and what a rewind to before it would do, or the `refusal`."""
         run, step = self._open(request), _query(request).number
-        saves = self._catalog.checkpoints_of(run)
-        target = max((saved["step"] for saved in saves if saved["step"] <= step), default=None)
-        no_target = "It cannot be skipped, as no checkpoint from before it is left."
-        later = [saved for saved in saves if saved["snapshot"] and saved["step"] > step]
+        saves, status = run.control.checkpoints(), run.control.status().status
+        # One that is not live needs no checkpoint to go back to its start.
+        earlier = [saved.step for saved in saves if saved.step <= step]
+        target = max(earlier, default=None if status in LIVE else 0)
+        no_target = "No checkpoint from before it is left. To skip it, stop the run first."
+        later = [saved for saved in saves if saved.snapshot and saved.step > step]
         return as_json(
             {
                 "values": run.row(step),
-                "status": run.control.status().status,
+                "status": status,
                 "refusal": run.why_not_skip(step) or (no_target if target is None else None),
-                "debug": reports.debug_of(self._catalog, run, step) if run.has_run(step) else None,
+                "debug": reports.debug_of(self._catalog, run, step),
                 "checkpoint": target,
-                "snapshots": [saved["name"] or f"step {saved['step']:,}" for saved in later],
+                "snapshots": [saved.name or f"step {saved.step:,}" for saved in later],
             }
         )
 
@@ -173,6 +177,9 @@ class Routes:
     def diff(self, request: Request) -> Response:
         a, b = map(self._catalog.open, request.query_params.getlist("run"))
         return as_json(reports.diff_of(self._catalog, a, b))
+
+    def debugged(self, request: Request) -> Response:
+        return as_json(reports.debugged(self._catalog, self._open(request)))
 
     def commands(self, request: Request) -> Response:
         return as_json({"stamp": self._commands_stamp(), "list": self._commands.listed()})

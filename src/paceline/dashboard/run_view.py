@@ -101,6 +101,12 @@ class RunView:
         is_logged = any(curve.steps[-1] >= step for curve in self.metrics.curves().values())
         return is_logged or step < status.next_step + (status.status == "failed")
 
+    def went_back(self, step: int, since: float) -> bool:
+        """Whether a rewind or a start after this Unix time was to this step, or an earlier one."""
+        with self._lock:
+            entries = [e for e in self._entries.read().all if e["event"] in ("start", "rewind")]
+        return any(e["time"] > since and e["to" if "to" in e else "step"] <= step for e in entries)
+
     def curves(self, x: str, low: float, high: float | None, view: View) -> dict[str, Any]:
         """The points to draw from `low` on the axis `x` up to `high`, or to the run's end."""
         curves, reached = self.metrics.curves(), self.control.status().next_step

@@ -108,7 +108,7 @@ class Table:
         return {
             "name": label,
             "label": label,
-            "status": f"{group.n} run{'s' * (group.n != 1)}{left_out}",
+            "status": f"{group.n}{left_out}",
             "stamp": hash(tuple(self._rows[run.name].stamp for run in group.runs)) % 2**32,
             "config": cells,
             "members": [Verbatim(run.name) for run in group.runs],
@@ -117,7 +117,8 @@ class Table:
         }
 
     def _metrics(self) -> list[str]:
-        return list({name: None for row in self._rows.values() for name in row.metrics})
+        counted = (row for row in self._rows.values() if not row.is_replaced)
+        return list({name: None for row in counted for name in row.metrics})
 
     def _row(self, name: str) -> _Row:
         folder = Folder(self._catalog.root / name)
@@ -129,9 +130,9 @@ class Table:
             return row
         try:
             run = self._catalog.open(name)
-            status, config = run.control.status(), configs.flat(self._catalog.config_of(run))
-            result = Result(name, status.status, config, complete=comparing.is_complete(status))
-            result = replace(result, plan=folder.read_manifest()["plan"])
+            config = configs.flat(self._catalog.config_of(run))
+            result = replace(comparing.read(folder.path, name), config=config)
+            status = run.control.status()
             # A fork that has not started has metrics, and no report of them.
             metrics = list(run.metrics.curves() if status.status == "new" else status.metrics)
         except Exception:  # it must not hide the others; opening it says what is wrong

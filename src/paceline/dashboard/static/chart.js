@@ -7,7 +7,7 @@ import { marks } from "./marks.js";
 import { showAll, zoomTo } from "./range.js";
 import uPlot from "./uplot/uPlot.esm.js";
 import { openStep, toggleLog, view } from "./view.js";
-import { brief, count, exact, number, position } from "./words.js";
+import { brief, count, exact, plusMinus, position } from "./words.js";
 
 export const FEW = 8; // runs that each have a row in the legend, and marks
 
@@ -195,7 +195,7 @@ export class Chart {
     const isFinite = typeof value !== "string";
     const at = step === undefined ? position(this.#x, x) : `step ${count(step)}`;
     write(where, isMean && isFinite && std === undefined ? `mean up to ${at}` : at);
-    write(what, std ? `${asText(value)} ± ${number(std, 2)}` : asText(value));
+    write(what, std ? plusMinus(value, std) : asText(value));
     what.title = exact(value);
     what.classList.toggle("refused", !isFinite);
   }

@@ -65,7 +65,9 @@ export function announce(node, text) {
 
 /** A text with a button that copies it. */
 export function copyable(name, text, unnamed) {
-  const code = el("code", {}, text);
+  // An option stays on one line, or "--step" could pass for "--" and "step".
+  const parts = text.split(/(?<= )(--?[a-z][\w-]*)/);
+  const code = el("code", {}, ...parts.map((part, at) => (at % 2 ? el("kbd", {}, part) : part)));
   const button = el("button.small", { ariaLabel: `Copy ${name || unnamed}` }, "Copy");
   button.onclick = async () => {
     getSelection().selectAllChildren(code); // which is all that a page served over HTTP may do

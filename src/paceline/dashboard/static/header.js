@@ -2,7 +2,7 @@
 
 import { url } from "./api.js";
 import { Answer, send } from "./commands.js";
-import { announce, byId, hide, write } from "./dom.js";
+import { byId, hide, write } from "./dom.js";
 import { openStep } from "./view.js";
 import { count, duration, isLive, plural } from "./words.js";
 
@@ -21,9 +21,11 @@ export function showHeader(latest) {
   write(title, run.label);
   write(byId("status"), status);
   write(byId("facts"), facts(run));
-  announce(byId("ending"), ending(run));
+  const { not_finite_since: since, next_step } = run.status;
+  const notFinite = `The weights have not been finite since step ${count(since)}.`;
+  showNotice("not-finite", since === null ? "" : notFinite, since);
+  showNotice("ending", ending(run), status === "failed" ? next_step : null);
   byId("status").dataset.status = byId("ending").dataset.status = status;
-  showNotFinite(run);
   write(toggle, status === "paused" ? "Resume" : "Pause");
   const staleness = { lastEntry: run.last_status_change, start: run.status.started };
   const textIfDone = (done) => (done && status !== "dead" ? told(done) : "");
@@ -32,12 +34,13 @@ export function showHeader(latest) {
   byId("csv").href = url("page/csv", { run: run.name });
 }
 
-function showNotFinite({ name, status: { not_finite_since: step } }) {
-  const notice = byId("not-finite");
-  notice.hidden = step == null;
-  if (notice.hidden) return;
-  write(notice.firstElementChild, `The weights have not been finite since step ${count(step)}.`);
-  notice.lastElementChild.onclick = () => openStep(name, step);
+/** Its button opens the `step`, if there is one. */
+function showNotice(id, text, step) {
+  const [output, button] = byId(id).children;
+  byId(id).hidden = !text;
+  write(output, text);
+  button.hidden = step === null;
+  button.onclick = () => openStep(run.name, step);
 }
 
 function told({ command, name, answer }) {

@@ -2,7 +2,7 @@
 
 import { clamp } from "./axes.js";
 
-const SPARSE = 60; // points; a line with no more than these shows each
+const APART = 8; // pixels between a line's points, on average, from which each has a dot
 const NEAR = 5; // pixels to each side, within which the pointer finds a spike
 const TALL = 10; // pixels by which a spike stands out, at least
 
@@ -72,7 +72,8 @@ export function draw(lines, { ctx, bbox }, isCrowded) {
     const points = mainPoints(line);
     [ctx.globalAlpha, ctx.lineWidth] = isCrowded ? [0.7, 1] : [1, 1.4];
     ctx.stroke(new Path2D(pathOf(points)));
-    if (points.length > (isCrowded ? 1 : SPARSE)) continue;
+    const gap = (points.at(-1)?.left - points[0]?.left) / (points.length - 1);
+    if (isCrowded ? points.length > 1 : points.length > 3 && gap < APART) continue;
     for (const { left, top } of points.filter((point) => point.top !== null)) {
       ctx.beginPath();
       ctx.arc(left, top, 2.5, 0, 2 * Math.PI);

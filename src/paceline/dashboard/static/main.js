@@ -6,6 +6,7 @@ import { get, remembered } from "./api.js";
 import { dark } from "./chart.js";
 import { drawRuns } from "./charts.js";
 import { onCommand, readCommands } from "./commands.js";
+import { showDebugged } from "./debug.js";
 import { readDiff } from "./diff.js";
 import { byId, el, fill, write } from "./dom.js";
 import { showGallery } from "./gallery.js";
@@ -22,9 +23,8 @@ import { showTimeline } from "./timeline.js";
 import { change, colors, onChange, takeClick, tick, view } from "./view.js";
 
 const PACE = { running: 1, paused: 2000 }; // ms for which the details of a live run are fresh
-const read = Object.fromEntries(
-  ["run", "config", "provenance", "gallery", "ranking"].map((route) => [route, remembered(route)]),
-);
+const ROUTES = ["run", "config", "provenance", "debugged", "gallery", "ranking"];
+const read = Object.fromEntries(ROUTES.map((route) => [route, remembered(route)]));
 
 let overview = null;
 let ranking = null; // with the `query` that it answers
@@ -86,13 +86,14 @@ async function readRun() {
     throw error;
   });
   const start = [details.status.started, details.stamps.journal];
-  const [journal, config, provenance] = await Promise.all([
+  const [journal, config, provenance, debugged] = await Promise.all([
     readJournal(details),
     read.config(query, start),
     read.provenance(query, details.stamps.provenance),
+    read.debugged(query, details.stamps.debug),
   ]);
   if (brief.name !== view.run || details.status === run?.status) return;
-  run = { ...details, journal, config, provenance, label: brief.label };
+  run = { ...details, journal, config, provenance, debugged, label: brief.label };
   showPage();
   for (const again of [refreshCurves, refreshGallery, refreshStep]) again();
 }
@@ -158,6 +159,7 @@ function showRun(color) {
   document.title = `${run.label} · ${run.status.status} · paceline`;
   byId("content").style.setProperty("--color", color);
   for (const show of [showHeader, showTimeline, showReplan, showSettings, showJournal]) show(run);
+  showDebugged(run);
   showProvenance(run.provenance);
   byId("config").hidden = !run.config.length;
   fill(byId("config").lastElementChild, run.config, () =>

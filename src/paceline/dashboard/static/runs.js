@@ -57,7 +57,8 @@ export class Parts {
   show({ name, label, status, next_step, total_steps, ...more }, drawn) {
     this.box.checked = view.with.includes(name);
     this.box.ariaLabel = `Draw ${label}`;
-    this.node.dataset.status = status;
+    this.node.dataset.status = more.not_finite_since == null ? status : "not finite";
+    this.status.classList.toggle("status", !more.members);
     this.node.style.setProperty("--color", drawn.get(name) ?? "var(--accent)");
     write(this.label, label);
     const share = total_steps ? `${Math.floor((100 * next_step) / total_steps)}%` : null;

@@ -64,7 +64,7 @@ async function showSamples(run, step, state) {
   const show = (...nodes) => key === samplesOf && samples.replaceChildren(...nodes);
   if (!isLive(run.status)) {
     const how = `In Python, paceline.load_plan(path, plan).indices(${step}) gives them.`;
-    return show(hint(`Only a live run can name its samples. ${how}`));
+    return show(hint(`Only a live run can list a step’s dataset indices. ${how}`));
   }
   show(hint("Asking the run for its samples…"));
   try {
@@ -93,8 +93,9 @@ function question(label, step, { status, checkpoint, snapshots }) {
   };
   const names = snapshots.map((name) => `“${name}”`).join(", ");
   const among = names && `, with the snapshot${snapshots.length > 1 ? "s" : ""} ${names},`;
+  const to = checkpoint ? `its checkpoint at step ${count(checkpoint)}` : "its very start, step 0";
   return (
-    `Rewind ${label} to its checkpoint at step ${count(checkpoint)}?\n\n` +
+    `Rewind ${label} to ${to}?\n\n` +
     `${then[status] ?? "Started again, it trains from there"}, ` +
     `with other samples in step ${count(step)}. ` +
     `Its later metrics and checkpoints${among} move to the folder “abandoned”.`

@@ -4,7 +4,7 @@
 import { announce, byId, el, fill, keep, write } from "./dom.js";
 import { matching, Parts } from "./runs.js";
 import { change, colors, linkFor, tick, view } from "./view.js";
-import { brief, count, duration, exact, number, plural, shortened } from "./words.js";
+import { brief, count, duration, exact, plural, plusMinus, shortened } from "./words.js";
 
 const [metric, best, all] = ["metric", "best", "tick-all"].map(byId);
 const byText = new Intl.Collator("en", { numeric: true }).compare;
@@ -56,7 +56,7 @@ function showChoices({ metrics, keys }, ranking) {
   byId("ranking").hidden = !metrics.length;
   const offered = [...new Set([...keys, ...view.over])];
   byId("over").hidden = !metrics.length || !offered.length;
-  write(byId("over").querySelector("strong"), view.over.join(", ") || "nothing");
+  write(byId("over").querySelector("strong"), view.over.join(", "));
   for (const { key, box } of keep(byId("over-keys"), offered, overKey)) {
     box.checked = view.over.includes(key);
   }
@@ -112,8 +112,11 @@ function groupColumns({ groups, highest }) {
   return [
     textColumn("name", "Config", (group) => group.label),
     textColumn("status", "Runs", (group) => group.members.length),
-    rankColumn("Mean of best", groups.runs, (group) => group.mean, highest),
-    column("std", "Std", (group) => group.std, number, exact),
+    {
+      ...rankColumn("Mean of best", groups.runs, (group) => group.mean, highest),
+      text: ({ mean, std }) => (mean === null ? "" : plusMinus(mean, std)),
+    },
+    textColumn("members", "Names", (group) => group.members.join(", "), String),
   ];
 }
 
@@ -164,7 +167,7 @@ class Row extends Parts {
       const { node } = cells[at + 3];
       write(node, text(run));
       node.title = title(run);
-      node.className ||= isText ? "config" : `number ${id}`;
+      node.className ||= isText ? id.split(".")[0] : `number ${id}`;
     });
   }
 }

@@ -29,6 +29,14 @@ export function brief(value) {
   return number(value, digits);
 }
 
+/** A mean and its standard deviation, both to the decimal place of that one's second digit. */
+export function plusMinus(mean, std) {
+  if (!(std > 0 && Number.isFinite(mean))) return brief(mean);
+  const places = Math.max(1 - Math.floor(Math.log10(std)), 0);
+  if (places > 6 || Math.abs(mean) + std >= 1e4) return `${brief(mean)} ± ${number(std, 2)}`;
+  return `${mean.toFixed(places)} ± ${std.toFixed(places)}`;
+}
+
 /** A config's value. A sampled hyperparameter has more digits than anyone reads. */
 export const shortened = (text) =>
   /^-?\d+\.\d{10,}(e-\d+)?$/.test(text) ? brief(Number(text)) : text;
