@@ -141,8 +141,9 @@ def planning(tensors, ranks):
         data = TensorWriteData(chunk, TensorProperties(), torch.Size([ranks]))
         return WriteItem(MetadataIndex(name, [rank]), WriteItemType.SHARD, tensor_data=data)
 
-    plans = (dcp.SavePlan([item(str(n), rank) for n in range(tensors)]) for rank in range(ranks))
-    sent, merge = list(map(pickle.dumps, plans)), dcp.DefaultSavePlanner().create_global_plan
+    items = ([item(str(n), rank) for n in range(tensors)] for rank in range(ranks))
+    sent = [pickle.dumps(dcp.SavePlan(own, planner_data={})) for own in items]
+    merge = dcp.DefaultSavePlanner().create_global_plan
     return seconds(lambda: pickle.dumps(merge(list(map(pickle.loads, sent)))))
 
 
