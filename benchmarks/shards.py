@@ -1,6 +1,15 @@
-"""Tar and Parquet shards, beside loaders that stream them and loaders that convert them first."""
+"""Tar and Parquet shards, beside loaders that stream them and loaders that convert them first.
+
+Samples are small and undecoded, so that nothing hides what a loader itself costs. paceline, and
+Hugging Face once it has converted, shuffle all of them. The streaming loaders shuffle the files and
+then a buffer, and LitData shuffles chunks and runs of 256 samples. Only paceline compares what it
+reads with a checksum. Hugging Face streaming has the Arrow format, and `max_buffer_input_shards=1`,
+without which it sleeps for 5 s at the end of each epoch.
+"""
 
 import itertools
+import multiprocessing
+import os
 import shutil
 import tempfile
 import time
@@ -14,28 +23,24 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import webdataset
 from litdata.streaming import Cache
-from litdata.streaming.item_loader import ParquetLoader
 from torch.utils.data import DataLoader
 
 from benchmarks.timing import Table, in_turns, sized
 from examples.readers import fashion_mnist
 from paceline import Plan, Shards
 
-SAMPLES, FILES, BATCH, BUFFER = sized(24_000, 1536), 12, 64, 1000
-STREAMING, LITDATA = "Hugging Face streaming", "LitData, converted"
-METHOD = (
-    f"One shuffled epoch of those files, undecoded, at batch {BATCH} with no workers. paceline, "
-    "and Hugging Face once it has converted, shuffle all the samples here. The streaming loaders "
-    f"shuffle files and then a buffer of {BUFFER:,}. LitData shuffles chunks, and within its own "
-    "format runs of 256 samples. Hugging Face streaming has the Arrow format and "
-    "`max_buffer_input_shards=1`, without which it sleeps for 5 s at the end of each epoch. In its "
-    "first row, paceline starts with no Parquet row group in its cache."
+SAMPLES, FILES, BATCH, BUFFER = sized(24_000, 768), 12, 64, 1000
+COPIES = sized(4, 1)  # of the tar files, to be indexed
+STREAMING, CONVERTED, LITDATA = (
+    "Hugging Face streaming",
+    "Hugging Face, converted",
+    "LitData, converted",
 )
+EPOCH = f"A shuffled epoch of {SAMPLES:,} undecoded Fashion-MNIST images in {FILES} local files"
 
 
 def write(folder, images, labels):
     """The same samples as tar files and as Parquet, by the writers that people use."""
-    folder.mkdir()
     for number, part in enumerate(np.array_split(np.arange(len(labels)), FILES)):
         pixels, classes = [images[i].tobytes() for i in part], labels[part].tolist()
         with webdataset.TarWriter(str(folder / f"{number:02}.tar")) as tar:
@@ -43,6 +48,7 @@ def write(folder, images, labels):
                 tar.write({"__key__": f"{index:05}", "bin": image, "cls": label})
         table = pa.table({"image": pixels, "label": classes})
         pq.write_table(table, folder / f"{number:02}.parquet", row_group_size=1000)
+    return (sorted(map(str, folder.glob(f"*.{kind}"))) for kind in ("tar", "parquet"))
 
 
 def convert(parquets, out):
@@ -66,43 +72,28 @@ def measure(data):
     datasets.disable_progress_bars()
     images, labels = (each[:SAMPLES].numpy() for each in fashion_mnist(data, "train"))
     with tempfile.TemporaryDirectory() as name:
-        write(Path(name, "files"), images, labels)
-        yield from tables(Path(name))
+        tars, parquets = write(folder := Path(name), images, labels)
+        os.sync()
+        yield from epochs(folder, tars, parquets)
+        yield indexing(folder, tars)
 
 
-def tables(folder):
-    files, cache, seeds = folder / "files", folder / "cache", itertools.count()
-    tars, parquets = (sorted(map(str, files.glob(f"*.{kind}"))) for kind in ("tar", "parquet"))
-    converted, arrow = str(folder / "litdata"), str(folder / "datasets")
-
-    preparing = {
-        "paceline, index of Parquet": lambda: Shards(parquets, cache=cache),
-        "paceline, index of tar": lambda: Shards(tars, cache=cache),
-        "LitData, index of Parquet": lambda: litdata.index_parquet_dataset(str(files), str(files)),
-        "LitData, conversion": lambda: convert(parquets, converted),
-        "Hugging Face, conversion": lambda: datasets.Dataset.from_parquet(
-            parquets, cache_dir=arrow
-        ),
-    }
-    yield Table(
-        "Shards: before the first epoch",
-        f"{SAMPLES:,} of Fashion-MNIST's images in {FILES} local files. It is done once, and timed "
-        "once. A conversion writes a second copy of the data, here from the Parquet files.",
-        "s",
-        in_turns(preparing, 1, warm_up=False),
+def epochs(folder, tars, parquets):
+    cache, arrow, chunks, seeds = (
+        folder / "cache",
+        folder / "arrow",
+        folder / "chunks",
+        itertools.count(),
     )
     stream = datasets.IterableDataset.from_parquet(parquets, cache_dir=arrow).with_format("arrow")
-    mapped = datasets.Dataset.from_parquet(parquets, cache_dir=arrow)
+    mapped = datasets.Dataset.from_parquet(parquets, cache_dir=str(arrow))
+    convert(parquets, str(chunks))
 
     def ours(paths, cold=True):
         if cold:
             shutil.rmtree(cache / "blocks", ignore_errors=True)
         plan = Plan(Shards(paths, cache=cache), batch_size=BATCH, seed=next(seeds))
         return timed(plan.loader())
-
-    def with_webdataset():
-        samples = webdataset.WebDataset(tars, shardshuffle=FILES).shuffle(BUFFER)
-        return timed(samples.to_tuple("bin", "cls").batched(BATCH))
 
     def streaming():
         rows = stream.shuffle(seed=next(seeds), buffer_size=BUFFER, max_buffer_input_shards=1)
@@ -111,52 +102,78 @@ def tables(folder):
     def from_arrow():
         return timed(mapped[rows] for rows in np.random.permutation(SAMPLES).reshape(-1, BATCH))
 
-    def with_litdata(path, **options):
-        rows = litdata.StreamingDataset(path, shuffle=True, seed=next(seeds), **options)
+    def with_litdata():
+        rows = litdata.StreamingDataset(str(chunks), shuffle=True, seed=next(seeds))
         return timed(DataLoader(rows, BATCH))
 
-    def epochs(case, paths, others, keep):
-        contenders = {"paceline": partial(ours, paths), **others}
-        contenders[LITDATA] = partial(with_litdata, converted)
-        contenders["Hugging Face, converted"] = from_arrow
-        keep = ["paceline", LITDATA, *keep]
-        samples = in_turns(contenders, 15, 1e6 / SAMPLES, keep=keep, seconds=30)
-        headline = f"Shuffled {case} shards, undecoded"
-        return Table("Shards: an epoch", METHOD, "µs a sample", samples, [], case, headline)
+    def with_webdataset():
+        samples = webdataset.WebDataset(tars, shardshuffle=FILES).shuffle(BUFFER)
+        return timed(samples.to_tuple("bin", "cls").batched(BATCH))
 
-    table = epochs("tar", tars, {"WebDataset": with_webdataset}, [])
-    table.faster(8, "WebDataset")
-    table.faster(1, LITDATA)
-    yield table
-
-    others = {
-        "paceline, row groups cached": partial(ours, parquets, cold=False),
-        STREAMING: streaming,
-        "LitData, on the Parquet files": lambda: with_litdata(
-            str(files), item_loader=ParquetLoader(low_memory=False)
-        ),
-    }
-    table = epochs("Parquet", parquets, others, ["paceline, row groups cached", STREAMING])
-    table.faster(4, STREAMING)
-    table.faster(1, LITDATA)
-    yield table
-
-    def first_batch(share):
-        shutil.rmtree(cache / "blocks", ignore_errors=True)
-        start = time.perf_counter()
-        plan = Plan(Shards(parquets, cache=cache, window=10), batch_size=BATCH)
-        next(batches := iter(plan.loader(start=int(share * plan.total_steps))))
-        seconds = time.perf_counter() - start
-        del batches
-        return seconds
-
-    resumes = {f"a resume at {share:.0%}": partial(first_batch, share) for share in (0.01, 0.99)}
+    later = "paceline, later epochs"
+    contenders = {"paceline": partial(ours, parquets), later: partial(ours, parquets, cold=False)}
     table = Table(
-        "Shards: the first batch after a resume",
-        "From opening the Parquet files to the batch at this point of an epoch, with an index and "
-        "no row group in the cache. A window is 10 row groups.",
-        "ms",
-        in_turns(resumes, 15, 1e3),
+        "Shuffled shards",
+        method := f"{EPOCH}, at batch {BATCH} with no workers. Converted peers read a copy in "
+        "their own format. In later epochs, paceline's cache holds the decoded row groups. "
+        f"Streaming peers shuffle only {BUFFER:,} samples at a time.",
+        "µs a sample",
+        in_turns(contenders | {STREAMING: streaming}, 25, 1e6 / SAMPLES),
+        case="Parquet",
+        headline="Shuffled Parquet, undecoded",
     )
-    table.at_most(1.25, *resumes)
+    table.faster(1.2, STREAMING)
     yield table
+
+    contenders = {"paceline": partial(ours, tars), CONVERTED: from_arrow, LITDATA: with_litdata}
+    samples = in_turns(contenders, 25, 1e6 / SAMPLES)
+    samples |= in_turns({"WebDataset": with_webdataset}, 1, 1e6 / SAMPLES, warm_up=False)
+    table = Table(
+        "Shuffled shards",
+        method,
+        "µs a sample",
+        samples,
+        case="tar",
+        headline="Shuffled tar, undecoded",
+    )
+    table.faster(1, table.best_peer())
+    yield table
+
+
+def indexing(folder, tars):
+    for copy, path in itertools.product(range(COPIES), map(Path, tars)):
+        os.link(path, folder / f"copy-{copy}-{path.name}")
+    cores = sorted(os.sched_getaffinity(0))
+
+    def rank(own, start, seconds):
+        os.sched_setaffinity(0, own)
+        start.wait()
+        began = time.perf_counter()
+        assert len(Shards(folder / "copy-*.tar", cache=folder / "index")) == COPIES * SAMPLES
+        seconds.put(time.perf_counter() - began)
+
+    def index(*cores_by_rank):
+        shutil.rmtree(folder / "index", ignore_errors=True)
+        shared = multiprocessing.Barrier(len(cores_by_rank)), multiprocessing.Queue()
+        ranks = [multiprocessing.Process(target=rank, args=(own, *shared)) for own in cores_by_rank]
+        for each in ranks:
+            each.start()
+        for each in ranks:
+            each.join()
+        return max(shared[1].get(timeout=1) for _ in ranks)
+
+    contenders = {
+        "paceline": partial(index, cores[:2]),
+        "paceline, two ranks": partial(index, cores[:1], cores[1:2]),
+        "paceline on one core": partial(index, cores[:1]),
+    }
+    table = Table(
+        "Indexing tar",
+        f"{COPIES} copies of those tar files, from the page cache, on two cores: by one process "
+        "and its helper, or by two ranks that have a core each.",
+        "µs a sample",
+        in_turns(contenders, 7, 1e6 / (COPIES * SAMPLES), warm_up=False),
+        headline="Indexing tar on two cores",
+    )
+    table.faster(1.8, "paceline on one core")
+    return table

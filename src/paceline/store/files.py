@@ -39,13 +39,14 @@ def retried(
         lasting: Further errors that waiting does not cure.
     """
     may_pass = _may_pass_remotely if remote else _may_pass_locally
-    waits, failed = _REMOTE_WAITS if remote else _WAITS, 0.0
+    waits, patience = (_REMOTE_WAITS, 30) if remote else (_WAITS, 10)
+    failed = 0.0
     for wait in waits:
         try:
             return operation()
         except Exception as error:
             failed = failed or time.monotonic()
-            is_late = time.monotonic() - failed > sum(waits)  # a library may retry by itself too
+            is_late = time.monotonic() - failed > patience  # a library may retry by itself too
             if isinstance(error, lasting) or is_late or not may_pass(error):
                 raise
         time.sleep(wait)

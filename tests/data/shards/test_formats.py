@@ -1,8 +1,10 @@
 import glob
+import io
 import json
 import os
 import shutil
 import subprocess
+import tarfile
 import zipfile
 
 import numpy as np
@@ -66,6 +68,46 @@ def test_parquet_from_pandas_and_hugging_face_is_read_together(tmp_path):
     pq.write_table(table, tmp_path / "c.parquet", row_group_size=1, compression="zstd")
     pq.write_table(table[:0], tmp_path / "d.parquet")
     assert everything(Shards(tmp_path / "*.parquet")) == rows * 3
+
+
+@pytest.mark.parametrize("has_nulls", [False, True])
+def test_parquet_values_of_every_type_are_those_that_pyarrow_gives(has_nulls, tmp_path):
+    image = pa.struct({"bytes": pa.binary(), "path": pa.string(), "size": pa.list_(pa.int16())})
+    values = {
+        **dict.fromkeys(["int8", "int64", "float32", "float64", "date32"], (-3, 0, 7)),
+        **dict.fromkeys(["binary", "large_binary", "string", "large_string"], ("é\0", "", "abc")),
+        "uint64": (2**64 - 1, 0, 1),
+        "float16": np.array([0.1, 1, 2], np.float16),
+        "bool": (True, False, True),
+        pa.list_(pa.int32()): ([1, 2], [], [3]),
+        pa.large_list(pa.float32()): ([0.1], [None], []),
+        pa.list_(pa.list_(pa.string())): ([["a"], []], [], [["b", "c"]]),
+        pa.list_(pa.int8(), 2): ([1, 2], [3, 4], [5, 6]),
+        pa.list_(pa.null()): ([], [], []),
+        pa.map_(pa.string(), pa.int8()): ({"a": 1}, {}, {"b": 2}),
+        pa.dictionary(pa.int8(), pa.string()): ("a", "b", "a"),
+        image: [{"bytes": b"", "path": path, "size": [1, 2]} for path in ("a", None, "c")],
+    }
+    columns = {str(t): pa.array([*own, *[None] * has_nulls, *own], t) for t, own in values.items()}
+    if has_nulls:  # older releases of pyarrow cannot read them back
+        del columns[str(pa.list_(pa.int8(), 2))]
+    pq.write_table(pa.table(columns), path := tmp_path / "a.parquet", row_group_size=5)
+    assert repr(everything(Shards(path))) == repr(pq.read_table(path).to_pylist())
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_tar_members_are_found_under_any_kind_of_header(format, tmp_path):
+    keys = ["a", "b" * 96, "deep/" * 25 + "c", "é", "d e", "\udcff", "f"]
+    with tarfile.open(path := tmp_path / "a.tar", "w", format=format) as archive:
+        for number, key in enumerate(keys):
+            for extension, size, time in [("bin", 511 + number, 1), ("cls", number % 2, 1.5)]:
+                header = tarfile.TarInfo(f"{key}.{extension}")
+                header.size, header.mtime = size, time
+                archive.addfile(header, io.BytesIO(bytes([number]) * size))
+    assert everything(Shards(path)) == [
+        {"__key__": key, "bin": bytes([n]) * (511 + n), "cls": bytes([n]) * (n % 2)}
+        for n, key in enumerate(keys)
+    ]
 
 
 @pytest.mark.parametrize("ending", [*ENDINGS, "jsonl.bz2", "jsonl.xz"])

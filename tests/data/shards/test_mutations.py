@@ -99,7 +99,7 @@ def test_a_mutated_file_gives_the_right_data_or_a_clear_error(ending, mutated, r
         signal.setitimer(signal.ITIMER_PROF, SECONDS)  # which ends the process
         limit = psutil.Process().memory_info().data + BYTES
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-        refused = 0
+        refused, intact = 0, (ROWS, read_tar(tar_of(MEMBERS)))
         for seed in range(TRIES):
             (path := tmp_path / f"{seed}.{ending}").write_bytes(
                 data := mutated(random.Random(seed))
@@ -111,7 +111,7 @@ def test_a_mutated_file_gives_the_right_data_or_a_clear_error(ending, mutated, r
                 assert path.name in str(error), (seed, error)
                 refused += 1
             else:
-                assert samples == ROWS or samples == reference(data), seed
+                assert samples in intact or samples == reference(data), seed
         return refused
 
     with started(read_all) as child:

@@ -1,17 +1,22 @@
+import gc
 import gzip
 import multiprocessing
 import os
 import random
+import re
 import shutil
+import signal
 import sys
 import threading
 import time
 from concurrent.futures import wait
 from functools import partial
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support import until
 from support.processes import on_ranks, started
 from support.shards import ENDINGS, counting_s3, numbers, tar_of, write
 from torch.utils.data import Subset
@@ -20,7 +25,7 @@ from paceline import Packed, Plan, PlanChanged, Run, Shards, Shuffle
 from paceline.data.contents import walk
 from paceline.data.read.workers.staleness import Summary
 from paceline.data.read_ahead import THREADS, in_background
-from paceline.data.shards import catalog, parquet, scan, tar
+from paceline.data.shards import building, catalog, jsonl, parquet, scan, tar
 from paceline.data.shards.shard_file import Unreadable
 
 
@@ -161,28 +166,66 @@ def test_what_is_damaged_in_the_cache_is_made_again(ending, tmp_path):
     for kept, path in enumerate([*cached(tmp_path), *tmp_path.glob("cache/*/index/*")]):
         os.truncate(path, path.stat().st_size * (kept % 3) // 3)
     assert epoch(Shards(pattern)) == expected
-    for path in cached(tmp_path) if ending != "parquet" else ():
-        path.write_bytes(bytes(path.stat().st_size - 8) + path.read_bytes()[-8:])
+    for path in cached(tmp_path):  # holes, as after a loss of power
+        path.write_bytes(
+            re.sub(rb"\d\d", bytes(2), path.read_bytes()[:-12]) + path.read_bytes()[-12:]
+        )
     assert epoch(Shards(pattern)) == expected
 
 
-def test_one_process_builds_the_index_and_the_others_wait(tmp_path):
+def test_few_files_stay_open_and_none_outlives_the_shards(tmp_path):
+    def open_here():
+        return [each for each in psutil.Process().open_files() if str(tmp_path) in each.path]
+
+    shards = Shards(write(tmp_path, "jsonl", files=70, each=1))
+    assert sorted(epoch(shards)) == list(range(70)) and len(open_here()) <= 64
+    del shards
+    gc.collect()
+    assert not open_here()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are helpers forked")
+@pytest.mark.parametrize(("ranks", "cores"), [(3, 1), (1, 3)])
+def test_ranks_and_cores_share_the_indexing(ranks, cores, tmp_path):
     pattern, log = write(tmp_path, "jsonl"), tmp_path / "scanned"
 
-    def build():
-        from paceline.data.shards import cache, jsonl
-
-        def slowly(*arguments, scan=jsonl.scan, **options):
+    def build(rank):
+        def together(*arguments, scan=jsonl.scan, **options):
             with open(log, "a") as file:
                 print(os.getpid(), file=file)
-            time.sleep(0.3)
+            until(lambda: len(log.read_text().split()) >= 3)
             return scan(*arguments, **options)
 
-        jsonl.scan, cache._QUIET = slowly, 0.01
-        return len(Shards(pattern, cache=tmp_path / "shared"))
+        jsonl.scan, building._QUIET, catalog._WORTH_FORKING = together, 0.01, 0
+        os.sched_getaffinity = lambda _: range(cores)
+        shards = Shards(pattern, cache=tmp_path / "shared")
+        return sorted(epoch(shards)), psutil.Process().children()
 
-    assert on_ranks(3, lambda rank: build()) == [120] * 3
-    assert len(scans := log.read_text().split()) == 3 and len(set(scans)) == 1
+    assert on_ranks(ranks, build) == [(list(range(120)), [])] * ranks
+    assert len(scans := log.read_text().split()) == len(set(scans)) == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are helpers forked")
+def test_what_a_forked_process_dies_at_is_indexed_again_and_errors_are_raised(tmp_path):
+    pattern = write(tmp_path, "tar")
+    os.truncate(tmp_path / "02.tar", 5000)
+
+    def build():
+        def dying(*arguments, scan=tar.scan, parent=os.getpid(), **options):  # noqa: B008
+            if os.getpid() != parent:
+                (tmp_path / "died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            until((tmp_path / "died").exists)
+            return scan(*arguments, **options)
+
+        tar.scan, catalog._WORTH_FORKING, os.sched_getaffinity = dying, 0, lambda _: range(2)
+        whole = Shards(tmp_path / "0[01].tar", cache=tmp_path / "cache")
+        with pytest.raises(ValueError, match=r"02.tar is truncated"):
+            Shards(pattern, cache=tmp_path / "other")
+        return len(whole)
+
+    with started(build) as child:
+        assert child.result() == 80
 
 
 def test_a_bad_record_is_skipped(tmp_path):

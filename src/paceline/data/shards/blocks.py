@@ -1,11 +1,14 @@
 """From indices to samples: reading blocks where they lie, or through the cache."""
 
 import warnings
+import weakref
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
@@ -15,7 +18,7 @@ from paceline.data.shards.cache import BlockCache, Write, name_of
 from paceline.data.shards.catalog import Catalog
 from paceline.data.shards.compression import decompressed
 from paceline.data.shards.scan import read_map
-from paceline.data.shards.shard_file import Changed, Read, pieces
+from paceline.data.shards.shard_file import Changed, Read, close_files, pieces
 from paceline.timeline.checks import Indices
 
 # The default window, which decides the sample order of stored runs.
@@ -25,17 +28,17 @@ _CACHED_WINDOWS = 4  # one in use, up to two fetched ahead, and one for a rank t
 _WASTE = 4  # a batch is wasteful if its new blocks hold so many times its samples
 
 
-class Opened(NamedTuple):
+@dataclass(frozen=True)
+class Opened:
     """A block that is ready to be read."""
 
     samples: Any
-    read: Read | None  # None if its bytes are read where they lie
     file: int
     number: int
 
 
 class Blocks:
-    """Reads a catalog's samples. It holds no open file, lock or thread, so it can be forked."""
+    """Reads a catalog's samples. It holds no lock or thread, so it can be forked."""
 
     def __init__(self, catalog: Catalog, cache: Path, window: int | None, size: int | None) -> None:
         self.catalog = catalog
@@ -53,6 +56,7 @@ class Blocks:
         self._opened: dict[int, Opened] = {}
         self._fetches: dict[int, Fetch] = {}
         self._wasted = 0  # blocks for the latest batches, if each used little of what it brought
+        weakref.finalize(self, close_files)
         needed = min(_CACHED_WINDOWS * self.window * average, self.cached_bytes)
         if size is not None and size < needed:
             warnings.warn(
@@ -80,53 +84,49 @@ class Blocks:
 
     def rows(self, blocks: list[Opened], rows: Iterable[int]) -> list[dict[str, Any]]:
         """One row of each of these blocks."""
-        by_file: dict[int, list[tuple[int, Any, int]]] = {}
-        samples: list[Any] = [None] * len(blocks)
-        for at, (block, row) in enumerate(zip(blocks, rows, strict=True)):
-            if block.read is None:
-                by_file.setdefault(block.file, []).append((at, block.samples, row))
-                continue
+        samples = []
+        for block, row in zip(blocks, rows, strict=True):
             try:
-                samples[at] = block.samples.get(row, block.read)
+                samples.append(block.samples.get(row))
             except Changed:  # perhaps only the copy in the cache
                 self._cache.discard(self._job(block.number)[0])
-                block = self._opened[block.number] = self.load(block.number)
-                samples[at] = block.samples.get(row, block.read)
-        for file, wanted in by_file.items():  # one at a time, for descriptors are few
-            with self.catalog.files[file].opened() as read:
-                for at, own, row in wanted:
-                    samples[at] = own.get(row, read)
+                again = self._opened[block.number] = self.load(block.number)
+                samples.append(again.samples.get(row))
         return samples
 
     def open(self, numbers: list[int]) -> dict[int, Opened]:
-        """These blocks. Those that must be fetched are fetched side by side."""
-        opened: dict[int, Any] = {number: self._opened.get(number) for number in numbers}
-        if missing := [number for number, block in opened.items() if block is None]:
-            slow = [n for n in missing if self._is_cached[n] and self._job(n)[0] not in self._cache]
-            if len(slow) > 1:
-                with ThreadPoolExecutor(THREADS) as pool:
-                    opened.update(zip(slow, pool.map(self.load, slow), strict=True))
-            for number in missing:
-                self._opened[number] = opened[number] = opened[number] or self.load(number)
-            _keep_newest(self._opened, 2 * self.window)
+        """At least these blocks. Those that must be fetched are fetched side by side."""
+        if not (missing := sorted(set(numbers).difference(self._opened))):
+            return self._opened
+        for fetch in filter(None, map(self._fetches.get, missing)):
+            with suppress(CancelledError):
+                fetch.future.exception()  # which waits for it
+        opened = dict(self._opened)
+        slow = [n for n in missing if self._is_cached[n] and self._job(n)[0] not in self._cache]
+        if len(slow) > 1:
+            with ThreadPoolExecutor(THREADS) as pool:
+                opened.update(zip(slow, pool.map(self.load, slow), strict=True))
+        for number in missing:
+            self._opened[number] = opened[number] = opened.get(number) or self.load(number)
+        _keep_newest(self._opened, 2 * self.window)
         return opened
 
     def load(self, number: int) -> Opened:
         """One block, without keeping it open."""
         catalog, block = self.catalog, self.catalog.block(number)
         which = int(catalog.file_of[number])
-        file, partition, read = catalog.files[which], catalog.partitions[which], None
+        file, partition, columns = catalog.files[which], catalog.partitions[which], catalog.columns
+        read: Read = file.read
         if self._is_cached[number]:
             data = self._cache.get(*self._job(number))
-            read = partial(
-                _slice, memoryview(data), 0 if catalog.compressions[which] else block.start
-            )
             if catalog.format == "Parquet":
-                return Opened(parquet.Rows(file.name, block, data, partition), read, which, number)
+                return Opened(parquet.Rows(file.name, block, data, partition), which, number)
+            shift = 0 if catalog.compressions[which] else block.start
+            read = partial(_slice, memoryview(data), shift)
         own_map = read_map(catalog.indexes[which], block.map_start, block.map_stop)
         if catalog.format == "tar":
-            return Opened(tar.Samples(file, block, own_map, catalog.columns), read, which, number)
-        return Opened(jsonl.Samples(file, own_map, catalog.columns, partition), read, which, number)
+            return Opened(tar.Samples(file, read, block, own_map, columns), which, number)
+        return Opened(jsonl.Samples(file, read, own_map, columns, partition), which, number)
 
     def prefetch(self, indices: Indices, used: int) -> list[Fetch]:
         """Start to fetch the blocks of these samples, except those that were lately asked for.
@@ -135,11 +135,12 @@ class Blocks:
         """
         fetches, brought, bounds = [], 0, self.catalog.bounds
         for number in dict.fromkeys(self.block_of(indices).tolist()):
-            known = self._fetches.get(number)
-            if (known is None or known.future.cancelled()) and self._is_cached[number]:
-                job = partial(self._cache.fill, *self._job(number), wait=False)
-                fetches.append(in_background(job, 1 / self.window))
-                self._fetches[number] = fetches[-1]
+            if number not in self._fetches and self._is_cached[number]:
+                fetch = in_background(
+                    partial(self._cache.fill, *self._job(number)), 1 / self.window
+                )
+                fetches.append(self._fetches.setdefault(number, fetch))
+                fetch.future.add_done_callback(partial(_forget_cancelled, self._fetches, number))
                 brought += bounds[number + 1] - bounds[number]
         _keep_newest(self._fetches, _CACHED_WINDOWS * self.window)
         self._note_waste(len(fetches) if brought > _WASTE * used else 0)
@@ -173,14 +174,18 @@ class Blocks:
                 except ValueError as error:  # it could be decompressed when it was indexed
                     raise file.changed() from error
             else:
-                with file.opened() as read:
-                    out.writelines(pieces(read, block.start, block.stop))
+                out.writelines(pieces(file.read, block.start, block.stop))
 
         return f"{name_of(file.address, catalog.contents[which])}-{block.start}", write
 
 
 def _slice(data: memoryview, shift: int, start: int, stop: int) -> bytes:
     return data[start - shift : stop - shift].tobytes()
+
+
+def _forget_cancelled(fetches: dict[int, Fetch], number: int, future: Future[None]) -> None:
+    if future.cancelled():
+        fetches.pop(number, None)
 
 
 def _keep_newest(entries: dict[int, Any], count: int) -> None:

@@ -10,18 +10,20 @@ from typing import IO
 import numpy as np
 
 from paceline.data.shards import jsonl, parquet, tar
-from paceline.data.shards.cache import build, name_of
+from paceline.data.shards.building import build
+from paceline.data.shards.cache import name_of
 from paceline.data.shards.compression import CODECS, decompressed
 from paceline.data.shards.finding import address_of, find
 from paceline.data.shards.partitions import partitions_of
 from paceline.data.shards.scan import BLOCK_BYTES, Block, finish, read_scan
-from paceline.data.shards.shard_file import ShardFile, as_stream
+from paceline.data.shards.shard_file import ShardFile, as_stream, close_files
 from paceline.store.secrets import masked
 
-_VERSION = 2  # of the index files
+_VERSION = 3  # of the index files
 _FORMATS = {"tar": "tar", "parquet": "Parquet", "pq": "Parquet"}
 _FORMATS |= dict.fromkeys(["jsonl", "ndjson", "json"], "JSON Lines")
 _MOST_NAMED = 100  # files that `checksums` lists one by one
+_WORTH_FORKING = 2**24  # bytes
 
 
 class Catalog:
@@ -51,7 +53,11 @@ class Catalog:
             cache / "index" / name_of(settings, file.address, file.size, file.version)
             for file in self.files
         ]
-        build(self.indexes, self._write_index, f"indexing {self}")
+        # Python goes through tar and JSON record by record, so threads would not help.
+        on_disk = sum(file.size for file in self.files if file.url is None)
+        forks = self.format != "Parquet" and on_disk >= _WORTH_FORKING
+        build(self.indexes, self._write_index, f"indexing {self}", forks=forks)
+        close_files()
 
         scans = [read_scan(path) for path in self.indexes]
         counts = [len(scan.blocks) for scan in scans]
@@ -107,12 +113,10 @@ class Catalog:
                 plain.writelines(decompressed(file, codec))
                 plain.seek(0)
                 found = scan(plain, index=index, block_bytes=float("inf"))
+        elif self.format == "Parquet":
+            found = parquet.scan(file, index, self.asked)
         else:
-            with file.opened() as read:
-                if self.format == "Parquet":
-                    found = parquet.scan(read, file, index, self.asked)
-                else:
-                    found = scan(as_stream(read, file.size), index=index, block_bytes=BLOCK_BYTES)
+            found = scan(as_stream(file.read, file.size), index=index, block_bytes=BLOCK_BYTES)
         finish(index, found)
 
     def __str__(self) -> str:

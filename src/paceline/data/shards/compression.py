@@ -62,10 +62,9 @@ def decompressed(file: ShardFile, codec: str) -> Iterator[bytes]:
         )
     done = 0
     try:
-        with file.opened() as read:
-            for piece in CODECS[codec](as_stream(read, file.size)):
-                done += len(piece)
-                yield piece
+        for piece in CODECS[codec](as_stream(file.read, file.size)):
+            done += len(piece)
+            yield piece
     except (Unreadable, MemoryError):
         raise
     except _SeveralFiles as error:

@@ -80,14 +80,21 @@ class Samples:
     """The samples of one block."""
 
     def __init__(
-        self, file: ShardFile, map: bytes, columns: list[str] | None, partition: dict[str, Any]
+        self,
+        file: ShardFile,
+        read: Read,
+        map: bytes,
+        columns: list[str] | None,
+        partition: dict[str, Any],
     ) -> None:
-        self._file, self._where = file, f"{file.name}, line"
+        self._file, self._read, self._where = file, read, f"{file.name}, line"
         self._rows, self._columns, self._partition = memoryview(map).cast("q"), columns, partition
 
-    def get(self, row: int, read: Read) -> dict[str, Any]:
+    def get(self, row: int) -> dict[str, Any]:
         start, stop, line, checksum = self._rows[4 * row : 4 * row + 4]
-        sample = _parsed(self._file.verified(read(start, stop), checksum), self._where, line)
+        if zlib.crc32(record := self._read(start, stop)) != checksum:
+            raise self._file.changed()
+        sample = _parsed(record, self._where, line)
         for name, value in self._partition.items():
             sample.setdefault(name, value)
         try:

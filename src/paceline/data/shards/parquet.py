@@ -12,8 +12,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from paceline.data.shards.arrow_values import getter
 from paceline.data.shards.scan import Block, Scan, add_map, read_map
-from paceline.data.shards.shard_file import Read, ShardFile, Unreadable, as_stream, pieces
+from paceline.data.shards.shard_file import ShardFile, Unreadable, as_stream, pieces
 
 _GAP = 256  # bytes between two wanted columns that are not worth another request
 # Parts of a type's name in which writers differ, though the values are the same in Python.
@@ -23,15 +24,15 @@ _SPELLING = re.compile(
 )
 
 
-def scan(read: Read, file: ShardFile, index: IO[bytes], columns: list[str] | None) -> Scan:
+def scan(file: ShardFile, index: IO[bytes], columns: list[str] | None) -> Scan:
     """The footer is the map of every block. The wanted columns are read for their checksums."""
-    tail = read(max(file.size - 8, 0), file.size)
+    tail = file.read(max(file.size - 8, 0), file.size)
     start = file.size - 8 - int.from_bytes(tail[:4], "little")
     if tail[4:] != b"PAR1" or start < 0:
         raise ValueError(
             f"{file.name} is truncated, or is not Parquet: no footer ends at byte {file.size:,}"
         )
-    footer = b"PAR1" + read(start, file.size)
+    footer = b"PAR1" + file.read(start, file.size)
     where, blocks = add_map(index, footer), []
     with _blaming(f"the footer of {file.name}"):
         metadata = pq.read_metadata(pa.BufferReader(footer))
@@ -46,7 +47,7 @@ def scan(read: Read, file: ShardFile, index: IO[bytes], columns: list[str] | Non
                 for low, high in _ranges(group, columns):
                     if not 0 <= low <= high <= start:
                         raise ValueError(f"row group {number} lies outside the file")
-                    for piece in pieces(read, low, high):
+                    for piece in pieces(file.read, low, high):
                         checksum = zlib.crc32(piece, checksum)
                 blocks.append(Block(group.num_rows, number, number + size, *where, checksum))
     return Scan(blocks, fields, zlib.crc32(footer))
@@ -87,29 +88,28 @@ def decode(
 ) -> None:
     """Fetch what was `asked` of a row group, and write `columns` to `out` as an Arrow stream."""
     metadata = _metadata(index, block.map_start, block.map_stop)
-    with file.opened() as read:
-        ranges = _ranges(metadata.row_group(block.start), asked)
-        fetched = [(start, memoryview(read(start, stop))) for start, stop in ranges]
-        if reduce(lambda crc, each: zlib.crc32(each[1], crc), fetched, 0) != block.checksum:
-            raise file.changed()
+    ranges = _ranges(metadata.row_group(block.start), asked)
+    fetched = [(start, memoryview(file.read(start, stop))) for start, stop in ranges]
+    if reduce(lambda crc, each: zlib.crc32(each[1], crc), fetched, 0) != block.checksum:
+        raise file.changed()
 
-        def held(start: int, stop: int) -> Any:
-            for at, data in fetched:
-                if at <= start and stop <= at + len(data):
-                    return data[start - at : stop - at]
-            return read(start, stop)
+    def held(start: int, stop: int) -> Any:
+        for at, data in fetched:
+            if at <= start and stop <= at + len(data):
+                return data[start - at : stop - at]
+        return file.read(start, stop)
 
-        with _blaming(f"row group {block.start} of {file.name}"):
-            source = pq.ParquetFile(
-                as_stream(held, file.size, buffer=1),
-                metadata=metadata,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            table = source.read_row_group(block.start, columns, use_threads=False)
-            table = table.select(columns).combine_chunks()
-            if table.num_rows != block.samples:
-                raise ValueError(f"it has {table.num_rows:,} rows of {block.samples:,}")
+    with _blaming(f"row group {block.start} of {file.name}"):
+        source = pq.ParquetFile(
+            as_stream(held, file.size, buffer=1),
+            metadata=metadata,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        table = source.read_row_group(block.start, columns, use_threads=False)
+        table = table.select(columns).combine_chunks()
+        if table.num_rows != block.samples:
+            raise ValueError(f"it has {table.num_rows:,} rows of {block.samples:,}")
     with pa.ipc.new_stream(out, table.schema) as writer:
         writer.write_table(table)
 
@@ -118,18 +118,22 @@ class Rows:
     """The rows of a decoded block."""
 
     def __init__(self, name: str, block: Block, decoded: Any, partition: dict[str, Any]) -> None:
-        self.where, self._partition = f"row group {block.start} of {name}", partition
+        self.where = f"row group {block.start} of {name}"
         self.table = pa.ipc.open_stream(decoded).read_all()
         self._columns = [
-            (name, column.chunk(0) if column.num_chunks == 1 else column)
+            (name, getter(column.chunk(0) if column.num_chunks == 1 else column))
             for name, column in zip(self.table.column_names, self.table.columns, strict=True)
         ]
+        self._columns += [(name, lambda _, same=value: same) for name, value in partition.items()]
 
-    def get(self, row: int, read: Read) -> dict[str, Any]:
+    def get(self, row: int) -> dict[str, Any]:
+        sample = {}
         try:
-            return {name: column[row].as_py() for name, column in self._columns} | self._partition
+            for name, get in self._columns:
+                sample[name] = get(row)
         except (ValueError, OverflowError) as error:  # such as text that is not UTF-8
             raise ValueError(f"row {row} in {self.where} is corrupt ({error})") from error
+        return sample
 
 
 @lru_cache(maxsize=64)

@@ -5,10 +5,10 @@ import os
 import random
 import sys
 import warnings
-import zlib
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import fsspec
@@ -21,7 +21,8 @@ T = TypeVar("T")
 Read = Callable[[int, int], bytes]  # the bytes from a start up to a stop
 
 PIECE = 16 * 2**20  # the most bytes in one request
-_BUFFER = 4 * 2**20
+_BUFFER = 2**22
+_MOST_OPEN = 64
 # These draw the pause before a retry from the global `random`, on a thread of their own.
 _JITTERING = ("botocore.retryhandler", "gcsfs.retry")
 _JITTER = random.SystemRandom()
@@ -58,39 +59,22 @@ class ShardFile:
     path: str = field(repr=False)  # within its file system
     url: str | None = field(repr=False)  # that gives the file system; None if local
 
-    @contextmanager
-    def opened(self) -> Iterator[Read]:
-        """A function that reads from it."""
+    def read(self, start: int, stop: int) -> bytes:
         if self.url is not None:
-            yield self._fetch
-            return
+            return self._fetch(start, stop)
         try:
-            file = retried(lambda: io.FileIO(self.path), lasting=(FileNotFoundError,))
+            data = _reader(self.path, self.version)(stop - start, start)
         except OSError as error:
+            close_files()
             raise Unreadable(f"{self.name} cannot be read ({error.strerror})") from None
-
-        def read(start: int, stop: int) -> bytes:
-            try:
-                file.seek(start)
-                data = file.read(stop - start)
-            except OSError as error:
-                raise Unreadable(f"{self.name} cannot be read ({error.strerror})") from None
-            if len(data) == stop - start:
-                return data
-            if not data:
-                raise self.changed()
-            return data + read(start + len(data), stop)  # one call reads at most 2 GiB
-
-        with file:
-            yield read
-
-    def verified(self, data: bytes, checksum: int) -> bytes:
-        """Some of its bytes, provided that they have the checksum that the index holds."""
-        if zlib.crc32(data) != checksum:
+        if len(data) == stop - start:
+            return data
+        if not data:
             raise self.changed()
-        return data
+        return data + self.read(start + len(data), stop)  # one call reads at most 2 GiB
 
     def changed(self) -> Changed:
+        close_files()  # so that a file that is put back is seen
         hint = ", with another cache= if it kept its size and date" * (self.url is not None)
         return Changed(
             f"{self.name} has changed since it was indexed; put it back or, to read it as it is "
@@ -117,6 +101,26 @@ class ShardFile:
 
         url = self.url or ""
         return asked(url, attempt, self.name) if stop > start else b""
+
+
+@lru_cache(maxsize=_MOST_OPEN)
+def _reader(path: str, version: str) -> Callable[[int, int], bytes]:
+    """What reads so many bytes from an offset, in any thread or forked process. The latest files
+    stay open, since opening one takes longer than reading a small sample."""
+    if sys.platform == "win32":  # which has no pread, and cannot delete an open file
+        return partial(_open_and_read, path)
+    descriptor = retried(lambda: os.open(path, os.O_RDONLY), lasting=(FileNotFoundError,))
+    weakref.finalize(read := partial(os.pread, descriptor), os.close, descriptor)
+    return read
+
+
+close_files = _reader.cache_clear
+
+
+def _open_and_read(path: str, size: int, offset: int) -> bytes:
+    with retried(lambda: io.FileIO(path), lasting=(FileNotFoundError,)) as file:
+        file.seek(offset)
+        return file.read(size)
 
 
 def asked(url: str, request: Callable[[Any, str], T], name: str) -> T:
@@ -162,6 +166,7 @@ def pieces(read: Read, start: int, stop: int) -> Iterator[bytes]:
 class _Ranges(io.RawIOBase):
     def __init__(self, read: Read, size: int) -> None:
         self._read, self._size, self._at = read, size, 0
+        self._start, self._latest = 0, b""  # so that a short step back fetches nothing again
 
     def readable(self) -> bool:
         return True
@@ -174,10 +179,13 @@ class _Ranges(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        count = max(min(len(buffer), self._size - self._at), 0)
-        buffer[:count] = self._read(self._at, self._at + count)
-        self._at += count
-        return count
+        if not 0 <= self._at - self._start < len(self._latest):
+            stop = max(min(self._at + len(buffer), self._size), self._at)
+            self._start, self._latest = self._at, self._read(self._at, stop)
+        data = memoryview(self._latest)[self._at - self._start :][: len(buffer)]
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
 
     def readall(self) -> bytes:
         start, self._at = self._at, max(self._at, self._size)

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from paceline.data.shards.blocks import Blocks, Opened
-from paceline.data.shards.cache import build, mapped, name_of
+from paceline.data.shards.building import build
+from paceline.data.shards.cache import mapped, name_of
 from paceline.data.shards.shard_file import Unreadable
 from paceline.data.sources.documents import (
     IDS,
