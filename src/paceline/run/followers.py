@@ -56,7 +56,7 @@ class Followers:
         self, sinks: Iterable[Sink], mirror: str | None, folder: Folder | None, keep: int | None
     ) -> None:
         given = _checked(sinks)
-        self._trackers = [sink for sink in given if issubclass(type(sink), Tracker)]
+        self._trackers: list[Any] = [sink for sink in given if issubclass(type(sink), Tracker)]
         self._sinks = [sink for sink in given if not issubclass(type(sink), Tracker)]
         self._folder, self._mirror = folder, None
         if mirror is not None:
@@ -286,7 +286,7 @@ def _is_portable(sink: Tracker) -> bool:
 @contextmanager
 def _other_generators() -> Iterator[None]:
     """What the block draws is unforeseeable, and does not count for the run."""
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
     with (
         generators.keyed(int.from_bytes(os.urandom(8))),
         torch.random.fork_rng(devices, bool(devices)),

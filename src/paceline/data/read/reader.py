@@ -173,8 +173,8 @@ class Reader:
             source = None if self._data is None else self.source(pieces[0][0])
             if isinstance(source, Columns):
                 return source.gather(spec.items, allocate)
-            if source is None or (isinstance(source, Samples) and source.is_plain):  # no user code
-                with suppress(LookupError):  # the long way says which sample is missing
+            if source is None or (isinstance(source, Samples) and source.runs_no_user_code):
+                with suppress(LookupError, ValueError):  # the long way says which sample fails
                     samples = spec.items if source is None else source.stored(spec.items)
                     return self._collated(spec, samples, allocate)
         Reader.batches_made += 1

@@ -40,7 +40,7 @@ def _is_number(kind: Any) -> bool:
 def _bytes_or_text(array: Any) -> Getter:
     _, offsets, data = array.buffers()
     width = np.int64 if array.type in _LARGE else np.int32
-    cuts = memoryview(np.frombuffer(offsets, width, array.offset + len(array) + 1)[array.offset :])
+    cuts = np.frombuffer(offsets, width, array.offset + len(array) + 1)[array.offset :].data
     view = memoryview(data or b"")
     if array.type in _TEXTS:
         return lambda row: str(view[cuts[row] : cuts[row + 1]], "utf-8")

@@ -48,7 +48,8 @@ def find(patterns: list[str]) -> tuple[list[str], list[ShardFile]]:
             system.invalidate_cache()
         return path if type(system) is LocalFileSystem else None
 
-    absolute, files = [], []
+    absolute: list[str] = []
+    files: list[ShardFile] = []
     for pattern in patterns:
         path = asked(pattern, prepare, masked(pattern))
         absolute.append(path or pattern)

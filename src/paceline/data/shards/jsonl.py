@@ -17,7 +17,7 @@ from paceline.data.shards.shard_file import Read, ShardFile
 Record = tuple[int, bytes, int]  # where it starts, its bytes, and the number of its first line
 
 _OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
-_SEPARATOR = re.compile(r"\s*([,\]]?)\s*", re.ASCII)
+_SEPARATOR: Any = re.compile(r"\s*([,\]]?)\s*", re.ASCII)  # it always matches
 
 
 def scan(stream: IO[bytes], name: str, index: IO[bytes], block_bytes: float) -> Scan:
@@ -59,13 +59,14 @@ def _lines(stream: IO[bytes], name: str) -> Iterator[Record]:
 def _elements(stream: IO[bytes], name: str) -> Iterator[Record]:
     text = stream.read().decode("latin-1")  # a character for each byte, so that places are offsets
     decoder, line, counted = json.JSONDecoder(), 1, 0
-    after: Any = _SEPARATOR.match(text, text.index("[") + 1)
+    after = _SEPARATOR.match(text, text.index("[") + 1)
     try:
         while after[1] != "]":
             line, counted = line + text.count("\n", counted, after.end()), after.end()
             stop = decoder.raw_decode(text, counted)[1]
             yield counted, text[counted:stop].encode("latin-1"), line
-            if not (after := _SEPARATOR.match(text, stop))[1]:  # type: ignore[index]
+            after = _SEPARATOR.match(text, stop)
+            if not after[1]:
                 raise json.JSONDecodeError("Expecting ',' or ']'", text, after.end())
         if after.end() < len(text):
             raise json.JSONDecodeError("Extra data", text, after.end())

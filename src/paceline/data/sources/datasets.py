@@ -16,7 +16,9 @@ class Samples:
     def __init__(self, dataset: Any, subsets: Subsets) -> None:
         self.dataset = dataset
         self.listens = bool(_listeners(dataset))
-        self.is_plain = type(dataset) in (list, tuple, range, dict)  # reading runs no user code
+        self.is_plain = type(dataset) in (list, tuple, range, dict)
+        is_shards = "_is_local" in vars(type(dataset))  # and not a subclass
+        self.runs_no_user_code = self.is_plain or (is_shards and dataset._is_local())
         self._subsets = subsets
         # An inherited __getitems__ knows nothing of a subclass's __getitem__.
         owner = next(c for c in type(dataset).__mro__ if _reads(c) or c is object)
@@ -30,7 +32,9 @@ class Samples:
         return under(self._subsets, indices).tolist()  # type: ignore[no-any-return]
 
     def stored(self, indices: Indices) -> list[Any]:
-        """The samples of a plain container."""
+        """The samples, where reading them runs no code of the user's."""
+        if self.reads_batches:
+            return self.dataset.__getitems__(self.keys(indices))  # type: ignore[no-any-return]
         return list(map(self.dataset.__getitem__, self.keys(indices)))
 
 

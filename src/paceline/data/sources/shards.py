@@ -90,6 +90,9 @@ class Shards:
     def _checksums(self) -> dict[str, str]:
         return self._blocks.catalog.checksums()
 
+    def _is_local(self) -> bool:
+        return not any(file.url for file in self._blocks.catalog.files)
+
     def _is_slow_out_of_order(self) -> bool:
         return self._blocks.exceeds_cache
 
