@@ -2,12 +2,15 @@
 
 A shared machine's speed drifts by more than the 2% that are looked for. So the turns are short, and
 the run stays open between them. A checkpoint is made early in a turn, so that its writing slows
-only paceline. What a run does by the clock, it does twice as often as in as many steps of its own.
+only paceline. The run's clock stands still in the other's turns, so that it reports and looks for
+commands as often, for each step, as it would alone.
 """
 
 import tempfile
+import time
 from itertools import cycle, islice
 from statistics import mean
+from unittest.mock import patch
 
 from benchmarks.timing import Table, in_turns, sized
 from benchmarks.work import BARE, JOBS, fastest_loader
@@ -34,10 +37,15 @@ def compare(job, folder):
                 run.log(loss=job.update(step.batch, **state))
 
         def bare():
+            nonlocal paused
+            start = clock()
             for batch in islice(ready, TURN):
                 job.update(batch, **state)
+            paused += clock() - start
 
-        turns = in_turns({"paceline": ours, BARE: bare}, ROUND * ROUNDS, 1e3 / TURN)
+        clock, paused = time.monotonic, 0.0
+        with patch("time.monotonic", lambda: clock() - paused):
+            turns = in_turns({"paceline": ours, BARE: bare}, ROUND * ROUNDS, 1e3 / TURN)
         for _ in steps:
             pass
     starts = range(0, len(turns[BARE]), ROUND)

@@ -69,7 +69,7 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "transformer": lambda data: Job(fashion(data), 16, Transformer),
+    "transformer": lambda data: Job(fashion(data), 24, Transformer),
     "CNN": lambda data: Job(fashion(data), 96, cnn),
 }
 
