@@ -37,6 +37,6 @@ bench: .venv-bench/.peers
 	touch $@
 
 .venv-bench/.peers: .venv-bench/.pip pyproject.toml benchmarks/peers.txt
-	$(INSTALL) ".[ui,shards,examples]" -r benchmarks/peers.txt
+	$(INSTALL) ".[shards,examples,lightning,transformers]" -r benchmarks/peers.txt
 	$(@D)/bin/pip install --quiet $(PIP_FLAGS) --no-deps litdata
 	touch $@

@@ -16,7 +16,7 @@ from benchmarks.timing import Table, in_turns, sized
 from benchmarks.work import BARE, JOBS, fastest_loader
 from paceline import Plan, Run
 
-TURN, ROUND, ROUNDS = sized(10, 2), sized(10, 1), 8  # steps, turns, rounds
+TURN, ROUND, ROUNDS = sized(5, 2), sized(20, 1), 8  # steps, turns, rounds
 METHOD = (
     f"AdamW on Fashion-MNIST. paceline gathers each batch, logs each loss to disk, and saves every "
     f"{TURN * ROUND} steps. The bare updates get ready batches and do nothing else. A round is "
