@@ -41,7 +41,8 @@ def usage():
 def long_run():
     """The usage after a tenth of a run, and just before its end."""
     plan = Plan(torch.zeros(1000, 5000), batch_size=2, steps=5 * STEPS + 1, transform=torch.neg)
-    options = dict(workers=2, checkpoint=f"{STEPS // 5} steps", progress=False)
+    every = STEPS * 23 // 100  # no save, with its open files, is under way at either mark
+    options = dict(workers=2, checkpoint=f"{every} steps", progress=False)
     with tempfile.TemporaryDirectory() as folder, Run(folder, plan, {}, **options) as run:
         for steps in (STEPS // 2, 9 * STEPS // 2):
             for _ in run.take(steps):
