@@ -68,6 +68,11 @@ def test_the_architecture_names_real_files_and_a_path_of_about_3000_lines():
     assert 2_500 < sum(len((source / name).read_bytes().splitlines()) for name in path) < 3_300
 
 
+def test_the_readmes_report_is_the_one_that_the_debugging_page_is_tested_for():
+    (report,) = blocks(ROOT / "README.md", "console")
+    assert report in (ROOT / "docs/debugging.md").read_text("utf-8")
+
+
 def test_the_api_reference_is_current():
     reference = runpy.run_path(str(ROOT / "scripts/reference.py"))
     assert reference["PAGE"].read_text("utf-8") == reference["page"](), "run scripts/reference.py"
