@@ -142,12 +142,12 @@ def no_gradient_sync(state: Mapping[str, Any]) -> Iterator[None]:
     `static_graph` fails an assertion. So those reduce in every pass.
     """
     with ExitStack() as stack:
-        for module in modules_in(state, DistributedDataParallel):
-            if not module.static_graph:
+        for module in modules_in(state) if dist.is_available() and dist.is_initialized() else ():
+            if isinstance(module, DistributedDataParallel) and not module.static_graph:
                 stack.enter_context(module.no_sync())
-        for module in filter(is_replicated, sharded_in(state)):
-            module.set_requires_gradient_sync(False, recurse=False)
-            stack.callback(module.set_requires_gradient_sync, True, recurse=False)
+            elif is_replicated(module):
+                module.set_requires_gradient_sync(False, recurse=False)
+                stack.callback(module.set_requires_gradient_sync, True, recurse=False)
         yield
 
 
