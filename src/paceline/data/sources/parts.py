@@ -40,7 +40,8 @@ class Parts:
     def __init__(self, mix: Any, parts: list[Part]) -> None:
         self.dataset, self.parts = mix, parts
         self._bounds = np.cumsum([0, *(part.size for part in parts)])
-        sources = [part.source for part in parts]
+        self._firsts = [np.array(part.first) for part in parts]  # quicker to subtract than ints
+        sources = self._sources = [part.source for part in parts]
         self.on_device = any(source.on_device for source in sources)
         self.listens = any(isinstance(source, Samples) and source.listens for source in sources)
         self.are_arrays = all(isinstance(source, Columns) for source in sources)
@@ -65,7 +66,7 @@ class Parts:
         cuts = pairwise(ordered.searchsorted(self._bounds).tolist())
         reads = []  # of each source with samples in the batch: its columns, and their rows
         source: Any
-        for (_, first, _, source), (start, stop) in zip(self.parts, cuts, strict=True):
+        for source, first, (start, stop) in zip(self._sources, self._firsts, cuts, strict=True):
             if stop - start == len(indices):
                 return source.gather(indices - first, allocate)
             if start < stop:
