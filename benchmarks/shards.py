@@ -169,10 +169,10 @@ def indexing(folder, tars):
     }
     table = Table(
         "Indexing tar",
-        f"{COPIES} copies of those tar files, from the page cache, on two cores: by one process "
+        f"{COPIES * SAMPLES:,} of those samples, from the page cache, on two cores: by one process "
         "and its helper, or by two ranks that have a core each.",
         "µs a sample",
-        in_turns(contenders, 7, 1e6 / (COPIES * SAMPLES), warm_up=False),
+        in_turns(contenders, 5, 1e6 / (COPIES * SAMPLES), warm_up=False),
         headline="Indexing tar on two cores",
     )
     table.faster(1.8, "paceline on one core")
