@@ -11,6 +11,7 @@ from functools import partial
 from io import StringIO
 
 import torch
+from datasets import Dataset
 from torch.utils.data import IterableDataset
 from transformers import (
     GPT2Config,
@@ -26,7 +27,7 @@ from benchmarks.timing import Table, in_turns, sized
 from paceline.integrations.transformers import train
 
 OWN = "`trainer.train()`"
-STEPS = 20
+STEPS = 10
 
 
 class Rows:
@@ -81,10 +82,10 @@ def timed(name, folder, data, steps, width, *, idle=False, resume=False, **argum
     return [end - start for end in watch.ends]
 
 
-def step_cost(name):
+def step_cost(name, rows):
     options = dict(per_device_train_batch_size=4, gradient_accumulation_steps=2, logging_steps=10)
     with tempfile.TemporaryDirectory() as folder:
-        ends = timed(name, folder, Rows(1000, 64), STEPS + 2, 64, **options)
+        ends = timed(name, folder, rows, STEPS + 2, 64, **options)
     return (ends[-1] - ends[1]) / STEPS
 
 
@@ -102,12 +103,14 @@ def resumes(folder, data, count):
 def measure(data):
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    tokens = torch.randint(256, (1000, 64)).tolist()
+    rows = Dataset.from_dict({"input_ids": tokens, "labels": tokens})
     table = Table(
         "A step of Hugging Face's Trainer",
-        f"A GPT-2 of two layers, on 2 microbatches of 4 x 64 tokens, logged every 10 steps. "
-        f"The mean of {STEPS} steps.",
+        "A GPT-2 of two layers, on 2 microbatches of 4 x 64 tokens from a `Dataset`, logged "
+        f"every 10 steps. The mean of {STEPS} steps.",
         "ms",
-        in_turns({n: partial(step_cost, n) for n in ["paceline", OWN]}, 25, 1e3, seconds=22),
+        in_turns({n: partial(step_cost, n, rows) for n in ["paceline", OWN]}, 41, 1e3, seconds=22),
     )
     table.at_most(1, OWN)
     yield table

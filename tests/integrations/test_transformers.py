@@ -396,6 +396,15 @@ def test_an_argument_that_cannot_be_honoured_is_refused_by_name(changed, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
+def test_data_parallel_split_batches_and_an_epoch_cut_short_are_refused(tmp_path):
+    parallel, split, cut = (make("Trainer", tmp_path) for _ in range(3))
+    parallel.args._n_gpu, split.args.accelerator_config.split_batches = 2, True
+    cut.add_callback(At(1, lambda: setattr(cut.control, "should_epoch_stop", True)))
+    for trainer, name in [(parallel, "DataParallel"), (split, "split_"), (cut, "should_epoch_")]:
+        with pytest.raises(ValueError, match=f"{name}.* cannot be used in a run"):
+            train(trainer, None)
+
+
 def test_the_arguments_that_only_the_replaced_loop_reads_are_all_accounted_for():
     """A new one in a later transformers would be ignored, and fails here."""
     replaced = [*private.REPLACED, "_get_dataloader"]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers import Trainer
 from transformers.optimization import GreedyLR
 from transformers.trainer_callback import ExportableState
 
@@ -70,6 +71,7 @@ class Progress:
         trainer._prepare_for_training(steps, loader, None)
         trainer._tr_loss = torch.zeros((), device=trainer.args.device)
         trainer._total_loss_scalar, trainer._globalstep_last_logged = 0.0, 0
+        self._flops: dict[int, float] = {}  # by the number of tokens
 
     def state_dict(self) -> dict[str, Any]:
         trainer, state = self._trainer, self._trainer.state
@@ -118,8 +120,18 @@ class Progress:
             steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
             loss = torch.where(loss.isfinite(), loss, trainer._tr_loss / steps)
         trainer._tr_loss += loss
-        trainer.current_flos += float(trainer.floating_point_ops(batch))
+        trainer.current_flos += self._flops_of(batch)
         trainer._track_num_input_tokens(batch)
+
+    def _flops_of(self, batch: Any) -> float:
+        """The trainer's own estimate would count the model's parameters for every microbatch."""
+        trainer = self._trainer
+        name = getattr(trainer.model, "main_input_name", "input_ids")
+        if name not in batch or type(trainer).floating_point_ops is not Trainer.floating_point_ops:
+            return float(trainer.floating_point_ops(batch))
+        if (tokens := batch[name].numel()) not in self._flops:
+            self._flops[tokens] = float(trainer.floating_point_ops(batch))
+        return self._flops[tokens]
 
     def evaluate_at_start(self) -> None:
         self._trainer._evaluate(None, None, skip_scheduler=True)
