@@ -7,7 +7,7 @@ from support.training import send
 
 from paceline import Packed, Run
 from paceline.cli.main import main as paceline
-from paceline.run.session import _POLL
+from paceline.run.between_steps import _POLL
 
 STEPS, CHANGE = 36, 13  # a checkpoint is saved every 3 steps
 
