@@ -100,7 +100,7 @@ def fit(
 
     for step in run:
         optimizer, ema = run.state["optimizer"], run.state.get("ema")
-        scheduler = run.state.get("scheduler")
+        scheduler: Any = run.state.get("scheduler")
         scheduler = stretched if scheduler is first else scheduler
         stats: Stats = run.rates()
         if len(step.microbatches):  # a batch of weight 0 has no gradient
@@ -188,9 +188,9 @@ def _combined(pairs: list[tuple[Any, float]]) -> Any:
         return Sum(sum(each.value for each in counted))
     if isinstance(counted[0], Mean):
         weights = torch.stack([torch.as_tensor(each.weight) for each in counted])
-        values = torch.stack([torch.as_tensor(each.value) for each in counted]).detach()
+        values = torch.stack([torch.as_tensor(each.value) for each in counted], -1).detach()
         weights = weights.to(values.device)
-        return Mean((values * weights).where(weights > 0, 0).sum() / weights.sum(), weights.sum())
+        return Mean((values * weights).where(weights > 0, 0).sum(-1) / weights.sum(), weights.sum())
     return sum(torch.as_tensor(value).detach() * share for value, share in pairs if share)
 
 
@@ -284,7 +284,7 @@ def _check_arguments(run: Run, **given: Any) -> None:
         raise ValueError('fp16 needs state["scaler"] = torch.amp.GradScaler(device), to save it')
 
     def is_limit(value: Any) -> bool:
-        return isinstance(value, Real | torch.Tensor) and value is not True and bool(value > 0)
+        return isinstance(value, Real | torch.Tensor) and value is not True and float(value) > 0
 
     kinds: dict[str, tuple[Callable[[Any], bool], str]] = {
         **dict.fromkeys(["loss", "score", "weigh", "callback"], (callable, "a function")),

@@ -1,6 +1,7 @@
 """A config's scores and gradients, against scikit-learn and against one whole batch."""
 
 import json
+import math
 import os
 import sys
 from contextlib import ExitStack
@@ -138,6 +139,17 @@ def test_a_summed_loss_is_validated_whole_and_never_split(cli, train):
     assert run.rows[-1]["val_loss"] == pytest.approx(total, 1e-5)
     split = cli("train", "job.yaml", "loss.reduction=sum", "run.microbatch_size=4")
     assert "must be mean" in split.mistakes["loss.reduction"]
+
+
+def test_a_model_that_has_diverged_has_no_accuracy(train):
+    last = train("scheduler=null", "optimizer.lr=1e30").rows[-1]
+    assert math.isnan(last["accuracy"]) and math.isnan(last["val_accuracy"])
+
+
+def test_a_metric_for_each_class_is_not_added_up(train):
+    by_class = "{_target_: torchmetrics.F1Score, task: multiclass, num_classes: 4, average: none}"
+    with pytest.raises(TypeError, match=r"'f1' is a Tensor of shape \(4,\)"):
+        train(f"metrics={{f1: {by_class}}}", "validate=null")
 
 
 def test_a_validation_must_say_which_transform_it_gets(cli, train):

@@ -1,7 +1,7 @@
 """What a dataset can tell of itself: its size and labels, and its samples' and classes' names."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -89,7 +89,7 @@ def class_names(data: Any) -> list[str] | None:
         data = data.dataset
     column = _class_column(data)
     names = data.features[column].names if column else getattr(data, "classes", None)
-    return list(map(str, names)) if hasattr(names, "__iter__") else None
+    return list(map(str, names)) if isinstance(names, Iterable) else None
 
 
 def sample_names(data: Any, indices: Any) -> list[str] | None:

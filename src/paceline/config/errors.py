@@ -1,5 +1,6 @@
 """Which errors are printed as one line, and which keep their traceback."""
 
+import re
 from collections.abc import Collection, Sequence
 from traceback import walk_tb
 
@@ -17,6 +18,11 @@ class ConfigError(Exception):
         lines = [f"{name} has {count}"]
         lines += [f"  {masked([key])[0]}: {masked(text)}" for key, text in mistakes]
         super().__init__("\n".join(map(printable, lines)))
+
+
+def first_clause(error: Exception) -> str:
+    """What went wrong, on one line and without the advice for a script."""
+    return re.split(r"[.;] ", " ".join(str(error).strip('"').split()))[0][:300]
 
 
 def raised_within(error: BaseException, packages: Collection[str] = ()) -> bool:

@@ -81,7 +81,7 @@ def read(path: Path) -> Tree:
     with open(path, "rb") as file:
         _check_size(file)
         file.seek(0)
-        tree = OmegaConf.to_container(OmegaConf.load(file))
+        tree = _plain(OmegaConf.load(file))
     if not isinstance(tree, dict) or not any(value is not None for value in tree.values()):
         raise ValueError("it has no keys; a config has lines such as `plan: {epochs: 4}`")
     return saved_config(tree) if _is_saved(path, tree) else tree

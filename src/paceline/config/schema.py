@@ -47,7 +47,8 @@ Samplers = ListOf[Annotated[Call, target(*DATA_ARGUMENTS)]]
 _FoldsTarget = Annotated[
     Call,
     read_by(
-        partial(read_call, supplied=DATA_ARGUMENTS), when=lambda given: isinstance(given, dict)
+        partial(read_call, supplied=DATA_ARGUMENTS),
+        when=lambda given: isinstance(given, dict) or str(given).startswith("sklearn."),
     ),
 ]
 

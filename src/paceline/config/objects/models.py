@@ -34,7 +34,7 @@ def scored(state: dict[str, Any]) -> Any:
 
 def _averaged(how: float | Call, model: nn.Module) -> AveragedModel:
     if isinstance(how, float):
-        return AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(how))
+        return AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(how))  # type: ignore[no-untyped-call]
     if not isinstance(made := how.build({"model": lambda: model}), AveragedModel):
         raise TypeError(f"it returns a {type(made).__name__}; it must return an AveragedModel")
     return made

@@ -109,8 +109,9 @@ class _Classes:
     def accuracy(self, output: torch.Tensor, batch: Any) -> Mean:
         target, count = batch[-1], self.count(batch)
         labels = target.argmax(1) if target.is_floating_point() else target
-        hits = (output.argmax(1) == labels) & (labels != self._ignored)
-        return Mean(hits.sum() / count, count)
+        highest, said = output.max(1)
+        hits = (said == labels).where(~highest.isnan(), torch.nan)  # or NaN would say class 0
+        return Mean(hits.where(labels != self._ignored, 0).sum() / count, count)
 
 
 def _pair(batch: Any) -> Any:

@@ -46,14 +46,18 @@ def pairs(data: Data, samples: Any) -> list[Split]:
             found = [given if is_pair else holdout(size, given)]
         else:
             found = kfold(size, given) if isinstance(given, int) else list(given)
-
-        for train, validation in found if members is not None else ():
-            if len(both := np.intersect1d(members[train], members[validation])):
-                raise ValueError(
-                    f"it puts the group {both[0].item()!r} on both sides; give a plain number, or "
-                    "a splitter for groups, such as sklearn.model_selection.StratifiedGroupKFold"
-                )
+        if members is not None:
+            _check_apart(found, members)
     return found
+
+
+def _check_apart(splits: list[Split], members: Any) -> None:
+    for train, validation in splits:
+        if len(both := np.intersect1d(members[train], members[validation])):
+            raise ValueError(
+                f"it puts the group {both[0].item()!r} on both sides; give a plain number, or "
+                "a splitter for groups, such as sklearn.model_selection.StratifiedGroupKFold"
+            )
 
 
 def _group_splitter(number: float, size: int, *, is_holdout: bool) -> Any:

@@ -14,7 +14,7 @@ import torch
 from paceline.checkpoint.loading import load
 from paceline.config import datasets, schema
 from paceline.config.calls import build
-from paceline.config.errors import is_refusal
+from paceline.config.errors import first_clause, is_refusal
 from paceline.config.files import Source
 from paceline.config.mistakes import Mistakes
 from paceline.config.objects import models, objective, plans, predictions, sampling
@@ -79,7 +79,7 @@ class Tester:
         except (KeyError, RuntimeError, ValueError) as error:
             if is_refusal(error):
                 raise
-            cause = " ".join(str(error).split())[:300].partition(". ")[0]
+            cause = first_clause(error)
             raise ValueError(f"the model is not the one that was trained: {cause}") from None
         if self.launch.rank == 0:
             warn_of_changes(Folder.at(folder), state, step)

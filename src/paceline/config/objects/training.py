@@ -10,7 +10,7 @@ import torch
 
 from paceline.config import saved, schema
 from paceline.config.calls import build
-from paceline.config.errors import is_refusal, raised_within
+from paceline.config.errors import first_clause, is_refusal, raised_within
 from paceline.config.files import Source
 from paceline.config.mistakes import Mistakes
 from paceline.config.objects import models, monitored, objective, optimizers, plans
@@ -131,7 +131,7 @@ def _entered(run: Run, config: Config) -> ExitStack:
     except (KeyError, RuntimeError, ValueError) as error:
         if is_refusal(error) or not raised_within(error, ["torch"]):
             raise
-        cause = " ".join(str(error).split())[:300].partition(". ")[0]
+        cause = first_clause(error)
         raise ValueError(
             f"cannot resume the run in {run.path}: {cause}; if the model, optimizer, scheduler, "
             "ema or precision has changed, restore it, or use --restart or another --dir"
