@@ -134,3 +134,12 @@ def test_a_released_config_whose_validation_names_no_transform_trains_as_it_did(
     as_released("run")
     train(config="run/config.yaml", folder="again").assert_equals(run)
     assert "differs" not in cli("train", "run/config.yaml").err
+
+
+def test_a_resume_keeps_the_recorded_hyperparameters_unless_the_config_has_changed():
+    saved.save(source_of("a: 1"), SAVED, 0)
+    (recorded := Path("hyperparameters.json")).write_text('{"a": "as it was spelt"}')
+    saved.save(source_of("a: 1"), SAVED, 5)
+    assert "as it was spelt" in recorded.read_text()
+    saved.save(source_of("a: 2"), SAVED, 5)
+    assert yaml.safe_load(recorded.read_text()) == {"a": 2}

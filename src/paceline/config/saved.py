@@ -18,14 +18,17 @@ _IN_CHECKPOINT = ("optimizer", "scheduler")
 
 def save(source: Source, path: Path, step: int) -> None:
     """Save the config of a run that continues from `step`. An earlier one that differs is kept."""
-    tree = _tree(source)
-    if step and changes(source, path):
+    tree, recorded = _tree(source), Folder(path.parent).hyperparameters
+    is_resumed = bool(step) and path.exists()
+    if is_changed := is_resumed and bool(changes(source, path)):
         before = _read(source, path)
         _write(before, path.with_stem(f"{path.stem}-before-step-{step}"))
         # The checkpoint's values are used, not edited ones, and a replay needs the same.
         tree |= {key: before[key] for key in _IN_CHECKPOINT if key in before}
     _write(tree | {"folders": escaped(folders.to_save(source.folders, path.parent))}, path)
-    write_json(Folder(path.parent).hyperparameters, configs.of_tree(tree), durable=True)
+    # Otherwise it stays spelt as it was, like that of the run's siblings in a sweep.
+    if is_changed or not (is_resumed and recorded.exists()):
+        write_json(recorded, configs.of_tree(tree), durable=True)
 
 
 def hyperparameters(source: Source) -> configs.Config:
