@@ -338,6 +338,97 @@ FAULTS = {
     "every image of a batch is NaN": Fault(
         f"x[{PLAN.indices(STEP).tolist()}] = nan", "batch", (tuple(PLAN.indices(STEP).tolist()),)
     ),
+    "a NaN from NumPy, in a transform": Fault(
+        """
+        import numpy as np
+        x[A, 0, 0, 0] = -1
+        planned["transform"] = lambda sample: (np.sqrt(sample[0].numpy()), sample[1])
+        """,
+        "batch",
+        ONE,
+    ),
+    "missing values that the model masks, and one infinity that it does not": Fault(
+        """
+        x[:, 0, 0, 0], x[A, 0, 9, 9] = nan, inf
+        def loss_of(batch):
+            return cross_entropy(model(batch[0].where(~batch[0].isnan(), 0)), batch[1])
+        """,
+        "batch",
+        ONE,
+    ),
+    "torch.where hides a division by 0 from the loss, but not from the gradient": Fault(
+        """
+        x[A] = 0
+        def loss_of(batch):
+            ink = batch[0].sum((1, 2, 3))[:, None] / 200
+            scaled = model(batch[0]) / ink  # here
+            return cross_entropy(torch.where(ink > 0, scaled, 0), batch[1])
+        """,
+        "backward",
+        ONE,
+        "div",
+    ),
+    "attention with every key masked, under activation checkpointing and bfloat16": Fault(
+        """
+        from torch.utils.checkpoint import checkpoint
+        x[A], model.rows = 0, nn.MultiheadAttention(28, 2, batch_first=True)
+        def attend(rows):
+            return model.rows(rows, rows, rows, key_padding_mask=rows.sum(2) == 0)[0]  # here
+        @torch.autocast("cpu", torch.bfloat16)
+        def loss_of(batch):
+            images = checkpoint(attend, batch[0][:, 0], use_reentrant=False)
+            return cross_entropy(model(images[:, None]), batch[1])
+        """,
+        "forward",
+        ONE,
+        "softmax",
+        "rows",
+    ),
+    "a distribution refuses a NaN": Fault(
+        """
+        x[A, 0, 3, 4] = nan
+        def loss_of(batch):
+            classes = torch.distributions.Categorical(logits=model(batch[0]))
+            return -classes.log_prob(batch[1]).mean()
+        """,
+        "batch",
+        ONE,
+    ),
+    "a NaN pixel, under L-BFGS and an EMA": Fault(
+        """
+        x[A, 0, 3, 4], more["ema"] = nan, torch.optim.swa_utils.AveragedModel(model)
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.05, max_iter=2)
+        """
+        + textwrap.indent(FIT.format(""), " " * 8),
+        "batch",
+        ONE,
+    ),
+    "a hand-written update divides by a gradient's norm of 0": Fault(
+        """
+        def update(step):
+            model.zero_grad()
+            (loss := loss_of(step.batch) * (step.index != STEP)).backward()
+            with torch.no_grad():
+                for each in model.parameters():
+                    each -= 0.01 * each.grad / each.grad.norm()  # here
+            run.log(loss=loss)
+        """,
+        "update",
+        op="div",
+    ),
+    "a NaN in a model that Inductor has compiled": Fault(
+        """
+        x[A] = 0
+        class Scaled(nn.Linear):
+            def forward(self, images):
+                return super().forward(images.flatten(1) / images.amax((1, 2, 3))[:, None])  # here
+        model = torch.compile(Scaled(784, 10))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+        """,
+        "forward",
+        ONE,
+        "div",
+    ),
     "a NaN in the validation data": Fault(
         "held = x[:64].clone(), y[:64]; held[0][7] = nan"
         + FIT.format('validation=Plan(held, batch_size=32), validate="14 steps"'),

@@ -1,5 +1,6 @@
 """What a recorder notes of a run: checksums to compare, and the places in the user's code."""
 
+import os
 import sysconfig
 from collections import deque
 from collections.abc import Iterator
@@ -15,10 +16,9 @@ from paceline.data.collate import fields
 from paceline.data.digest import digest
 from paceline.distributed.wrappers import local
 
-PACELINE = str(Path(__file__).parents[1])
+PACELINE = os.path.join(Path(__file__).parents[1], "")
 
 _MOST_PARTS = 10_000  # a longer container is one leaf
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), PACELINE)
 
 Keys = tuple[Any, ...]
 
@@ -52,9 +52,11 @@ def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
     return (each for each in outwards(frame) if is_users(each.f_code.co_filename))
 
 
+def is_installed(file: str) -> bool:
+    return "-packages" in file or file.startswith(PACELINE)
+
+
 @cache
 def is_users(file: str) -> bool:
-    is_installed = file.startswith(_LIBRARIES) or "-packages" in file
-    return file == "<string>" or (
-        file.endswith(".py") and not is_installed and Path(file).is_file()
-    )
+    is_own = not (is_installed(file) or file.startswith(sysconfig.get_path("stdlib")))
+    return file == "<string>" or (file.endswith(".py") and is_own and Path(file).is_file())

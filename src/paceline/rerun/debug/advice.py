@@ -51,7 +51,8 @@ def after(report: Report, evidence: Evidence) -> Advice:
             what = "them" if len(report["samples"]) > 1 else "it"
         text = f"Skip {what}, and train on"
         origin = report["origin"]
-        if origin and origin["made"] and origin["value"] != "error" and not origin["library"]:
+        is_own = origin and not origin["library"] and "-packages" not in (origin["file"] or "")
+        if origin and is_own and origin["made"] and origin["value"] != "error":
             text = f"Make that line safe for such a sample, or skip {what}, and train on"
         if finding["others_fail"]:
             text = f"Other batches fail too, so better fix the data or the code. Or skip {what}, "

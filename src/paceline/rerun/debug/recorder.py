@@ -74,7 +74,7 @@ class DebugRecorder(Recorder):
         while (step := self._next(steps)) is not None:
             if step.index > task["last"]:
                 self._end()
-            self.note_progress(f"step {step.index}, on the way to step {task['last']}")
+            self.note_progress(f"at step {step.index}; the last to make is {task['last']}")
             if task["pdb"] is not None:
                 if (step.index, self.rank) == (task["first"], task["pdb"]):
                     stop_in_loop(loop)

@@ -37,7 +37,7 @@ from paceline.torch_private import (
     written_arguments,
 )
 
-_UNNAMED = os.path.dirname(torch.__file__) + os.sep, observe.PACELINE  # as libraries
+_UNNAMED = tuple(os.path.dirname(each) + os.sep for each in (torch.__file__, observe.__file__))
 _READING = os.path.join(observe.PACELINE, "data", "")
 _MOST_OUTPUTS = 10_000  # of modules, whose checksums are kept
 _SEVERITY = ("-inf", "inf", "NaN")
@@ -129,6 +129,7 @@ class Tracer(Forgiving):  # type: ignore[no-untyped-call]
         self._losses: list[_Source] = []  # those from which a backward pass has begun
         self._numbers: dict[int, _Source] = {}  # of all tensors with one value
         self._raised: tuple[str, _Source] | None = None  # an operation's latest error
+        self._tested: _Source | None = None  # of the latest bad value that was compared
         self._is_paused = False
         self.peaks: dict[str, float] = {}  # the highest value of the forward pass, by dtype
         self.outputs: list[tuple[str, str]] = []  # each module's name, and a checksum
@@ -179,6 +180,8 @@ class Tracer(Forgiving):  # type: ignore[no-untyped-call]
                 return first.origin
             name = next((name for name, source in sources if source is first), "")
             return first.origin | {"module": name.partition(" (")[0].rpartition(".")[0] or None}
+        if self._tested and re.search(r"(?i)\b(nan|inf)\b", text or ""):
+            return self._tested.origin  # a check has refused it, as a distribution's does
         if error is not None:
             return origin_of(error, self._phase, self._rank, self._module())
         numbers = list(self._numbers.values())  # a logged value that has no gradient
@@ -205,6 +208,8 @@ class Tracer(Forgiving):  # type: ignore[no-untyped-call]
             return result
         source = None
         for tensor in {id(each): each for each in [*written, *_strided(_tensors(result))]}.values():
+            if tensor.dtype is torch.bool:
+                self._tested = self._fault_among(inputs) or self._tested
             low, high = extremes(tensor)
             if (value := worst(low, high)) is None:
                 self._note_finite(tensor, high, id(tensor) in before)
@@ -248,8 +253,12 @@ class Tracer(Forgiving):  # type: ignore[no-untyped-call]
     def _note_error(self, text: str, op: Any, inputs: list[torch.Tensor]) -> None:
         """It may have refused a NaN, and then the fault lies further back."""
         if self._raised is None or not self.error:
-            known = [each for each in map(self._source_of, inputs) if each and not each.is_mask]
-            self._raised = text, known[0] if known else self._here("error", None, op, made=True)
+            fault = self._fault_among(inputs)
+            self._raised = text, fault or self._here("error", None, op, made=True)
+
+    def _fault_among(self, inputs: list[torch.Tensor]) -> _Source | None:
+        sources = map(self._source_of, inputs)
+        return next((each for each in sources if each and not each.is_mask), None)
 
     def _source(
         self,
@@ -356,8 +365,8 @@ def _place(module: str | None, lines: Lines) -> _Place:
         evaluating |= file == evaluate.__file__
         if own is None and observe.is_users(file):
             own = file, line
-        elif not (own or library) and "-packages" in file and not file.startswith(_UNNAMED):
-            library = file, line
+        elif not (own or library or file.startswith(_UNNAMED)):
+            library = (file, line) if observe.is_installed(file) else None
     return _Place(module, own, library, evaluating)
 
 
