@@ -5,6 +5,7 @@ the checkpoint of step 10 until the fault of step 12 has happened. A step's time
 the run itself. Run as a program, this module is that script.
 """
 
+import os
 import shutil
 import statistics
 import subprocess
@@ -33,7 +34,8 @@ def train(file, folder):
         for step in run:
             run.log(loss=job.update(step.batch, **state))
             times.append(time.perf_counter())
-    print(statistics.median(b - a for a, b in pairwise(times)))
+    print(statistics.median(b - a for a, b in pairwise(times)), flush=True)
+    os._exit(0)  # as under debug, where Python's slow exit is left out too
 
 
 def python(*words):
