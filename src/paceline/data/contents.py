@@ -184,7 +184,7 @@ def _is_open(kind: Any) -> bool:
     module = str(kind.__module__)
     package = module.partition(".")[0]
     if package == "paceline":
-        return module.startswith("paceline.data.sources")
+        return module.startswith("paceline.data.sources") and not module.endswith("shard_tokens")
     standard = package in sys.stdlib_module_names and package not in _NAMESPACES
     return kind is FunctionType or not (standard or package == "pandas")
 

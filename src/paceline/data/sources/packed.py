@@ -107,7 +107,7 @@ class Packed:
         self._blocks: Blocks | None = None
         self._tokens: Tokens
         if isinstance(documents, Shards) and type(documents).__getitem__ is Shards.__getitem__:
-            from paceline.data.shards.tokens import ShardTokens
+            from paceline.data.sources.shard_tokens import ShardTokens
 
             self._blocks = documents._blocks
             self._tokens = ShardTokens(self._blocks, column, self._length)

@@ -1,4 +1,7 @@
-"""Tokenized documents in shards, as `Packed` reads them."""
+"""Tokenized documents in shards, as `Packed` reads them.
+
+It holds only caches, so the search for generators and changes stays out of it.
+"""
 
 from collections.abc import Iterator
 from functools import cache
