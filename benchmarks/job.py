@@ -25,8 +25,8 @@ from benchmarks.job_scripts import TRAINERS, Work
 from benchmarks.timing import Table, in_turns, sized
 from benchmarks.work import cnn, fashion, loss_of
 
-PREEMPTIONS, ROUNDS = sized(10, 2), 4
-BATCH, EPOCH, EPOCHS, SAVE_EVERY = sized(96, 8), sized(100, 10), 3, sized(25, 5)
+PREEMPTIONS, ROUNDS = sized(10, 2), 3
+BATCH, EPOCH, EPOCHS, SAVE_EVERY = sized(96, 8), sized(80, 10), 3, sized(25, 5)
 METHOD = (
     f"The CNN with dropout, for {EPOCHS} epochs of {EPOCH} steps, on random crops from 2 workers, "
     f"validated each epoch and saved every {SAVE_EVERY} steps. Half of the preemptions are a "
