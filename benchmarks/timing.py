@@ -89,7 +89,7 @@ class Table:
 
     def faster(self, times, *others):
         for other in dict.fromkeys(others):
-            wanted = f"at least {times:g} times the speed of {other}"
+            wanted = f"at least {f'{times:g} times ' * (times != 1)}the speed of {other}"
             self.judge(wanted, self.ratio(other, "paceline"), lambda ratio: ratio >= times)
 
     def under(self, limit, name="paceline", beyond=None):
