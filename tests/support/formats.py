@@ -68,6 +68,33 @@ def format_2_run(path, steps, *, first=False):
     return order, [row["rate"] for row in run.history()]
 
 
+def format_3_run(path, steps):
+    """An update comes every second step. The state has a generator, and one list in two places.
+
+    Its first process made 5 steps. Then came, from a shell, `skip --steps 6 --samples 4`,
+    `set lr=0.5 knob=7` and `replan epochs=3`.
+    """
+
+    def batches(epoch):
+        return np.random.default_rng(epoch).permutation(30).reshape(6, 5).tolist()
+
+    plan = Plan((X, Y), sampler=batches, epochs=2, seed=3)
+    state, order, seen = make_state(plan), [], []
+    state["scheduler"] = Stretched(state["scheduler"])
+    state["mine"] = mine = {"seen": seen, "again": [seen], "generator": np.random.default_rng(0)}
+    with Run(path, plan, state, keep=1, config={"lr": 0.05}, progress=False) as run:
+        for step in run.take(steps):
+            order.append(step.indices.tolist())
+            mine["seen"].append(int(mine["generator"].integers(100)))
+            state["model"][-1].bias.sum().backward()
+            run.log(knob=run.knob("knob", 1), gradient=state["model"][-1].bias.grad[0])
+            if step.index % 2:
+                state["optimizer"].step()
+                state["optimizer"].zero_grad()
+                state["scheduler"].step()
+    return order, mine["again"][0], run.history()
+
+
 def two_ranks_run(path, steps, rank):
     """Each rank has a list of its own in the state."""
     mine = {"seen": [], "shared": np.arange(3)}

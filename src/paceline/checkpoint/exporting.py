@@ -10,6 +10,7 @@ from paceline.checkpoint.loading import from_checkpoint, joined
 from paceline.checkpoint.state import decode
 from paceline.checkpoint.trainable import DIGESTS
 from paceline.store.checkpoints import Index
+from paceline.store.extras import missing_extra
 from paceline.store.folder import PathLike
 
 
@@ -29,7 +30,7 @@ def export_weights(
     try:
         from safetensors.torch import save_file
     except ImportError:
-        raise ModuleNotFoundError("exporting weights needs `pip install safetensors`") from None
+        raise ModuleNotFoundError(missing_extra("exporting weights", "export")) from None
     index, (entry, others, saved) = from_checkpoint(path, at, lambda p, i: _model(p, i, entry))
     frozen = saved.pop(DIGESTS, {})
     if saved.pop("n_averaged", None) is not None:  # an AveragedModel stands for its model
