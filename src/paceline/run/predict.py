@@ -14,6 +14,7 @@ from paceline.distributed.ranks import Ranks
 from paceline.run.evaluate import Pass
 from paceline.timeline.checks import Indices
 from paceline.timeline.not_exact import NotExact
+from paceline.timeline.samplers import Recorded
 
 
 def predict(outputs: Iterable[Pass], feed: Feed, ranks: Ranks, epoch: int) -> Any:
@@ -36,7 +37,8 @@ def _wanted(made: Indices, feed: Feed, epoch: int, *, warns: bool) -> Indices:
     """The samples that have been `made`, in the order of the sampler's indices or of the data."""
     if not feed.timeline.exact or (shape := feed.timeline.shape_of(epoch)).size is None:
         return made
-    listed = getattr(getattr(shape.sampler, "_candidates", None), "listed", None)
+    own = getattr(getattr(shape.sampler, "_candidates", None), "listed", None)
+    listed = shape.sampler.choices if isinstance(shape.sampler, Recorded) else own
     offered = len(listed) if listed is not None else min(shape.size, shape.population or shape.size)
     if listed is None and len(made) >= offered:
         return made
