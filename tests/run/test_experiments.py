@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import enum
+import json
 import random
 from functools import partial
 from pathlib import Path
@@ -102,6 +103,25 @@ def test_an_object_in_a_config_counts_by_its_settings_and_not_by_its_address(mak
     assert "0.1" in configs.changes(first, other) and "0.9" in configs.changes(first, other)
 
 
+@pytest.mark.parametrize(
+    "recorded, same, other",
+    [
+        ("partial(max, (1,), {'default': 2})", *(partial(max, 1, default=n) for n in (2, 3))),
+        ("ReLU()", nn.ReLU(), nn.GELU()),
+        ("Sequential(\n  (0): Tanh()\n)", nn.Sequential(nn.Tanh()), nn.Sequential(nn.ELU())),
+        ("<__main__.Aug object>", Aug(0.1), Noise(0.1)),
+    ],
+)
+def test_an_object_that_0_2_recorded_in_less_detail_is_no_change(tmp_path, recorded, same, other):
+    train(tmp_path, 1)
+    (tmp_path / "provenance.json").unlink()
+    (tmp_path / "hyperparameters.json").write_text(json.dumps({"parts": [recorded]}))
+    with pytest.raises(NotExact, match="the config differs"):
+        train(tmp_path, 1, config={"parts": [other]})
+    for _ in range(2):
+        train(tmp_path, 1, config={"parts": [same]})
+
+
 def test_a_config_holds_no_secrets(tmp_path):
     client = Aug(0.1)
     client.api_key = client._unnamed = "hunter2"
@@ -199,7 +219,15 @@ def test_predictions_and_sums_are_those_of_one_process_on_any_ranks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "sampler", [InOrder([7, 2, 5]), Shuffle([7, 2, 5]), TokenBudget([1, 2, 1], 2, [7, 2, 5])]
+    "sampler",
+    [
+        InOrder([7, 2, 5]),
+        Shuffle([7, 2, 5]),
+        TokenBudget([1, 2, 1], 2, [7, 2, 5]),
+        [7, 2, 5],
+        np.array([7, 2, 5]),
+        torch.utils.data.SubsetRandomSampler([7, 2, 5]),
+    ],
 )
 def test_predictions_are_in_the_order_of_the_listed_indices(sampler):
     size = None if isinstance(sampler, TokenBudget) else 2

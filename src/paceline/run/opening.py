@@ -16,7 +16,7 @@ import torch
 
 from paceline.run.plan_history import PlanHistory
 from paceline.run.run_folder import RunFolder
-from paceline.store import configs, journal, restarting
+from paceline.store import configs, journal, migrate, provenance, restarting
 from paceline.store.configs import Config
 from paceline.store.files import retried, write_json
 from paceline.store.lock import Lock
@@ -106,7 +106,8 @@ def config_on_record(
     if (folder := files.folder) is None:
         return config
     old = configs.read(folder)
-    changes = configs.changes(old, config) if step else ""
+    known = old if provenance.read(folder) else migrate.hyperparameters(old, config)
+    changes = configs.changes(known, config) if step else ""
     history = files.held.history if files.held else []
     starts = [event for event in history if isinstance(event, Forked | Started)]
     is_new_fork = bool(starts) and isinstance(starts[-1], Forked)

@@ -173,10 +173,7 @@ def differing(configs: Sequence[Config]) -> list[Config]:
 def changes(old: Config, new: Config) -> str:
     """As in "lr (0.1, now 0.01), seed (unset, now 3)". It is empty if there are none."""
     before, after = differing([old, new])
-
-    # What was recorded only as "<Aug object>" cannot be said to have changed.
-    keys = [key for key in before | after if not re.search(r"<\S+ object>", str(before.get(key)))]
-    shown = {key: side_by_side(*(_json(each, key) for each in (before, after))) for key in keys}
+    shown = {key: side_by_side(_json(before, key), _json(after, key)) for key in before | after}
     return ", ".join(f"{key} ({was}, now {now})" for key, (was, now) in shown.items())
 
 

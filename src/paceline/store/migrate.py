@@ -64,6 +64,23 @@ def _rule_memory(key: str, memory: Record) -> Record:
     return memory
 
 
+def hyperparameters(stored: Any, given: Any) -> Any:
+    """With the `given` text of each object that was recorded in less detail, as "ReLU()" was."""
+    if isinstance(stored, dict) and isinstance(given, dict):
+        return {key: hyperparameters(value, given.get(key)) for key, value in stored.items()}
+    if isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given):
+        return list(map(hyperparameters, stored, given))
+    if not (isinstance(stored, str) and isinstance(given, str)):
+        return stored
+    if not re.search(r"^partial\(|\(\)| object>", stored):
+        return stored
+    texts = (
+        re.sub(r"<(?:\S+ )??(?:\S*\.)?(\w+)(?: object)?'?>", r"\1", t) for t in (stored, given)
+    )
+    old, new = (set(re.findall(r"[\w.+-]+", text)) for text in texts)
+    return given if old <= new else stored
+
+
 def saved_config(stored: Record) -> Record:
     """config.yaml. A validation that named no transform had none, and a rule's mode was "min"."""
     config, validate, rules = dict(stored), stored.get("validate", {}), stored.get("rules")
