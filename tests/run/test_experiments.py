@@ -30,7 +30,7 @@ from paceline import (
     fit,
 )
 from paceline.run.reporting.log import Mean
-from paceline.store import branch, configs, shown
+from paceline.store import branch, configs, media_log
 from paceline.store.folder import Folder
 
 
@@ -296,7 +296,7 @@ def test_fit_adds_a_sum_up_over_microbatches_and_validation_batches():
 
 
 def contents(path):
-    return [tuple(each.values()) for each in shown.read(Folder(path))]
+    return [tuple(each.values()) for each in media_log.read(Folder(path))]
 
 
 def test_what_is_shown_appears_once_after_a_crash_and_goes_with_a_fork(tmp_path):

@@ -13,7 +13,7 @@ from support.training import files_in
 import paceline
 from paceline import Control
 from paceline.cli.main import main
-from paceline.store import shown
+from paceline.store import media_log
 from paceline.store.folder import Folder
 
 
@@ -33,9 +33,9 @@ def test_an_experiment_has_its_config_its_ranking_and_what_it_showed(tmp_path):
     path = shutil.copytree(TESTS / "fixtures/experiment-0.2", tmp_path / "run")
     assert best() == [2, 3] and Control(path).config() == {"lr": 0.1}
     experiment_run(path, 9)
-    notes = [each["text"] for each in shown.read(Folder(path)) if "text" in each]
+    notes = [each["text"] for each in media_log.read(Folder(path)) if "text" in each]
     assert best() == [5, 2] and notes == ["5", "1", "0", "3", "4", "2"]
-    assert len(shown.images(Folder(path), 1)) == 1
+    assert len(media_log.images(Folder(path), 1)) == 1
 
 
 @pytest.mark.filterwarnings("ignore::paceline.NotExact")  # of another CPU or torch

@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from paceline.dashboard.curve import Curve
-from paceline.store import shown
+from paceline.store import media_log
 from paceline.store.control import Control
 from paceline.store.folder import Folder
 
@@ -54,7 +54,7 @@ class MediaCache:
             known = self._items if started is not None and started == self._started else {}
             since = max((own[-1]["step"] for own in known.values()), default=0)
             items = {k: own[: len(own) - (own[-1]["step"] == since)] for k, own in known.items()}
-            for item in shown.read(Folder(self._control.path), since):
+            for item in media_log.read(Folder(self._control.path), since):
                 items.setdefault(item["name"], []).append(item)
             self._started, self._items = started, {k: own for k, own in items.items() if own}
             return self._items

@@ -164,7 +164,7 @@ class Routes:
         return as_json(own[min(query.number, len(own) - 1)])
 
     def image(self, request: Request) -> Response:
-        return self._image(self._open(request).folder.shown, _query(request).name)
+        return self._image(self._open(request).folder.media, _query(request).name)
 
     def sample(self, request: Request) -> Response:
         """The image of a sample that the report of a step blames."""

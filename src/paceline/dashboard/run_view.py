@@ -38,7 +38,7 @@ class RunView:
         folder, status = self.folder, self.control.status()
         stamps = {
             "journal": stamp(folder.journal, folder.manifest),
-            "media": f"{stamp(folder.shown_index)} {status.started}",
+            "media": f"{stamp(folder.media_index)} {status.started}",
             "debug": stamp(folder.debug),
             "provenance": stamp(provenance.path_in(folder)),
             "curves": f"{stamp(folder.metrics, folder.journal, folder.manifest)} "

@@ -122,7 +122,7 @@ class Table:
 
     def _row(self, name: str) -> _Row:
         folder = Folder(self._catalog.root / name)
-        logs = stamp(folder.manifest, folder.journal, folder.metrics, folder.shown_index)
+        logs = stamp(folder.manifest, folder.journal, folder.metrics, folder.media_index)
         logs += stamp(folder.debug)
         now = logs + stamp(folder.status, folder.lock, folder.checkpoints, folder.snapshots)
         row = self._rows.get(name)

@@ -54,7 +54,7 @@ class Helper:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Print what it has printed, and start it if it is not running."""
         self._print()
         if process := self._process:

@@ -10,7 +10,7 @@ from itertools import chain, groupby, islice, takewhile
 from typing import Any, Protocol, runtime_checkable
 
 from paceline.followers.task import News, Progress
-from paceline.store import metrics, shown
+from paceline.store import media_log, metrics
 from paceline.store.folder import Folder
 from paceline.store.metrics import Row
 from paceline.store.secrets import masked
@@ -46,7 +46,7 @@ class Tracker(Protocol):
 
     def write(self, rows: list[Row]) -> None: ...
 
-    def _show(self, item: shown.Shown) -> None: ...
+    def _show(self, item: media_log.Media) -> None: ...
 
     def close(self) -> None: ...
 
@@ -93,7 +93,7 @@ class TrackerFollower:
         batch = list(islice(takewhile(lambda row: row["step"] <= last, rows), _BATCH))
         if has_more := len(batch) == _BATCH:
             last = batch[-1]["step"]
-        media = [entry for entry in shown.read(self.folder, first) if entry["step"] <= last]
+        media = [entry for entry in media_log.read(self.folder, first) if entry["step"] <= last]
         # In the order of the steps, for W&B takes nothing for a step before its latest.
         items = list(merge(((True, row) for row in batch), ((False, m) for m in media), key=_step))
         unsent = (item for item in items if _step(item) > first or repr(item) not in self._sent)
@@ -102,7 +102,7 @@ class TrackerFollower:
                 self._sink.write([dict(row) for _, row in group])
             else:
                 for _, entry in group:
-                    self._sink._show(shown.load(self.folder, entry))
+                    self._sink._show(media_log.load(self.folder, entry))
         if items:
             self._next = _step(items[-1])
             self._sent = {repr(item) for item in items if _step(item) == self._next}

@@ -16,7 +16,6 @@ from paceline.integrations.append_only import Sent, renamed
 from paceline.store.configs import flat
 from paceline.store.extras import missing_extra
 from paceline.store.secrets import masked
-from paceline.store.shown import Shown
 
 try:
     import mlflow
@@ -127,7 +126,7 @@ class MLflowSink:
         self._send_config(run, found.data.params)
         return self._sent.wanted_from(start)
 
-    def _show(self, item: Shown) -> None:
+    def _show(self, item: Media) -> None:
         is_text = isinstance(item.value, str)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"step-{item.step:06d}.{'txt' if is_text else 'png'}")

@@ -14,7 +14,6 @@ from paceline.followers.tracker import RunInfo
 from paceline.store import metrics
 from paceline.store.extras import missing_extra
 from paceline.store.secrets import masked
-from paceline.store.shown import Shown
 
 try:
     from tensorboard.compat.proto.event_pb2 import Event
@@ -91,7 +90,7 @@ class TensorBoardSink:
         self._last = {"step": first - 1}
         return first
 
-    def _show(self, item: Shown) -> None:
+    def _show(self, item: Media) -> None:
         value: dict[str, Any] = {"tag": item.name}
         if isinstance(item.value, str):
             # TensorBoard renders Markdown, and leaves an indented block as it is.

@@ -13,7 +13,6 @@ from paceline.integrations.append_only import Sent, renamed
 from paceline.store.configs import as_data
 from paceline.store.extras import missing_extra
 from paceline.store.secrets import masked
-from paceline.store.shown import Shown
 
 try:
     import PIL.Image
@@ -103,7 +102,7 @@ class WandbSink:
             self._run = run
         return self._sent.wanted_from(start)
 
-    def _show(self, item: Shown) -> None:
+    def _show(self, item: Media) -> None:
         if item.step >= self._open:
             media: Any
             if isinstance(item.value, str):

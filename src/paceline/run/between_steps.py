@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from paceline.distributed.ranks import Ranks
 from paceline.run.checkpointer import Checkpointer
-from paceline.run.reporting.log import Log, Logged, combine, first_shown
+from paceline.run.reporting.log import Log, Logged, combine, first_media
 from paceline.run.reporting.metrics_writer import MetricsWriter
 from paceline.run.reporting.reporter import Reporter
 from paceline.run.reruns import Rerun
@@ -188,7 +188,7 @@ class BetweenSteps:
 
     def _keep(self, by_rank: list[Logged]) -> None:
         if self._ranks.rank == 0 or self._files.folder is None:
-            self._metrics.add(combine(by_rank, self._ranks.replica_of), first_shown(by_rank))
+            self._metrics.add(combine(by_rank, self._ranks.replica_of), first_media(by_rank))
 
     def _weights_are_finite(self) -> bool:
         return all(self._ranks.gather(self._current.user.is_finite()))

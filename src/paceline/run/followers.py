@@ -28,7 +28,7 @@ from paceline.followers.mirror.mirror import Mirror
 from paceline.followers.task import Follower, News, Task
 from paceline.followers.tracker import RunInfo, Tracker, TrackerFollower
 from paceline.run.signals import Signals
-from paceline.store import metrics, shown
+from paceline.store import media_log, metrics
 from paceline.store.configs import Config
 from paceline.store.folder import Folder
 from paceline.store.metrics import Row
@@ -94,7 +94,7 @@ class Followers:
         self._news = replace(self._news, starts=(*self._news.starts, step), until=self._until)
         self.saved()
 
-    def write(self, rows: list[Row], media: Sequence[shown.Shown] = ()) -> None:
+    def write(self, rows: list[Row], media: Sequence[media_log.Media] = ()) -> None:
         """These are in the folder now, and no checkpoint covers them yet."""
         if not self._is_open or not (rows or media):
             return
@@ -114,7 +114,7 @@ class Followers:
     def status(self) -> dict[str, Any]:
         """Entries for status.json. It also gives the warnings that are due."""
         if self._is_open:
-            self._tend()
+            self._poll()
             for each in self._followers:
                 if self._stalled(each) > _PATIENCE:
                     cause = each.progress.error or "no answer"
@@ -175,12 +175,12 @@ class Followers:
     def _latest(self) -> News:
         return replace(self._news, saves=self._saves)
 
-    def _tend(self) -> None:
+    def _poll(self) -> None:
         # Only now, when a step's row and its images are both written.
         self._news = replace(self._news, until=self._until, writes=self._writes)
         try:
             if self._helper is not None:
-                self._helper.tend()
+                self._helper.poll()
         except CannotStart as error:
             self._helper = None
             self._tasks += map(Task, self._in_helper)
@@ -200,7 +200,7 @@ class Followers:
         grace_ends, says_at = float("inf"), began + _GRACE + 1
         while waiting and (now := time.monotonic()) < began + _LONGEST_CLOSE:
             waiting = [each for each in waiting if not each.progress.is_done]
-            self._tend()
+            self._poll()
             if must_hurry():
                 grace_ends = min(grace_ends, now + _GRACE)
             waiting = [
@@ -257,10 +257,10 @@ class _TemporaryFolder:
         self.folder = Folder(Path(tempfile.mkdtemp(prefix="paceline-")))
         self._rows, self._media = (
             metrics.Writer(self.folder.metrics, 0),
-            shown.Writer(self.folder, 0),
+            media_log.Writer(self.folder, 0),
         )
 
-    def write(self, rows: list[Row], media: Sequence[shown.Shown]) -> None:
+    def write(self, rows: list[Row], media: Sequence[media_log.Media]) -> None:
         self._rows.append(rows)
         for item in media:
             self._media.append(item)

@@ -33,8 +33,8 @@ from paceline.run.plan_history import PlanHistory
 from paceline.run.predict import predict
 from paceline.run.reporting import notebook
 from paceline.run.reporting.log import Log
+from paceline.run.reporting.media import encoded
 from paceline.run.reporting.metrics_writer import stored_rows
-from paceline.run.reporting.showing import encoded
 from paceline.run.rule_checker import RuleChecker
 from paceline.run.rules import Rule
 from paceline.run.run_state import RunState
@@ -43,8 +43,8 @@ from paceline.run.signals import exit_for
 from paceline.run.step import Step
 from paceline.store import configs, skipping
 from paceline.store.folder import Folder, PathLike
+from paceline.store.media_log import Media
 from paceline.store.metrics import Row, extend
-from paceline.store.shown import Shown
 from paceline.store.steering import events
 from paceline.store.steering.events import Command, Pause, Replan, Rewind, Set, Skip, Snapshot, Stop
 from paceline.timeline.checks import ENDLESS, flag, function, integer, real
@@ -338,7 +338,7 @@ class Run:
         """
         self._entered()
         index = self._step.index if self._step else max(self.next_step - 1, 0)
-        self._log.shown += [Shown(index, name, encoded(name, v)) for name, v in values.items()]
+        self._log.media += [Media(index, name, encoded(name, v)) for name, v in values.items()]
 
     def history(self) -> list[dict[str, Any]]:
         """The rows logged so far, from before a restart too."""

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from paceline.store import arrays, checkpoints, journal, metrics, provenance, shown
+from paceline.store import arrays, checkpoints, journal, media_log, metrics, provenance
 from paceline.store.checkpoints import Checkpoint, aliases
 from paceline.store.files import sync
 from paceline.store.folder import Folder, PathLike
@@ -134,7 +134,7 @@ def _copy_until(source: Folder, target: Folder, step: int) -> Checkpoint:
     _copy_metrics(source, target, start.step)
     if source.times.exists():  # the fork's own first line will cancel those beyond its start
         shutil.copyfile(source.times, target.times)
-    shown.copy(source, target, start.step)
+    media_log.copy(source, target, start.step)
     provenance.copy(source, target, start.step)
     return start
 

@@ -45,8 +45,8 @@ class Folder:
     columns = _Entry("columns")
     config = _Entry("config.yaml")
     hyperparameters = _Entry("hyperparameters.json")  # save_pretrained would replace a config.json
-    shown = _Entry("shown")
-    shown_index = _Entry("shown.jsonl")
+    media = _Entry("shown")
+    media_index = _Entry("shown.jsonl")
     checkpoints = _Entry("checkpoints")
     snapshots = _Entry("snapshots")
     superseded = _Entry("superseded")

@@ -26,7 +26,7 @@ from paceline.followers.mirror.contents import (
 )
 from paceline.followers.mirror.remote import Remote
 from paceline.followers.task import Progress
-from paceline.store import arrays, checkpoints, journal, metrics, shown
+from paceline.store import arrays, checkpoints, journal, media_log, metrics
 from paceline.store.checkpoints import DAMAGED, INDEX, Checkpoint
 from paceline.store.files import read_json
 from paceline.store.folder import Folder
@@ -163,7 +163,7 @@ class Uploader:
         folder, remote = self._folder, self._remote
         files = {n: parts for n, parts in remote.contents.files.items() if remote.has(parts)}
         named = {f"arrays/{name}" for name in arrays.names(decisions(entries))}
-        named |= {f"{folder.shown.name}/{name}" for name in shown.images(folder, step)}
+        named |= {f"{folder.media.name}/{name}" for name in media_log.images(folder, step)}
         for name in named - set(files):
             with open(folder.path / name, "rb") as file:
                 files[name] = self._put_file(file)[0]
@@ -173,7 +173,7 @@ class Uploader:
             files[path.name] = [self._put(text.encode(errors="surrogateescape"))]
         with open(folder.journal, "rb") as file:
             files[JOURNAL] = self._put_log(JOURNAL, file, file.read().rfind(b"\n") + 1)
-        for path in (folder.metrics, *folder.path.glob(folder.shown_index.name)):
+        for path in (folder.metrics, *folder.path.glob(folder.media_index.name)):
             with open(path, "rb") as file:  # a resume would truncate the later rows
                 files[path.name] = self._put_log(path.name, file, metrics.offset_of(file, step))
         for path in folder.path.glob(folder.times.name):

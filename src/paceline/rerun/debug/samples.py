@@ -15,7 +15,7 @@ from paceline.data.spec import BatchSpec
 from paceline.rerun.debug.search import COPIES
 from paceline.rerun.debug.tensors import described
 from paceline.rerun.observe import leaves
-from paceline.run.reporting.showing import encoded
+from paceline.run.reporting.media import encoded
 from paceline.store.debug_reports import Preview
 
 _MOST_CHARACTERS = 300

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from paceline.store.media_log import Media
 from paceline.store.metrics import Row
-from paceline.store.shown import Shown
 
 Weighted = tuple[Row, float]  # with this rank's share of the step
 Key = tuple[int, str]  # a value's step and name
@@ -64,7 +64,7 @@ class Logged(NamedTuple):
 
     rows: list[Weighted]
     sums: set[Key]  # the values that are a `Sum`
-    shown: list[Shown]
+    media: list[Media]
     weights: Mapping[Key, float] = {}  # of those that are a `Mean`
 
 
@@ -75,7 +75,7 @@ class Log:
         self.rows: list[Weighted] = []
         self.sums: set[Key] = set()
         self.weights: dict[Key, float] = {}
-        self.shown: list[Shown] = []
+        self.media: list[Media] = []
         # What `fetch` has to work out: the row of a value, and the (value, weight) of its parts.
         self._parts: dict[Key, tuple[Row, list[tuple[Any, Any]]]] = {}
         self._names: set[str] = set()
@@ -152,8 +152,8 @@ class Log:
     def take(self) -> Logged:
         """Hand over all rows. Not within a step, whose later values would replace these."""
         self.fetch()
-        taken = Logged(self.rows, self.sums, self.shown, self.weights)
-        self.rows, self.sums, self.shown, self.weights, self._parts = [], set(), [], {}, {}
+        taken = Logged(self.rows, self.sums, self.media, self.weights)
+        self.rows, self.sums, self.media, self.weights, self._parts = [], set(), [], {}, {}
         return taken
 
 
@@ -234,7 +234,7 @@ def combine(by_rank: list[Logged], replica_of: list[int]) -> list[Row]:
     ]
 
 
-def first_shown(by_rank: list[Logged]) -> list[Shown]:
+def first_media(by_rank: list[Logged]) -> list[Media]:
     """For each step and name, what the lowest rank has shown last."""
-    found = {item[:2]: item for logged in reversed(by_rank) for item in logged.shown}
+    found = {item[:2]: item for logged in reversed(by_rank) for item in logged.media}
     return sorted(found.values(), key=lambda item: item.step)

@@ -6,13 +6,13 @@ from itertools import chain
 from typing import Any
 
 from paceline.run.run_folder import RunFolder
-from paceline.store import metrics, shown
+from paceline.store import media_log, metrics
 from paceline.store.checkpoints.index import Index
 from paceline.store.files import read_json, retried
 from paceline.store.folder import Folder
+from paceline.store.media_log import Media
 from paceline.store.metrics import Row
 from paceline.store.metrics.log import MetricsLog
-from paceline.store.shown import Shown
 from paceline.timeline.not_exact import Warnings
 
 
@@ -27,11 +27,11 @@ class MetricsWriter:
         self._files = files
         self.latest: dict[str, float] = {}  # the last value of each metric
         self._log: MetricsLog | None = None
-        self._media_log: shown.Writer | None = None
+        self._media_log: media_log.Writer | None = None
         self._rows: list[Row] = []  # that are not in a file
-        self._media: list[Shown] = []  # likewise
+        self._media: list[Media] = []  # likewise
         self._new_rows: list[Row] = []  # that the followers have not been given
-        self._new_media: list[Shown] = []  # likewise
+        self._new_media: list[Media] = []  # likewise
         self._lock = threading.RLock()
         self._warnings = Warnings()
 
@@ -45,7 +45,7 @@ class MetricsWriter:
             self.latest = report.get("metrics", self.latest)  # with those from after the loop
         with self._lock:
             self._log = retried(lambda: MetricsLog(folder, step))
-            self._media_log = retried(lambda: shown.Writer(folder, step))
+            self._media_log = retried(lambda: media_log.Writer(folder, step))
         logged, last = index["logged"], self._log.last_step
         if logged is not None and (last is None or last < logged):
             self._warnings.once(
@@ -56,7 +56,7 @@ class MetricsWriter:
                 UserWarning,
             )
 
-    def add(self, rows: list[Row], media: list[Shown]) -> None:
+    def add(self, rows: list[Row], media: list[Media]) -> None:
         with self._lock:
             rows = metrics.extend(self._rows, rows)
             for row in rows:

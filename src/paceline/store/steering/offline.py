@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from paceline.store import arrays, shown, skipping
+from paceline.store import arrays, media_log, skipping
 from paceline.store.files import read_json, write_json
 from paceline.store.folder import Folder
 from paceline.store.lock import Lock
@@ -175,7 +175,7 @@ class StoredRun:
         self._start = self._held.start()
         self.steering, index = self._start.steering, self._start.index
         MetricsLog(self._folder, self.step).export()
-        shown.Writer(self._folder, self.step)
+        media_log.Writer(self._folder, self.step)
         if (reached := self._status["next_step"]) != self.step:
             self._status |= {
                 "status": "stopped",

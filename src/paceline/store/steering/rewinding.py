@@ -58,7 +58,7 @@ def set_aside(folder: Folder, rewind: Rewind) -> None:
     target, aside = (rewind.to, rewind.serials[0]), folder.abandoned / Path(rewind.kept_in).name
     folder.abandoned.mkdir(exist_ok=True)
     aside.mkdir(exist_ok=True)
-    for log in (folder.metrics, folder.shown_index):
+    for log in (folder.metrics, folder.media_index):
         if log.exists() and not (aside / log.name).exists():
             with open(log, "rb") as rows, replacing(aside / log.name, binary=True) as copy:
                 rows.seek(metrics.offset_of(rows, rewind.to))
