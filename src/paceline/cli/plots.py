@@ -27,7 +27,9 @@ def save(path: Path, metric: str, lines: Sequence[tuple[str, Sequence[Curve]]]) 
         axes.set(xlabel="step", ylabel=printable(metric))
         handles, names = [], []
         for name, curves in lines:
-            steps, values = _on_shared_steps(curves) if curves else ((), ())
+            if not curves:
+                continue
+            steps, values = _on_shared_steps(curves)
             if not len(steps):
                 continue
             mean = values.mean(0)

@@ -80,7 +80,7 @@ def exact(values: Mapping[str, Any]) -> str:
 
 def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
     """A change as it was typed."""
-    return {key: value for key, value in values.items() if key != "end"} | values.get("end", {})
+    return {**{key: values[key] for key in values if key != "end"}, **values.get("end", {})}
 
 
 def _settings(status: Status) -> str:

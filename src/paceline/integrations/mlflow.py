@@ -15,6 +15,7 @@ from paceline.followers.tracker import RunInfo
 from paceline.integrations.append_only import Sent, renamed
 from paceline.store.configs import flat
 from paceline.store.extras import missing_extra
+from paceline.store.media_log import Media
 from paceline.store.secrets import masked
 
 try:

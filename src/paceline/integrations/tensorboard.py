@@ -13,6 +13,7 @@ from typing import Any
 from paceline.followers.tracker import RunInfo
 from paceline.store import metrics
 from paceline.store.extras import missing_extra
+from paceline.store.media_log import Media
 from paceline.store.secrets import masked
 
 try:

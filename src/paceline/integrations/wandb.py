@@ -12,6 +12,7 @@ from paceline.followers.tracker import RunInfo
 from paceline.integrations.append_only import Sent, renamed
 from paceline.store.configs import as_data
 from paceline.store.extras import missing_extra
+from paceline.store.media_log import Media
 from paceline.store.secrets import masked
 
 try:

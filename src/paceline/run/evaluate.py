@@ -115,7 +115,7 @@ def evaluate(outputs: Iterable[Pass], ranks: Ranks) -> dict[str, float]:
                     batches.append((number(name, value), *weights))
 
     own = {name: [fetched(column) for column in _columns(rows)] for name, rows in scores.items()}
-    gathered = ranks.gather((own, sums, set(totals), has_rows))
+    gathered: list[Any] = ranks.gather((own, sums, set(totals), has_rows))
     sums, wholes = (set[str]().union(*(theirs[at] for theirs in gathered)) for at in (1, 2))
     # A collate may also pack its samples, so a short batch counts less only beside a full one.
     by = 2 if any(theirs[3] for theirs in gathered) else 1

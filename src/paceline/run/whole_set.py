@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline.distributed.wrappers import imported
 from paceline.run.reporting.log import mean
+from paceline.torch_private import imported
 
 # How many values of the outputs and targets are kept, on all ranks together.
 _MOST_FOR_FUNCTION, _MOST_FOR_METRIC = 2**26, 2**22
@@ -67,7 +67,7 @@ def recorded_calls() -> Iterator[list[tuple[Any, WholeSet]]]:
         return output
 
     # torch's forward hook for all modules would slow each of them, and compiled ones warn of it.
-    kind.__call__ = torch.compiler.disable(record)
+    kind.__call__ = torch.compiler.disable(record)  # type: ignore[no-untyped-call]
     try:
         yield calls
     finally:

@@ -181,7 +181,7 @@ def _json(config: Config, key: str) -> str:
     return json.dumps(config[key], ensure_ascii=False) if key in config else "unset"
 
 
-def side_by_side(one: str, other: str, width: int = 60) -> tuple[str, str]:
+def side_by_side(one: str, other: str, *, width: int = 60) -> tuple[str, str]:
     """Two texts that are too long to show, each cut to the place where they begin to differ."""
     same = sum(takewhile(bool, map(operator.eq, one, other)))
     start = max(same - width // 2, 0)
