@@ -26,7 +26,7 @@ data:
   validation: {_target_: my_code.noisy, split: test}
   test: {_target_: my_code.noisy, split: test}
 plan: {epochs: 2, batch_size: 50}
-loss: {_target_: torch.nn.CrossEntropyLoss, weight: {_target_: torch.tensor, data: [1.0, 9.0]}}
+loss: {_target_: torch.nn.CrossEntropyLoss, weight: [1, 9]}
 optimizer: {_target_: torch.optim.SGD, lr: 0.5}
 validate: {every: epoch, batch_size: 33}  # the last batch leaves a rank without a sample
 run: {device: cpu, microbatch_size: 7}
@@ -127,6 +127,19 @@ def test_scores_are_of_the_whole_set_and_gradients_of_the_whole_batch(project, r
         if name in tested:
             scores = {key: tested[name][f"test_{key}"] for key in expected}
             assert scores == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("maker", ["weighted_loss", "weighted_function", "WeightedLoss"])
+def test_class_weights_count_also_in_a_loss_that_the_users_code_makes(project, maker):
+    Path("base.yaml").write_text(BASE)
+    Path("made.yaml").write_text(f"extends: base.yaml\nloss: {{_target_: my_code.{maker}}}")
+    main(["train", "made.yaml", "--dir", "run"])
+    model, *_ = by_hand("train")
+    paceline.load("run", {"model": (trained := torch.nn.Linear(8, 2))})
+    torch.testing.assert_close(trained.state_dict(), model.state_dict())
+    x, y = data("test")
+    expected = cross_entropy(model(x), y, WEIGHT).item()
+    assert Control("run").metrics()[-1]["val_loss"] == pytest.approx(expected, 1e-5)
 
 
 def test_a_summed_loss_is_validated_whole_and_never_split(cli, train):

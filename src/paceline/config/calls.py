@@ -13,6 +13,7 @@ from inspect import Parameter
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch.utils.data import Subset, SubsetRandomSampler, WeightedRandomSampler
 
 from paceline.config import datasets, numbers
@@ -30,6 +31,7 @@ BALANCED = "balanced"
 _MARKS = ("_target_", "_args_", "_partial_")
 _SAMPLERS = (InOrder, Shuffle, Weighted, TokenBudget, SubsetRandomSampler, WeightedRandomSampler)
 _TAKE_NUMBERS = (*_SAMPLERS, Tasks, Episodes, Subset)
+_TORCH_LOSSES = ("torch.nn.modules.loss", "torch.nn.functional")
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
@@ -156,6 +158,9 @@ def _read_argument(target: Any, name: str, value: Any, where: Where) -> Any:
     if target is Mix and name == "weights" and isinstance(value, dict):
         has_rows = all(isinstance(row, dict) for row in value.values())  # a name may be a number
         value = as_by_step(value) if has_rows else value
+    is_torch_loss = getattr(target, "__module__", "") in _TORCH_LOSSES
+    if is_torch_loss and name in ("weight", "pos_weight") and isinstance(value, list | int | float):
+        return Call(where.key, torch.tensor, [value], {"dtype": torch.get_default_dtype()})
     is_call = isinstance(value, dict) and "_target_" in value
     if target not in _TAKE_NUMBERS or name not in numbers.KINDS or is_call or value is None:
         return _read_any(value, where)

@@ -15,7 +15,7 @@ class ConfigError(Exception):
 
     def __init__(self, name: str, mistakes: Sequence[tuple[str, str]]) -> None:
         count = "a mistake" if len(mistakes) == 1 else f"{len(mistakes)} mistakes"
-        lines = [f"{name} has {count}"]
+        lines = [f"{masked(name)} has {count}"]
         lines += [f"  {masked([key])[0]}: {masked(text)}" for key, text in mistakes]
         super().__init__("\n".join(map(printable, lines)))
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 
 import torch
 from torch import nn
@@ -108,6 +109,19 @@ def noisy(split="train"):
     y = (torch.arange(200) >= 150).long()
     x = torch.randn(200, 8, generator=generator) + y[:, None] / 2
     return x, torch.where(torch.arange(200) % 10 == 0, 7, y) if split == "gaps" else y
+
+
+def weighted_loss():
+    return nn.CrossEntropyLoss(torch.tensor([1.0, 9.0]))
+
+
+def weighted_function():
+    return partial(cross_entropy, weight=torch.tensor([1.0, 9.0]))
+
+
+class WeightedLoss(nn.CrossEntropyLoss):
+    def __init__(self):
+        super().__init__(torch.tensor([1.0, 9.0]))
 
 
 def f1(output, target):

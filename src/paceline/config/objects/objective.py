@@ -25,6 +25,7 @@ class Objective(NamedTuple):
     score: OfBatch  # for validation and test data
     weigh_loss: OfBatch | None
     weigh_score: OfBatch | None
+    is_sum: bool = False
 
 
 def make(config: Config, model: Any, scored: Any, device: torch.device) -> Objective:
@@ -36,10 +37,12 @@ def make(config: Config, model: Any, scored: Any, device: torch.device) -> Objec
 
     criterion = _on_device(build(config.loss), device)
     metrics = {name: _on_device(f, device) for name, f in build(config.metrics or {}).items()}
-    is_sum = is_summed(config)
-    classes = _Classes(criterion) if is_classifier(config) else None
+    given = config.loss.kwargs if config.loss else {}
+    is_sum = given.get("reduction", _option(criterion, "reduction")) == "sum"
+    classes = _Classes(criterion) if _is_torch_classifier(criterion) else None
     # Cross-entropy is a mean over the weights of the targets, and the metrics are not.
     by_class = classes if weigh is None and not is_sum else None
+    has_accuracy = config.metrics is None and is_classifier(config)
 
     def measure(batch: Any, is_training: bool) -> dict[str, Any]:
         *inputs, target = _pair(batch)
@@ -48,7 +51,7 @@ def make(config: Config, model: Any, scored: Any, device: torch.device) -> Objec
         if not is_training and (is_sum or by_class):
             values["loss"] = Mean(loss, by_class.weight(batch)) if by_class else Sum(loss)
         with torch.no_grad():
-            if classes and config.metrics is None:
+            if classes and has_accuracy:
                 values["accuracy"] = classes.accuracy(output, batch)
             for name, metric in metrics.items():
                 call = _call(metric, output, target)
@@ -60,7 +63,7 @@ def make(config: Config, model: Any, scored: Any, device: torch.device) -> Objec
     loss, score = partial(measure, is_training=True), partial(measure, is_training=False)
     if by_class:
         return Objective(loss, score, by_class.weight, by_class.count)
-    return Objective(loss, score, weigh, weigh)
+    return Objective(loss, score, weigh, weigh, is_sum)
 
 
 def names(config: Config) -> Collection[str] | None:
@@ -71,12 +74,16 @@ def names(config: Config) -> Collection[str] | None:
     return ["loss", *(by_default if config.metrics is None else config.metrics)]
 
 
-def is_summed(config: Config) -> bool:
-    return bool(config.loss and config.loss.kwargs.get("reduction") == "sum")
-
-
 def is_classifier(config: Config) -> bool:
     return bool(config.loss and config.loss.target in _CLASSIFIERS)
+
+
+def _is_torch_classifier(criterion: Any) -> bool:
+    """Also one that the user's code has made, as with weights that it counts from the data."""
+    if isinstance(criterion, partial):
+        return criterion.func in _CLASSIFIERS
+    forwards = nn.CrossEntropyLoss.forward, nn.NLLLoss.forward
+    return criterion in _CLASSIFIERS or getattr(type(criterion), "forward", None) in forwards
 
 
 class _Classes:

@@ -48,8 +48,6 @@ def train(
     )
     with mistakes.noted("run.device"):
         device = launch.device(config.run.device)
-    if objective.is_summed(config) and (config.run.microbatch_size or launch.size > 1):
-        mistakes.add("loss.reduction", "must be mean, for a batch split by microbatches or ranks")
     mistakes.report()
 
     with launch.process_group(device):
@@ -57,6 +55,9 @@ def train(
         state = _state(config, made.train, launch, device, mistakes)
         with mistakes.noted("objective" if config.objective else "loss"):
             aim = objective.make(config, state.get("model"), models.scored(state), device)
+            if aim.is_sum and (config.run.microbatch_size or launch.size > 1):
+                problem = "must be mean, for a batch split by microbatches or ranks"
+                mistakes.add("loss.reduction", problem)
         mistakes.report()
         with mistakes.noted("run"):
             sinks = [] if launch.rank else list(filter(None, config.run.sinks or ()))
