@@ -87,7 +87,8 @@ def test_a_value_that_may_be_a_metrics_mean_over_batches_is_refused():
             run.evaluate(lambda batch: {"f1": f1(*batch).item()}, plan)
         with pytest.raises(TypeError, match="return its value"):
             run.evaluate(lambda batch: {"f1": f1}, plan)
-        assert run.evaluate(lambda batch: {"loss": 0 * f1(*batch)}, plan) == {"loss": 0}
+        for name in ("loss", "val_loss"):
+            assert run.evaluate(lambda batch, n=name: {n: 0 * f1(*batch)}, plan) == {name: 0}
 
 
 def test_a_function_of_too_many_outputs_is_averaged_only_if_it_is_a_mean(monkeypatch):

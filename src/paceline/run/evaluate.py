@@ -153,7 +153,7 @@ def _traced(values: Any, calls: list[tuple[Any, WholeSet]]) -> dict[str, Any]:
     for name, value in traced.items():
         if is_metric(value):
             raise TypeError(f"{name!r} is a metric itself; return its value, as metric(output, y)")
-        if hidden and name != "loss" and type(value) not in (WholeSet, Sum):
+        if hidden and not str(name).endswith("loss") and type(value) not in (WholeSet, Sum):
             raise ValueError(
                 f"{name!r} may come from {type(hidden[0]).__name__}, whose mean over batches is "
                 "not its score; return the metric's value as it is, with no .item() or arithmetic, "
