@@ -64,7 +64,7 @@ class Packed:
     Labels are the documents' own, or else the tokens, and are not shifted. They are -100 where a
     position restarts, on padding, and where a `completion_mask` or `assistant_masks` is 0. A batch
     also holds `use_cache`, one False, so that `model(**batch)` keeps the documents apart in a
-    Hugging Face model.
+    Hugging Face model that goes by `position_ids`, as Llama does and BLOOM and Mamba do not.
 
     Args:
         documents: A list or dataset of token lists, arrays or dicts; a Hugging Face `Dataset`, an
