@@ -109,6 +109,11 @@ def test_no_error_quotes_a_secret(cli, override):
     assert result.status == 2 and "hunter2" not in result.err
 
 
+def test_a_mistake_under_the_name_of_a_secret_can_be_read(cli):
+    mistakes = cli("train", "job.yaml", "model.token=hunter2").mistakes
+    assert mistakes["model.token"].startswith("Net has no such argument")
+
+
 def as_released(run):
     """Its config, as version 0.2 saved it."""
     tree = yaml.safe_load((path := Path(run, "config.yaml")).read_text())

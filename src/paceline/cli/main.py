@@ -51,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise error.__cause__ from None
         sys.exit(130)
     except ConfigError as error:
-        print(f"paceline: {masked(str(error))}", file=sys.stderr)
+        print(f"paceline: {error}", file=sys.stderr)  # it has masked its own secrets
         sys.exit(2)
     except Exception as error:
         if not is_refusal(error):
