@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.mirroring import in_process, job, reported, saves, wait_for  # noqa: F401
-from support.training import files_in, make_plan, on_step, train
+from support.training import files_in, make_plan, make_state, on_step, train
 
 from paceline import Control, Plan, Run, Weighted
 from paceline.followers.mirror import mirror
@@ -192,6 +192,17 @@ def test_runs_of_a_sweep_cannot_share_a_mirror_but_a_job_can_move(tmp_path, url)
         assert start("moved", 0.1) == 4
     with pytest.warns(UserWarning, match="lr"):
         assert start("b", 0.2, reopen=True) == 6
+
+
+def test_without_a_config_the_optimizers_settings_tell_a_sweeps_runs_apart(tmp_path, url):
+    def start(name, lr):
+        job(tmp_path / name, url, steps=2, state=make_state(make_plan(), lr=lr))
+        return Control(tmp_path / name).status().next_step
+
+    assert start("a", 0.1) == 2
+    with pytest.raises(FileExistsError, match=r"optimizer.lr \(0.1, now 0.2\)"):
+        start("b", 0.2)
+    assert start("moved", 0.1) == 4
 
 
 def test_a_mirror_of_release_0_2_is_restored_and_goes_on(tmp_path, store, url):

@@ -24,7 +24,7 @@ import torch
 
 from paceline.data import generators
 from paceline.followers.helper import CannotStart, Helper
-from paceline.followers.mirror.mirror import Mirror
+from paceline.followers.mirror.mirror import Identity, Mirror
 from paceline.followers.task import Follower, News, Task
 from paceline.followers.tracker import RunInfo, Tracker, TrackerFollower
 from paceline.run.signals import Signals
@@ -80,11 +80,11 @@ class Followers:
         with _other_generators():
             return self._mirror.has_run()
 
-    def restore(self, fingerprint: dict[str, Any], config: Config, *, reopen: bool) -> None:
+    def restore(self, fingerprint: dict[str, Any], identity: Identity | None) -> None:
         """The folder is locked, and may be empty. Bring it up to the mirror if that is ahead."""
         if self._mirror is not None:
             with _other_generators():
-                self._mirror.restore(fingerprint, None if reopen else config)
+                self._mirror.restore(fingerprint, identity)
 
     def begin(self, step: int, config: Config) -> None:
         """The run goes on from this step, at its start or after a rewind. Later rows are gone."""

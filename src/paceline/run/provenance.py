@@ -60,7 +60,7 @@ class Provenance:
             packages=environment.imported(),
             hardware=_hardware(state, device) | {"ranks": ranks},
             modules=_modules(state),
-            optimizers=masked(script.classes(state) | script.hyperparameters(state)),
+            optimizers=optimizers_of(state),
             weights=_weights(state) if is_new else {},
             data=feed.checksums(),
         )
@@ -81,6 +81,11 @@ class Provenance:
                 say(f"since the last start, {news}")
         sources.add(folder, (file.content for file in self._files.values()))
         provenance.add(folder, now)
+
+
+def optimizers_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The classes and settings of the state's optimizers and schedulers."""
+    return masked(script.classes(state) | script.hyperparameters(state))
 
 
 def warn_of_changes(folder: Folder, state: Mapping[str, Any], step: int) -> None:

@@ -11,11 +11,12 @@ import torch
 
 from paceline.data import advice
 from paceline.distributed.ranks import Ranks
+from paceline.followers.mirror.mirror import Identity
 from paceline.run import opening, trained
 from paceline.run.between_steps import BetweenSteps
 from paceline.run.checkpointer import Checkpointer
 from paceline.run.followers import Followers
-from paceline.run.provenance import Provenance
+from paceline.run.provenance import Provenance, optimizers_of
 from paceline.run.reporting.log import Log
 from paceline.run.reporting.metrics_writer import MetricsWriter
 from paceline.run.reporting.reporter import Reporter
@@ -112,7 +113,8 @@ class Session:
         opening.lock(self.files, stack)
         stack.callback(self._close_followers)  # they read the folder, so before it is unlocked
         if not self.files.read_only:
-            options.followers.restore(plan["plan"], options.config, reopen=options.reopen)
+            identity = Identity(options.config, optimizers_of(current.state))
+            options.followers.restore(plan["plan"], None if options.reopen else identity)
         new = plan | {"settable": asdict(current.settings.settable())}
         start, old = opening.read(self.files, new)
         return opening.under_plan(start, old, plan["plan"], current.plans, reopen=options.reopen)

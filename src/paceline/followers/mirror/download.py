@@ -14,7 +14,7 @@ from pathlib import Path
 
 from paceline.followers.mirror.contents import JOURNAL, Files, Save
 from paceline.followers.mirror.remote import Corrupt, Remote
-from paceline.store import checkpoints
+from paceline.store import checkpoints, provenance
 from paceline.store.files import sync, write_json
 from paceline.store.folder import Folder
 
@@ -25,11 +25,11 @@ _DIRECTORIES = ("arrays", "superseded", "snapshots", "checkpoints")
 
 @contextmanager
 def records(remote: Remote) -> Iterator[Folder]:
-    """A temporary folder with the mirror's manifest and, where intact, its journal and config."""
+    """A temporary folder with the mirror's manifest and, where intact, its small records."""
     with tempfile.TemporaryDirectory(prefix="paceline-") as path:
         folder = Folder(Path(path))
         write_json(folder.manifest, remote.contents.manifest)
-        for file in (folder.journal, folder.hyperparameters):
+        for file in (folder.journal, folder.hyperparameters, provenance.path_in(folder)):
             with suppress(KeyError, Corrupt):
                 file.write_bytes(b"".join(remote.get(remote.contents.files[file.name])))
         yield folder

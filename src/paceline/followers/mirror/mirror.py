@@ -4,14 +4,14 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.followers.mirror import download
 from paceline.followers.mirror.contents import first_step_difference, leader
 from paceline.followers.mirror.remote import Corrupt, Refused, Remote
 from paceline.followers.mirror.upload import Changed, Uploader
 from paceline.followers.task import News, Progress
-from paceline.store import configs
+from paceline.store import configs, provenance
 from paceline.store.configs import Config
 from paceline.store.files import retried
 from paceline.store.folder import Folder, FolderGone, PathLike
@@ -20,6 +20,13 @@ from paceline.store.secrets import masked
 # All in seconds.
 _REST = 1.0  # between two uploads
 _RECHECK = 300.0  # with nothing new, before looking whether the mirror has lost parts
+
+
+class Identity(NamedTuple):
+    """What tells the runs of a sweep apart."""
+
+    config: Config
+    optimizers: dict[str, Any]  # their settings, as the script made them
 
 
 class Mirror:
@@ -53,10 +60,10 @@ class Mirror:
             ) from None
         return bool(self.remote.contents.manifest)
 
-    def restore(self, fingerprint: dict[str, Any], config: Config | None) -> None:
+    def restore(self, fingerprint: dict[str, Any], identity: Identity | None) -> None:
         """The folder is locked, and may be empty. Bring it up to the mirror if that is ahead.
 
-        `config` is that of the run, or None if it may differ from the mirror's in any way.
+        `identity` is that of the run, or None if it may differ from the mirror's in any way.
         """
         download.move_in(self.folder, self._keep)
         is_behind = self.folder.is_vacant()
@@ -65,7 +72,7 @@ class Mirror:
             nonlocal is_behind
             self.remote.disconnect()
             if is_behind := self._is_ahead():
-                self._download(fingerprint, config)
+                self._download(fingerprint, identity)
 
         try:
             retried(attempt, remote=True)
@@ -136,7 +143,7 @@ class Mirror:
             )
         return ahead == "mirror"
 
-    def _download(self, fingerprint: dict[str, Any], config: Config | None) -> None:
+    def _download(self, fingerprint: dict[str, Any], identity: Identity | None) -> None:
         folder, remote = self.folder, self.remote
         with download.records(remote) as records:
             plan = records.read_manifest()["plan"]
@@ -145,8 +152,8 @@ class Mirror:
                     f"{remote.name} is the mirror of a run with another plan: {change}; give "
                     "mirror= a new URL, or the run its old plan"
                 )
-            if config and folder.is_vacant():
-                self._check_is_same_run(configs.read(records), masked(config))
+            if identity and folder.is_vacant():
+                self._check_is_same_run(records, identity)
             try:
                 download.fetch(folder, remote)
                 # Without its corrupt checkpoints, the mirror may be ahead no longer.
@@ -157,12 +164,16 @@ class Mirror:
             finally:
                 download.discard(folder)
 
-    def _check_is_same_run(self, theirs: Config, ours: Config) -> None:
-        """Another folder with another config is another run, as in a sweep."""
+    def _check_is_same_run(self, records: Folder, ours: Identity) -> None:
+        """Another folder with other hyperparameters is another run, as in a sweep."""
         there, here = self.remote.contents.path, str(self.folder.path)
         if there in ("", here):
             return
-        old, new = configs.flat(theirs), configs.flat(ours)
+        old, new = configs.flat(configs.read(records)), configs.flat(masked(ours.config))
+        if not new:
+            starts = provenance.read(records)
+            old = starts[-1]["optimizers"] if starts else {}
+            new = old | {key: value for key, value in ours.optimizers.items() if key in old}
         for key in old.keys() & new.keys():  # a job that has moved names its new folder
             if _names_part_of(old[key], there) and _names_part_of(new[key], here):
                 new[key] = old[key]
