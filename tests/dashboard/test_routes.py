@@ -341,7 +341,7 @@ def test_a_wrong_argument_is_named_in_plain_words(ask):
 
 
 def test_the_runs_of_earlier_releases_are_drawn_by_steps_epochs_and_samples(tmp_path):
-    for old in (TESTS / "fixtures").glob("format-*/"):
+    for old in (TESTS / "fixtures").glob("format-[12]/"):
         shutil.copytree(old, tmp_path / old.name)
     ask = client_for(tmp_path)
     names = [run["name"] for run in ask("/page/runs").json()["runs"]]

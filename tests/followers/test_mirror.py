@@ -172,11 +172,13 @@ def test_the_newest_finite_checkpoint_is_kept(here, url):
 def test_source_code_and_debug_reports_stay_in_the_folder(here, url, store):
     def add(run):
         (here / "debug").mkdir()
-        (here / "debug/report.json").write_text('"private"')
+        (here / "debug/report.json").write_text('"not to be sent"')
 
     job(here, url, on_step(0, add), steps=2)
     assert not any(name.startswith(("debug", "sources")) for name in contents(url).files)
-    assert not any(b"def test_" in data or b"private" in data for data in files_in(store).values())
+    assert not any(
+        b"def test_" in data or b"to be sent" in data for data in files_in(store).values()
+    )
 
 
 def test_runs_of_a_sweep_cannot_share_a_mirror_but_a_job_can_move(tmp_path, url):
