@@ -279,6 +279,15 @@ def test_packed_documents_train_as_separate_ones_and_only_the_adapter_is_saved(t
     assert {"lora" in name for name, value in saved.items() if torch.is_tensor(value)} == {True}
 
 
+def test_a_model_that_lets_packed_documents_see_each_other_is_refused(tmp_path):
+    config = transformers.BloomConfig(vocab_size=32, hidden_size=16, n_layer=1, n_head=2)
+    arguments = transformers.TrainingArguments(tmp_path / "out", use_cpu=True)
+    data = transformers.default_data_collator, Packed([[5, 6, 7], [8, 9]], 8)
+    trainer = transformers.Trainer(transformers.BloomForCausalLM(config), arguments, *data)
+    with pytest.raises(ValueError, match=r"BloomForCausalLM on Packed .* ignores position_ids"):
+        train(trainer, tmp_path / "run")
+
+
 SCRIPT = """
 import os
 import torch

@@ -79,18 +79,43 @@ def check(trainer: Any, *, has_plan: bool) -> None:
                 "it would let their documents attend to each other; pass "
                 "data_collator=transformers.default_data_collator"
             )
+        elif _is_packed(data) and _joins_documents(trainer.model):
+            found[f"{type(trainer.model).__name__} on Packed sequences"] = (
+                "it ignores position_ids, so their documents would see each other; give it the "
+                "documents one by one, with padding"
+            )
     if found:
         name, reason = next(iter(found.items()))
         raise ValueError(f"{name} cannot be used in a run: {reason}")
 
 
+def _is_packed(data: Any) -> bool:
+    return isinstance(data, Packed | Mix | Subset | ConcatDataset) and is_packed(data[0])
+
+
 def _spoils_packing(collator: Any, data: Any) -> bool:
     """Models keep documents apart by `position_ids`, unless they get a mask for padding."""
-    if not (isinstance(data, Packed | Mix | Subset | ConcatDataset) and is_packed(data[0])):
+    if not _is_packed(data):
         return False
     positions, batch = data[0]["position_ids"], collator([data[0]])
     has_positions = "position_ids" in batch and torch.equal(batch["position_ids"][0], positions)
     return not has_positions or ("attention_mask" in batch and batch["attention_mask"].ndim == 2)
+
+
+def _joins_documents(model: Any) -> bool:
+    """Whether a document's logits depend on the one before it, as in Mamba or under ALiBi."""
+    if not (hasattr(model, "can_generate") and model.can_generate()):
+        return False  # it is no language model of Hugging Face's, so its call is not known
+    ids, positions = torch.tensor([[[1, 2, 3, 4]], [[0, 1, 0, 1]]], device=model.device)
+    modes, embedding = {m: m.training for m in model.modules()}, model.get_input_embeddings()
+    vectors = embedding(ids).detach().requires_grad_()
+    with embedding.register_forward_hook(lambda *_: vectors.clone()):
+        logits = model.eval()(input_ids=ids, position_ids=positions, use_cache=False).logits
+    for module, mode in modes.items():
+        module.training = mode
+    # Through a mask the gradient is exactly 0, in any precision.
+    (gradient,) = torch.autograd.grad(logits[0, 2:, 0].sum(), vectors)
+    return bool((gradient[0, :2].abs() > 0).any())
 
 
 def run_options(args: Any, total_steps: int) -> dict[str, Any]:
