@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from torch import nn
 
 from paceline import Control, NotExact, Plan, Run
 from paceline.store import branch, environment, provenance, sources
+from paceline.store.diff import diff
 from paceline.store.folder import Folder
 
 
@@ -39,6 +41,22 @@ def test_a_start_is_recorded_once_and_a_resume_adds_nothing(project, capsys):
     assert record["packages"]["tiny-tokenizer"] == "1.0" and "ruff" not in record["packages"]
     assert record["hardware"]["threads"] == 1 and record["modules"]["model.1"] == "ReLU()"
     assert len(record["weights"]) == 3 and len(record["data"]) == 2
+
+
+def test_a_file_that_is_imported_within_the_run_counts_once_both_have_imported_it(project):
+    def train(folder, steps, text):
+        (project.path / "scoring.py").write_text(text)
+        os.utime(project.path / "scoring.py", (0, 0))
+        try:
+            return project.train(folder, steps)
+        finally:
+            sys.modules.pop("scoring", None)
+
+    project.edit("run.log(loss=loss)", "run.log(loss=loss); step.index and __import__('scoring')")
+    early, a, b = train("early", 1, "K = 1"), train("a", 2, "K = 1"), train("b", 2, "K = 2")
+    assert "+K = 2" in diff(a, b)["code"][0]["diff"] == diff(a, None)["code"][0]["diff"]
+    assert diff(early, a)["same"]
+    assert steps_of(train("a", 2, "K = 1")) == [0] and steps_of(train("a", 2, "K = 3")) == [0, 4]
 
 
 def test_a_start_after_an_edit_names_the_file_in_one_line(project, capsys):

@@ -82,6 +82,22 @@ class Provenance:
         sources.add(folder, (file.content for file in self._files.values()))
         provenance.add(folder, now)
 
+    def complete(self, folder: Folder) -> None:
+        """As the run ends, add the files that were imported within it, as by a function."""
+        now = self._record
+        late = {
+            name: file
+            for name, file in environment.sources()[1].items()
+            # One that was edited meanwhile may not be as it was imported.
+            if name not in self._files and os.path.getmtime(file.path) < now["time"]
+        }
+        if late:
+            now["sources"] |= {name: sources.checksum(file.content) for name, file in late.items()}
+            now["paths"] |= {name: file.path for name, file in late.items()}
+            now["late"] = sorted(late)
+            sources.add(folder, (file.content for file in (self._files | late).values()))
+            provenance.complete(folder, now)
+
 
 def optimizers_of(state: Mapping[str, Any]) -> dict[str, Any]:
     """The classes and settings of the state's optimizers and schedulers."""

@@ -92,6 +92,7 @@ class Session:
         ranks.first(lambda: self._begin(start, plan))
         self._say_where_it_starts(start)
         ranks.first(lambda: self._record(provenance))
+        self._provenance = provenance if current.lifecycle.live else None
         current.clock.resume()
         self.between.write_report()
 
@@ -240,6 +241,9 @@ class Session:
                     self._abandon(error)
                 self.between.finish_files()
                 self.between.write_report()
+            if self._provenance and self.files.folder and self.files.is_writable:
+                with suppress(OSError):
+                    self._provenance.complete(self.files.folder)
             self._close_followers()
             with suppress(OSError):
                 self.between.write_report()

@@ -75,6 +75,7 @@ def sources() -> tuple[str | None, dict[str, Source]]:
     A file is named as it is imported, such as "models/unet.py", wherever the project lies.
     """
     # What a library generates, such as compiled kernels, lies elsewhere but bears its name.
+    _theirs.discard("__main__")  # it can become another file, as by IPython's %run
     names = sys.modules.keys() - _theirs
     tops = {name: own["__file__"] for name, own in _modules(n for n in names if "." not in n)}
     _theirs.update(top for top, path in tops.items() if _is_installed(path))

@@ -4,7 +4,7 @@ import shlex
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from paceline.store import sources
 from paceline.store.configs import side_by_side
@@ -25,6 +25,7 @@ class Record(TypedDict):
     script: str | None  # which of the sources was run
     sources: dict[str, str]  # the checksum of each of the user's files
     paths: dict[str, str]  # and where it lay
+    late: NotRequired[list[str]]  # those of them that were imported only within the run
     packages: dict[str, str]
     hardware: dict[str, Any]
     modules: dict[str, str]  # these and the optimizers as the script made them
@@ -74,6 +75,21 @@ def add(folder: Folder, record: Record) -> None:
         write_json(path_in(folder), {"starts": [*records, record]})
 
 
+def complete(folder: Folder, record: Record) -> None:
+    """Note the last start again, with what it has imported since it began."""
+    *earlier, last = read(folder) or [record]
+    if differences(last, record):  # it seemed only to go on with an earlier start
+        write_json(path_in(folder), {"starts": [*earlier, last, record]})
+        return
+    whole = last | {
+        "sources": last["sources"] | record["sources"],
+        "paths": last["paths"] | record["paths"],
+        "late": sorted({*last.get("late", ()), *record["sources"].keys() - last["sources"].keys()}),
+    }
+    if whole["sources"] != last["sources"]:
+        write_json(path_in(folder), {"starts": [*earlier, whole]})
+
+
 def rewound(folder: Folder, step: int) -> None:
     """The live process goes back to this step, perhaps to before its own start."""
     for record in read(folder)[-1:]:
@@ -94,7 +110,8 @@ def differences(a: Record, b: Record) -> list[Difference]:
     found = [*compared("command", *commands), *compared("git", a["git"] or {}, b["git"] or {})]
     # Two scripts are compared with each other, whatever they are called.
     code = {b["script"] or n if n == a["script"] else n: v for n, v in a["sources"].items()}
-    found += compared("code", code, b["sources"])
+    late = {*a.get("late", ()), *b.get("late", ())}  # the other may not have come so far
+    found += [d for d in compared("code", code, b["sources"]) if all(d) or d.name not in late]
     found += [each for each in compared("packages", a["packages"], b["packages"]) if all(each)]
     for section in ("hardware", "modules", "optimizers", "weights", "data"):
         if a[section] and b[section]:
