@@ -47,6 +47,7 @@ from paceline.store.media_log import Media
 from paceline.store.metrics import Row, extend
 from paceline.store.steering import events
 from paceline.store.steering.events import Command, Pause, Replan, Rewind, Set, Skip, Snapshot, Stop
+from paceline.store.steering.lifecycle import is_failure
 from paceline.timeline.checks import ENDLESS, flag, function, integer, real
 from paceline.timeline.intervals import Interval, interval_for
 from paceline.timeline.not_exact import NotExact
@@ -262,7 +263,7 @@ class Run:
             stack.callback(fetcher.discard)
             mid_step = self._step is not None
             self._session.close(error, mid_step=mid_step, agreed=agreed, then=fetcher.note_next)
-            if isinstance(error, Exception) and (mid_step or error is fetcher.agreed):
+            if is_failure(error) and (mid_step or error is fetcher.agreed):
                 self._session.say_how_to_debug()
 
     def __iter__(self) -> Iterator[Step]:

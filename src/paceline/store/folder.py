@@ -113,6 +113,11 @@ class Folder:
         names = {entry.name for entry in self.path.iterdir()} - _LITTER
         return all(name.startswith(".run.json.") for name in names)
 
+    def others(self) -> list[Path]:
+        """What lies in it besides the entries above."""
+        own = {getattr(self, n) for n, each in vars(Folder).items() if isinstance(each, _Entry)}
+        return [path for path in self.path.iterdir() if path not in own]
+
     def read_manifest(self) -> dict[str, Any]:
         """The contents of run.json. Anything but a run of a known format is refused."""
         if not self.manifest.is_file():

@@ -16,7 +16,9 @@ _HUGE_WEIGHT = 1e4
 def for_healthy(run: Original) -> Advice:
     """No loss has gone wrong, but other things may be worth a look."""
     history = run.history
-    if spikes := list(history.spikes()):
+    if run.left_at is not None:
+        step, text = run.left_at, "If it did so on a NaN, examine that step:"
+    elif spikes := list(history.spikes()):
         step = max(spikes, key=lambda each: each["loss"] - each["highest"])["step"]
         text = f"The loss has its largest spike at step {step}:"
     elif bad := history.not_finite(history.names):

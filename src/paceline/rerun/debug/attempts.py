@@ -15,7 +15,7 @@ from paceline.rerun.debug import tensors
 from paceline.rerun.debug.history import is_loss
 from paceline.rerun.debug.samples import Samples
 from paceline.rerun.debug.search import Steps, TooMany
-from paceline.rerun.debug.task import Outcome, Task, joined, outcome_of
+from paceline.rerun.debug.task import LEFT, Outcome, Task, joined, outcome_of
 from paceline.rerun.debug.tracing import Forgiving, Tracer
 from paceline.rerun.recorder import Recorder, error_text
 from paceline.run.step import Step
@@ -36,7 +36,7 @@ class Attempts:
         self._known = dict(task["known"])
         self._feed = feed_of(recorder.run.plan)  # before the step can ask for changes
         self.before = StateCopy(self._state)
-        self.spoilt = tensors.not_finite(self._state)  # before the step
+        self.spoilt = tensors.not_finite(self._state, task["gradients"])  # before the step
         self._scale = tensors.loss_scale(self._state)
         self._error: str | None = None  # that the step raises
         self._can_forgive = False
@@ -70,8 +70,14 @@ class Attempts:
         return outcome
 
     def again(self, replaced: Sequence[int], draw: int, traced: bool) -> Steps[Outcome]:
-        """The step with these samples replaced."""
-        key = repr((self.index, sorted(replaced), draw if replaced else 0, traced, self._error))
+        """The step with these samples replaced. With none, each draw is a new attempt."""
+        key = repr((self.index, sorted(replaced), draw, traced, self._error))
+        outcome = yield from self._once(key, replaced, draw, traced)
+        if outcome["error"] == LEFT != self._error:  # a counter of the loop's has run out
+            outcome = yield from self._once(f"{key} again", replaced, draw, traced)
+        return outcome
+
+    def _once(self, key: str, replaced: Sequence[int], draw: int, traced: bool) -> Steps[Outcome]:
         if key not in self._known:
             if len(self._known) > _MOST_ATTEMPTS or self._task["restarts"] > _MOST_RESTARTS:
                 raise TooMany
@@ -92,7 +98,7 @@ class Attempts:
         """The script is leaving its loop. Say whether that has ended an attempt."""
         if self._key is None:
             return False
-        outcome = outcome_of(error_text(error) if error else "the script left its loop")
+        outcome = outcome_of(error_text(error) if error else LEFT)
         with suppress(Exception):  # a GPU answers nothing after a failed assertion
             self._stack.close()
             outcome |= {**self._outcome(error), "error": outcome["error"], "is_forgiven": False}
@@ -124,7 +130,7 @@ class Attempts:
         names = task["names"]
         if tensors.loss_scale(state) < self._scale:  # a GradScaler meets infinity on purpose
             names = list(filter(is_loss, names))
-        now = tensors.not_finite(state).items()
+        now = tensors.not_finite(state, task["gradients"]).items()
         broken = [name for name, value in now if self.spoilt.get(name) != value]
         outcome = outcome_of(mode.error if mode else None)
         outcome["is_forgiven"] = bool(outcome["error"])

@@ -9,16 +9,14 @@ from typing import Any
 
 from paceline.rerun import records
 from paceline.rerun.debug.history import History
-from paceline.rerun.debug.task import Task, is_bad
+from paceline.rerun.debug.task import ROUNDING, Task, is_bad
 from paceline.rerun.records import Line, Record
 from paceline.store import provenance
 from paceline.store.control import Control
 from paceline.store.debug_reports import Differing, Gradient
 from paceline.store.folder import Folder
 from paceline.store.metrics import Row
-from paceline.store.steering.lifecycle import LIVE
-
-_ROUNDING = 1e-3  # by which a loss may differ on a GPU, whose kernels can add in any order
+from paceline.store.steering.lifecycle import LEFT_IN_MID_STEP, LIVE
 
 
 class Original:
@@ -36,6 +34,7 @@ class Original:
         self.reached = min(begun, (status.total_steps or begun + 1) - 1)
         has_failed = status.status == "failed" and status.next_step <= self.reached
         self.failed_at = status.next_step if has_failed else None
+        self.left_at = status.next_step if status.reason == LEFT_IN_MID_STEP else None
 
 
 class Evidence:
@@ -76,6 +75,11 @@ class Evidence:
         return self._latest("spoilt").get("at")
 
     @property
+    def is_accumulated(self) -> bool:
+        """Whether gradients have carried the fault from one step to a later one."""
+        return self.task["gradients"] or bool(self._latest("is_accumulated"))
+
+    @property
     def step(self) -> int:
         """The one that the report is about."""
         step: int = self.finding["step"] if self.finding else self._latest("spoilt")["at"]
@@ -94,13 +98,26 @@ class Evidence:
         return self.agrees_until(last) and not self.other_course()
 
     def agrees_until(self, step: int) -> bool:
-        """Whether the losses are the run's. Other values may be times, which never are."""
-        tolerance = _ROUNDING if self._latest("gpu").get("gpu") else 0
-        return all(
-            math.isclose(float(each["expected"]), float(each["found"]), rel_tol=tolerance)
+        """Whether the loss is the run's. Other values may be times, or totals since the start."""
+        return not self.disagreements(step)
+
+    def disagreements(self, step: int) -> list[Differing]:
+        """Up to this step: in the loss or, if that is not logged there, in any telling value."""
+        history, tolerance = self.run.history, ROUNDING * bool(self._latest("gpu").get("gpu"))
+        rows = (row for at, row in self.rows.items() if at <= step)
+        losses = (row.get(history.loss or "", math.nan) for row in rows)
+        names = [history.loss] if any(map(math.isfinite, losses)) else history.telling
+        return [
+            each
             for each in self._differences()
-            if each["step"] <= step and each["name"] in self.run.history.telling
-        )
+            if each["step"] <= step and each["name"] in names
+            if not math.isclose(float(each["expected"]), float(each["found"]), rel_tol=tolerance)
+        ]
+
+    def logged_not_finite(self) -> list[str]:
+        """The values that should be finite, but are not in the rerun's row of the step."""
+        row = self.rows.get(self.step, {})
+        return [name for name in self.task["names"] if not math.isfinite(row.get(name, 0))]
 
     def other_course(self) -> str | None:
         """How the rerun went otherwise than the run, apart from what it logged."""
@@ -122,7 +139,7 @@ class Evidence:
         # On several ranks, the one that reports may have seen only that another had gone.
         if has_failed and self.ranks == 1 and _kind(error) != _kind(status.reason or ""):
             return f"the run failed with {status.reason}, and the rerun with {error}"
-        if not (self.is_asked or is_bad(outcome)):
+        if not (self.is_asked or is_bad(outcome) or self.logged_not_finite()):
             return f"nothing went wrong in steps {self.start} to {self.step} of the rerun"
         return None
 

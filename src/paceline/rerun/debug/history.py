@@ -4,7 +4,8 @@ import math
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
+from statistics import median
 
 from paceline.rerun.debug.task import Spike
 from paceline.store.metrics import Row
@@ -13,7 +14,7 @@ _FEWEST, _MOST = 5, 20  # losses that say what is usual
 
 
 def is_loss(name: str) -> bool:
-    return "loss" in re.split(r"[^a-z]+", name.lower())
+    return re.search("loss(?![a-z])", name.lower()) is not None
 
 
 class History:
@@ -26,10 +27,17 @@ class History:
                 self._columns[name].append((row["step"], row[name]))
         self.names = sorted(self._columns)
         losses = list(filter(is_loss, self.names))
-        # The training loss is the one that is logged most often.
-        self.loss = max(losses, key=lambda n: (n == "loss", len(self._columns[n])), default=None)
-        self.telling = losses or self.names  # those that tell whether the training is healthy
+        # A batch's own loss goes up and down more than a validation's or a running mean.
+        self.loss = "loss" if "loss" in losses else max(losses, key=self._roughness, default=None)
+        ending_badly = [n for n in self.names if not math.isfinite(self._columns[n][-1][1])]
+        self.telling = losses or ending_badly or self.names  # whether the training is healthy
         self._losses = [each for each in self._columns[self.loss or ""] if math.isfinite(each[1])]
+
+    def _roughness(self, name: str) -> tuple[float, int]:
+        """How much its slope changes in all, leaving out rare jumps, and how often it is logged."""
+        values = [value for _, value in self._columns[name] if math.isfinite(value)]
+        bends = [abs(b - a) for a, b in pairwise(b - a for a, b in pairwise(values))]
+        return median(bends or [0]) * len(bends), len(self._columns[name])
 
     def not_finite(self, names: Sequence[str]) -> dict[int, list[str]]:
         """By step. A value that starts so and is finite later, as `best_loss`, was only unset."""

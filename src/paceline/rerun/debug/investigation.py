@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from paceline.rerun.debug import own_files
 from paceline.rerun.debug.evidence import Evidence, Original
 from paceline.rerun.debug.task import FOLDER, RECORDER, Outcome, Task, is_bad, joined, outcome_of
 from paceline.rerun.debug.wording import report_of
@@ -38,6 +39,7 @@ def task_for(run: Original, steps: range | None) -> Task | None:
         spike=spike,
         loss=history.loss,
         names=list(dict.fromkeys([history.loss or "loss", *sorted(names)])),
+        gradients=False,
         ceiling=history.ceiling(last),
         save_at=run.failed_at,
         failure=None if run.failed_at is None else run.status.reason,
@@ -54,12 +56,12 @@ def investigate(
 
     Unless its steps were asked for, the task's are only a first guess.
     """
-    with script(launch, run.path.resolve()) as own:
+    with script(launch, run.path.resolve()) as own, own_files.kept(run, _say):
         evidence = Evidence(run, own.runs / FOLDER, task, is_asked)
         _rerun(own, evidence, task["first"] if is_asked else task["last"])
         # The state may have gone wrong long before any logged value shows it.
         while not is_asked and (step := evidence.spoilt_at) and evidence.agrees_until(step):
-            earlier = task | {"first": 0, "last": step - 1}
+            earlier = task | {"first": 0, "last": step - 1, "gradients": evidence.is_accumulated}
             evidence = Evidence(run, own.runs / FOLDER, earlier, is_asked)
             _rerun(own, evidence, step - 1)
         report = report_of(evidence, command)
@@ -74,7 +76,7 @@ def investigate(
 
 def stop_in_debugger(run: Original, task: Task, launch: Launch, rank: int) -> None:
     """Give the script the terminal, and stop it in its loop at the task's first step."""
-    with script(launch, run.path.resolve()) as own:
+    with script(launch, run.path.resolve()) as own, own_files.kept(run, _say):
         step = branch.copy_for_rerun(run.path, own.runs / FOLDER, task["first"])
         _say(f"Rerunning from step {step}, to stop at step {task['first']}.")
         start = own.start(RECORDER, {**task, "pdb": rank, "save_at": None}, terminal=True)

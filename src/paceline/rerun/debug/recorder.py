@@ -1,5 +1,6 @@
 """The script's side of `debug`: it goes to the step in question, and has the loop make it again."""
 
+import math
 import pdb
 import traceback
 import zlib
@@ -18,7 +19,7 @@ from paceline.rerun.debug.attempts import Attempts
 from paceline.rerun.debug.debugger import stop_in_loop
 from paceline.rerun.debug.samples import Samples
 from paceline.rerun.debug.search import Search, Steps, Verdict, result
-from paceline.rerun.debug.task import FOLDER, Outcome, Task, is_bad, outcome_of
+from paceline.rerun.debug.task import FOLDER, LEFT, ROUNDING, Outcome, Task, is_bad, outcome_of
 from paceline.rerun.debug.tracing import origin_of
 from paceline.rerun.recorder import CutShort, Recorder, error_text, exit_now
 from paceline.run.reruns import Options
@@ -88,11 +89,14 @@ class DebugRecorder(Recorder):
                 yield from self._watched(step)
             if step.index + 1 == task["save_at"]:
                 run.snapshot()
-        if run.status != "running" or run.next_step > task["last"]:
+        # After a `run.take`, the script may yet add to the last step's row.
+        is_done = self._has_found or task["pdb"] is not None
+        if run.status != "running" or (is_done and run.next_step > task["last"]):
             self._end()
 
     def left(self, error: BaseException | None) -> None:
-        if not (self._attempts and self._attempts.note_ending(error)) and error is None:
+        is_attempt = self._attempts and self._attempts.note_ending(error)
+        if not is_attempt and (error is None or self.run.next_step > self._task["last"]):
             self._end()
         if error is not None:
             self.write(error=f"{error_text(error)}, at step {self.run.next_step}")
@@ -163,11 +167,16 @@ class DebugRecorder(Recorder):
             return
         traced = yield from attempt([], 0, True)
         # Tracing runs compiled code eagerly, and the fault may lie in just what was compiled.
-        is_alike = (is_bad(traced), bool(traced["error"])) == (is_bad(real), bool(real["error"]))
+        is_alike = _is_alike(real, traced)
         origin = traced["origin"] if is_alike and is_bad(real) else None
-        if not (is_bad(real) or spike):
+        attempts.before.restore()
+        if gradient := self._accumulated(origin):
+            self.write(at=attempts.index, spoilt=gradient, is_accumulated=True)
+            return
+        only_leaves = real["error"] == LEFT and not (real["not_finite"] or origin)
+        if only_leaves or not (is_bad(real) or spike):
             verdict = Verdict("none")
-        elif is_bad(real) and not is_alike and not is_bad((yield from attempt([], 0, False))):
+        elif not is_alike and not _is_alike(real, (yield from attempt([], 0, False))):
             verdict = Verdict("unsteady")
         else:
             known = origin, spike, self._task["ceiling"], attempts.is_fatal
@@ -175,6 +184,13 @@ class DebugRecorder(Recorder):
             verdict = yield from search.verdict()
         attempts.before.restore()
         self._write_finding(samples, real, origin, verdict)
+
+    def _accumulated(self, origin: Origin | None) -> str | None:
+        """A gradient that was not finite before the step, if the step has only applied it."""
+        if origin is None or origin["made"] or origin["phase"] not in ("backward", "update"):
+            return None
+        names = tensors.not_finite(self.run.state, gradients=True)
+        return self._spoilt({name: "NaN" for name in names if name.endswith(" (gradient)")})
 
     def _examine_reading(self, samples: Samples) -> None:
         """If the step's batch cannot be read, find the samples without the loop, and end."""
@@ -223,3 +239,10 @@ class DebugRecorder(Recorder):
         status = self.run.status
         self.access.close(CutShort())
         self.finish(status, next_step=self.run.next_step)
+
+
+def _is_alike(real: Outcome, other: Outcome) -> bool:
+    """Whether the step goes wrong in both or, if in neither, has the same loss."""
+    if is_bad(real) or is_bad(other):
+        return is_bad(real) == is_bad(other) and bool(real["error"]) == bool(other["error"])
+    return math.isclose(real["loss"] or 0, other["loss"] or 0, rel_tol=ROUNDING)

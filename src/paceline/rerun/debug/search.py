@@ -3,6 +3,7 @@
 The user's loop makes each attempt, so every function that needs one is a generator of steps.
 """
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -47,6 +48,7 @@ class Search:
     ceiling: float | None
     is_fatal: bool = False  # whether an attempt that goes wrong costs a new start of the script
     _draw: int = field(default=0, init=False)
+    _at_best: Outcome | None = field(default=None, init=False)  # if no attempt can be all finite
 
     def verdict(self) -> Steps[Verdict]:
         # Copies of one sample are no usual batch, and could hide a fault of the weights. They serve
@@ -69,7 +71,13 @@ class Search:
             if (yield from self._cures(self.samples)):
                 break
         else:
-            return Verdict("none")
+            self._draw = draws[0]
+            if not (yield from self._is_carried_over()):
+                return Verdict("none")
+        # A fault that comes with a count of the loop's own, as enumerate's, passes by itself.
+        for count in (1,) if self.is_fatal else (1, 2):
+            if self._is_cured((yield from self.attempt([], count, bool(self._at_best)))):
+                return Verdict("unsteady")
         if (yield from self._has_diverged()):
             return Verdict("diverged")
         # Weights at the edge of overflow let one batch pass and not the next, by mere chance.
@@ -111,10 +119,31 @@ class Search:
     def _cures(self, replaced: Sequence[int], draw: int | None = None) -> Steps[bool]:
         if not replaced:
             return False
-        outcome = yield from self.attempt(replaced, self._draw if draw is None else draw, False)
+        draw = self._draw if draw is None else draw
+        return self._is_cured((yield from self.attempt(replaced, draw, bool(self._at_best))))
+
+    def _is_cured(self, outcome: Outcome) -> bool:
+        if (best := self._at_best) and not outcome["error"]:
+            is_no_worse = set(outcome["not_finite"]) <= set(best["not_finite"])
+            return is_no_worse and outcome["origin"] in (None, best["origin"])
         if self.spike is None or outcome["loss"] is None or is_bad(outcome):
             return not is_bad(outcome)
         return outcome["loss"] <= self.spike["highest"] + self.spike["spread"] / 2
+
+    def _is_carried_over(self) -> Steps[bool]:
+        """Whether other samples only keep the NaN of the real step, as a running total does.
+
+        Nothing puts back a variable outside the state. So then attempts are judged by their trace.
+        """
+        if self.origin is None or self.origin["value"] == "error":
+            return False
+        best = yield from self.attempt(self.samples, self._draw, True)
+        origin = best["origin"]
+        is_new = origin and (origin["made"] or origin["phase"] == "batch" or origin == self.origin)
+        if best["error"] or is_new or not is_bad(best):
+            return False
+        self._at_best = best
+        return True
 
     def _loss(self, replaced: Sequence[int]) -> Steps[float]:
         return (yield from self.attempt(replaced, self._draw, False))["loss"] or 0.0
@@ -125,7 +154,7 @@ class Search:
             return False
         dtype = self._overflowing()
         outcome = yield from self.attempt(self.samples, self._draw, bool(dtype))
-        is_high = self.ceiling is not None and abs(outcome["loss"] or 0) > self.ceiling
+        is_high = self.ceiling is not None and self.ceiling < abs(outcome["loss"] or 0) < math.inf
         return is_high or (
             dtype is not None and outcome["peaks"].get(dtype, 0) > _NEAR_OVERFLOW[dtype]
         )

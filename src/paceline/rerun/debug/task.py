@@ -8,6 +8,8 @@ from paceline.store.debug_reports import Origin
 
 RECORDER = "paceline.rerun.debug.recorder:DebugRecorder"
 FOLDER = "debugged"  # among the scratch folders, the copy of the run
+LEFT = "the script left its loop"  # in the place of an error, after a break or a return
+ROUNDING = 1e-3  # by which a loss may differ on a GPU, whose kernels can add in any order
 
 _PHASES = ("batch", "forward", "backward", "update")
 
@@ -40,6 +42,7 @@ class Task(TypedDict):
     spike: Spike | None  # or else this one, or else the last
     loss: str | None  # the name under which the loss is logged
     names: list[str]  # the logged values that must be finite
+    gradients: bool  # whether those that a step leaves must be too, as they are accumulated
     ceiling: float | None  # a loss above this has diverged
     save_at: int | None  # a step from which further starts are to go on
     failure: str | None  # the error with which the run failed at that step

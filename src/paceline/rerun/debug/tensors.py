@@ -40,10 +40,12 @@ def worst(low: float, high: float) -> str | None:
     return "inf" if high == math.inf else "-inf" if low == -math.inf else None
 
 
-def trained_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The parameters, saved buffers and optimizer state, or this rank's part of them."""
+def trained_tensors(state: Mapping[str, Any], gradients: bool) -> dict[str, torch.Tensor]:
+    """This rank's part of the parameters, saved buffers, optimizer state and perhaps gradients."""
     found = named_parameters_in(state)
     names = {parameter: name for name, parameter in found.items()}
+    if gradients:
+        found |= {f"{name} (gradient)": p.grad for p, name in names.items() if p.grad is not None}
     for prefix, module in named_modules_in(state):
         found |= {f"{prefix}.{name}": each for name, each in saved_buffers(module).items()}
     for optimizer in (each for each in state.values() if isinstance(each, Optimizer)):
@@ -54,9 +56,9 @@ def trained_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {name: local(tensor) for name, tensor in found.items()}
 
 
-def not_finite(state: Mapping[str, Any]) -> dict[str, str]:
+def not_finite(state: Mapping[str, Any], gradients: bool) -> dict[str, str]:
     """Those of them that are not finite, each with its worst value."""
-    values = {name: worst(*extremes(tensor)) for name, tensor in trained_tensors(state).items()}
+    values = {name: worst(*extremes(t)) for name, t in trained_tensors(state, gradients).items()}
     return {name: value for name, value in values.items() if value}
 
 

@@ -167,7 +167,7 @@ class Tracer(Forgiving):  # type: ignore[no-untyped-call]
         text = error_text(error) if error else None
         if self._raised is not None and (self.error or self._raised[0] == text):
             return self._raised[1].origin
-        tensors = trained_tensors(self._state)
+        tensors = trained_tensors(self._state, gradients=True)
         reached = [(name, tensors[name]) for name in broken if name in tensors]
         if error is not None:  # the script may have refused a gradient
             parameters = named_parameters_in(self._state).items()
@@ -207,7 +207,8 @@ class Tracer(Forgiving):  # type: ignore[no-untyped-call]
         if op.is_view:
             return result
         source = None
-        for tensor in {id(each): each for each in [*written, *_strided(_tensors(result))]}.values():
+        outputs = {id(each): each for each in [*written, *_strided(_tensors(result))]}
+        for place, tensor in enumerate(outputs.values()):
             if tensor.dtype is torch.bool:
                 self._tested = self._fault_among(inputs) or self._tested
             low, high = extremes(tensor)
@@ -217,7 +218,9 @@ class Tracer(Forgiving):  # type: ignore[no-untyped-call]
                 is_mask = any(each == -math.inf for each in args if isinstance(each, float))
                 source = source or self._source(value, tensor, op, inputs, before, is_mask)
                 self._sources[tensor.untyped_storage()] = source
-            if tensor.numel() == 1 and tensor.is_floating_point() and _name(op) != "ones_like":
+            # Only a first output can be the loss: nll_loss gives its total weight as well.
+            is_number = not place and tensor.numel() == 1 and tensor.is_floating_point()
+            if is_number and _name(op) != "ones_like":
                 self._note_number(source if value else None, inputs)
         return result
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from paceline.rerun.debug import advice
 from paceline.rerun.debug.evidence import Evidence, Original
+from paceline.rerun.debug.task import LEFT
 from paceline.rerun.records import Line
 from paceline.rerun.words import listed, number, wrapped
 from paceline.store.debug_reports import Gradient, Origin, Report, path_of
@@ -25,7 +26,10 @@ _NO_SAMPLES = {
     "no others": "Not known: the data has no other samples to try in their place.",
     "unclear": "Not known: whether other samples cure the step depends on which they are.",
     "grown": "Not known: this step makes the state grow, so it cannot be made twice.",
-    "unsteady": "Not known: made twice from the same state, the step went wrong only once.",
+    "unsteady": (
+        "Not known: made again from the same state, the step comes out otherwise. It may read "
+        "something that is not in the state, such as a counter or a running mean."
+    ),
 }
 
 
@@ -34,6 +38,8 @@ def healthy_report(run: Original) -> Report:
     headline = "Nothing has gone wrong: no loss is NaN or infinite, and no step has failed."
     if run.status.status == "dead":
         headline = f"No loss is NaN or infinite, but the run died after step {run.reached - 1}."
+    elif run.left_at is not None:
+        headline = f"No logged loss is NaN or infinite, but {LEFT} in step {run.left_at}."
     text, commands = advice.for_healthy(run)
     paragraphs = [("Next", _with_block(text, commands))]
     return _blank() | {"headline": headline, "next": commands, "paragraphs": paragraphs}
@@ -57,9 +63,9 @@ def report_of(evidence: Evidence, command: Sequence[str]) -> Report:
     }
     if is_sure and finding:
         report |= finding["report"]
-        if finding["outcome"]["error"]:
+        if (error := finding["outcome"]["error"]) and error != LEFT:
             report["problem"] = "error"
-        elif finding["outcome"]["not_finite"]:
+        elif finding["outcome"]["not_finite"] or report["origin"]:
             report["problem"] = "not finite"
         elif task["spike"] is not None:
             report["problem"] = "spike"
@@ -123,6 +129,8 @@ def _headline(report: Report, evidence: Evidence) -> str:
         return f"Step {step} fails: {outcome['error'].splitlines()[0]}"
     if report["problem"] == "not finite":
         name = next((n for n in task["names"] if n in outcome["not_finite"]), None)
+        if not outcome["not_finite"]:
+            return f"Step {step} meets NaN or infinity, and {LEFT} there."
         if name is None:
             though = ", though its loss is finite" * (outcome["loss"] is not None)
             return f"Step {step} puts NaN or infinity into {outcome['not_finite'][0]}{though}."
@@ -131,6 +139,12 @@ def _headline(report: Report, evidence: Evidence) -> str:
     if (spike := task["spike"]) is not None:
         highest = f"from at most {number(spike['highest'])} in the steps before"
         return f"The {task['loss']} spikes to {number(spike['loss'])} at step {step}, {highest}."
+    if not evidence.is_asked:
+        name = evidence.logged_not_finite()[0]
+        return (
+            f"{name} is {number(evidence.rows[step][name])} at step {step}, but the step is sound: "
+            "the value was logged after it, or a GradScaler has skipped the update."
+        )
     return f"Nothing goes wrong in {_span(task['first'], step)}."
 
 
@@ -209,20 +223,22 @@ def _repeats(report: Report, evidence: Evidence, *, is_recorded: bool) -> str:
         names = listed(each["name"] for each in differs)
         return (
             f"Closely enough: in {steps} the loss is the run's, though not the bits of {names}. "
-            "A value that is meant to differ, as a time is, can be left out with --ignore."
+            "A value that is meant to differ, such as a time, can be left out with --ignore."
         )
-    telling = [each for each in differs if each["name"] in evidence.run.history.telling]
     text = f"No: {evidence.other_course()}."
-    if telling:
+    if telling := evidence.disagreements(evidence.task["last"]):
         text = "No: at step {step}, {name} is {found}, where the run logged {expected}."
         text = text.format_map(telling[0])
+        if telling[0]["name"] != evidence.task["loss"]:
+            text += " If that is a time or a running total, leave it out with --ignore."
     if report["changed"]:
         return _with_block(f"{text} Since the run made that step:", report["changed"][:8])
     if not is_recorded:
         return f"{text} The run has no record of its code and packages to say what has changed."
     return (
-        f"{text} The code, packages, data and settings are as they were. So either the script does "
-        "not resume exactly, or the hardware or a kernel that is not deterministic is to blame."
+        f"{text} Nothing that the run has recorded has changed. So the script reads files that "
+        "have, or it does not resume exactly, or the hardware or a kernel that is not "
+        "deterministic is to blame."
     )
 
 

@@ -12,6 +12,7 @@ import signal
 from paceline.store.secrets import masked
 
 LIVE = ("running", "paused")
+LEFT_IN_MID_STEP = "the loop was left in mid-step, unsaved; to save, use run.stop() and no break"
 
 
 class Lifecycle:
@@ -59,7 +60,7 @@ class Lifecycle:
     def leave(self, error: BaseException | None) -> None:
         """The block is left between two steps, so the run can still be saved."""
         if self.live:
-            self._status = "failed" if isinstance(error, Exception) else "interrupted"
+            self._status = "failed" if is_failure(error) else "interrupted"
             self.reason = _described(error) if error else "the loop was left early"
 
     def signalled(self, number: int) -> None:
@@ -74,10 +75,17 @@ class Lifecycle:
 
     def abandon(self, error: BaseException | None) -> None:
         """The block is left, and the ending could not be saved."""
-        self._status = "failed" if isinstance(error, Exception) else "interrupted"
-        self.reason = "the loop was left in mid-step, unsaved; to save, use run.stop() and no break"
+        self._status = "failed" if is_failure(error) else "interrupted"
+        self.reason = LEFT_IN_MID_STEP
         if error is not None:
             self.reason = _described(error)
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """An exception, or `sys.exit` with a message or an error status. A signal's lie above 128."""
+    if isinstance(error, SystemExit):
+        return 0 != error.code <= 128 if isinstance(error.code, int) else error.code is not None
+    return isinstance(error, Exception)
 
 
 def _described(error: BaseException) -> str:
