@@ -114,7 +114,7 @@ def _joins_documents(model: Any) -> bool:
     for module, mode in modes.items():
         module.training = mode
     # Through a mask the gradient is exactly 0, in any precision.
-    (gradient,) = torch.autograd.grad(logits[0, 2:, 0].sum(), vectors)
+    (gradient,) = torch.autograd.grad(logits[0, 2:].amax(), vectors)
     return bool((gradient[0, :2].abs() > 0).any())
 
 
