@@ -23,7 +23,9 @@ _CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.fsdp",
         "torch.distributed.checkpoint",
+        "torchmetrics",
         "paceline.fit_loop",
+        "paceline.integrations.transformers",
     ]
 )
 

@@ -124,7 +124,7 @@ class Checkpointer:
     def _prepare(self) -> dict[str, Any]:
         """No checkpoint may be ahead of its metrics."""
         files = self._files
-        files.check()
+        retried(files.check)
         assert files.held is not None and self._writer is not None
         files.note()
         if files.held.folder.arrays.exists():
