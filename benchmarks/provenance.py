@@ -28,7 +28,8 @@ def only_reading_the_data(self, state, feed, *args, **kwargs):
 
 
 def unrecorded():
-    return patch.multiple(Provenance, __init__=only_reading_the_data, record=lambda *a, **k: None)
+    nothing = dict.fromkeys(["record", "complete"], lambda *a, **k: None)
+    return patch.multiple(Provenance, __init__=only_reading_the_data, **nothing)
 
 
 def make_project(folder):

@@ -27,8 +27,8 @@ from paceline.store.metrics import Row
 from paceline.store.steering import events
 from paceline.store.steering.events import Snapshot
 
-_POLL = 0.04  # seconds between polls for commands
-_REPORT = 0.4  # seconds between writes of the metrics and the status
+_POLL = 0.1  # seconds between polls for commands
+_REPORT = 0.5  # seconds between writes of the metrics and the status
 
 
 class _Message(NamedTuple):

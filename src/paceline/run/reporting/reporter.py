@@ -20,7 +20,7 @@ from paceline.timeline.describe import outline
 from paceline.timeline.timeline import Timeline
 
 _OUTLINE = 2.0  # seconds between writes of the outline of a plan that keeps changing
-_LONG_STEP = 0.5  # seconds, after which a thread writes what the earlier steps have left
+_LONG_STEP = 0.6  # seconds, after which a thread writes what the earlier steps have left
 
 
 class Reporter:
