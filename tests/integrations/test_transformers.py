@@ -23,6 +23,7 @@ from paceline import Control, Packed, Plan, Run
 from paceline.integrations.transformers import private, train
 from paceline.rerun.verify.check import verify
 from paceline.run import reruns
+from paceline.run.between_steps import _POLL
 from paceline.store.commands import SentCommand
 
 assert trl.SFTTrainer and trl.DPOTrainer  # which imports them, once for all forks
@@ -207,7 +208,7 @@ def steered(trainer, path, commands, **options):
         token = json.loads((path / "lock").read_text())["token"]
         for command, arguments in given:
             SentCommand(path / "commands", token, command, arguments, 60)
-        time.sleep(0.05)  # or a quick step would end before the run looks for commands
+        time.sleep(_POLL)  # or a quick step would end before the run looks for commands
 
     for step, given in commands.items():
         trainer.add_callback(At(step, lambda given=given: send(given)))

@@ -19,6 +19,7 @@ from paceline import (
     Weighted,
     load_plan,
 )
+from paceline.run.between_steps import _POLL
 from paceline.store import branch
 from paceline.store.steering import events
 
@@ -202,7 +203,7 @@ def test_a_new_command_needs_only_its_event(tmp_path, monkeypatch):
         return knobs
 
     assert heard(
-        2, lambda run, step: step.index or (send(run, "mute", knob="a"), time.sleep(0.05))
+        2, lambda run, step: step.index or (send(run, "mute", knob="a"), time.sleep(_POLL))
     ) == [(1, 1), (0, 1)]
     assert Control(tmp_path)._send("mute", {"knob": "b"}) == 2
     assert heard(1) == [(0, 0)]
