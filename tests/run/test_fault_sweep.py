@@ -17,7 +17,7 @@ from support.training import send
 
 import paceline
 from paceline import Control, KeepBest, Plan, Run, Weighted
-from paceline.store import files
+from paceline.store import environment, files
 from paceline.store.branch import fork
 
 READING = {"os.listdir", "os.scandir"}
@@ -94,6 +94,8 @@ def sweep(root, kind):
     warnings.simplefilter("ignore", UserWarning)
     warnings.simplefilter("error", paceline.NotExact)
     files._WAITS = (0, 60)  # one retry, at once
+    for name in ("sources", "imported"):  # they are the same at each of a thousand starts
+        setattr(environment, name, cache(getattr(environment, name)))
     faults = Faults(root)
     script(root / "start", 2)
 
@@ -102,8 +104,8 @@ def sweep(root, kind):
         def steer(run, step):
             if ("set", step.index + 1) in changes:
                 run.set(gain=3)
-            if step.index == 0 and ("rewind", 5) in changes:
-                run.skip(steps=[3])
+            if step.index == 2 and ("rewind", 5) in changes:
+                run.skip(samples=[68, 69])
 
         script(path := root / f"expected {changes}", steer=steer)
         return outcome(path)
@@ -118,7 +120,7 @@ def sweep(root, kind):
                     answers.append(send(run, "set", gain=3))
             if step.index == 4 and "rewound" not in progress:
                 progress.append("rewound")
-                run.skip(steps=[3])
+                run.skip(samples=[68, 69])
                 run.rewind(3)
 
         faults.arm(kind, cut)
@@ -129,6 +131,7 @@ def sweep(root, kind):
         faults.kind = None
         return answers[0]() if answers else {}, progress
 
+    assert expected((("rewind", 5),)) != expected(())
     for cut in range(10_000):
         path = shutil.copytree(root / "start", root / str(cut))
         if kind == "kill":

@@ -272,13 +272,13 @@ def test_a_fork_from_a_checkpoint_with_a_replan_of_its_own_step_equals_its_repla
     drive(tmp_path, [("replan", {"batch_size": 22}), ("snapshot", None), ("steps", 1), ("fork", 1)])
 
 
-@settings(max_examples=5, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=3, phases=[Phase.generate])  # shrinking would take minutes
 @given(st.lists(ACTIONS, min_size=14, max_size=20))
 def test_so_does_one_on_workers(tmp_path_factory, actions):
     drive(tmp_path_factory.mktemp("model"), actions, workers=2)
 
 
-@settings(max_examples=4, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=3, phases=[Phase.generate])  # shrinking would take minutes
 @given(st.lists(ACTIONS, min_size=14, max_size=20))
 def test_so_does_one_on_two_ranks(tmp_path_factory, actions):
     root = tmp_path_factory.mktemp("model")

@@ -1,5 +1,6 @@
 """Real processes and ranks that start quickly, from a server that has imported torch once."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -31,6 +32,7 @@ _CONTEXT.set_forkserver_preload(
 
 
 def _call(pickled, answer):
+    gc.freeze()  # or a collection would copy every page that it shares with the server
     os.setsid()
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)

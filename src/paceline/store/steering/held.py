@@ -72,7 +72,7 @@ class HeldFolder:
     def claim(self, **fields: Any) -> None:
         """Nothing has refused the folder. Give it these fields, an id, and today's format."""
         self.manifest = {"id": os.urandom(8).hex()} | self.manifest | fields
-        if self.manifest != read_json(self.folder.manifest):
+        if self.manifest != retried(lambda: read_json(self.folder.manifest)):
             retried(lambda: self.folder.write_manifest(self.manifest))
 
     def amend(self, **fields: Any) -> None:
