@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import traceback
 import warnings
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -36,6 +37,7 @@ class Faults:
 
     def arm(self, kind, cut):
         self.kind, self.left, self.has_struck = kind, itertools.count(cut, -1), False
+        self.readers = set()
 
     @contextmanager
     def held_off(self):
@@ -55,6 +57,11 @@ class Faults:
             self.kind == "ENOSPC" and (reads or event not in NEEDING_ROOM)
         ):
             return
+        if reads:  # most are repeats, so each fails only once for the calls that lead to it
+            calls = itertools.islice(traceback.walk_stack(sys._getframe()), 12)
+            if (reader := tuple((f.f_code, line) for f, line in calls)) in self.readers:
+                return
+            self.readers.add(reader)
         left = next(self.left)
         if left == 0 or (left < 0 and self.kind == "ENOSPC"):
             self.has_struck = True
@@ -127,7 +134,8 @@ def sweep(root, kind):
         with suppress(OSError):
             script(path, steer=steer, entered=lambda: progress.append("entered"))
             progress.append("ended")
-            fork(path, path.with_suffix(".fork"), 6)
+            if not faults.has_struck:
+                fork(path, path.with_suffix(".fork"), 6)
         faults.kind = None
         return answers[0]() if answers else {}, progress
 

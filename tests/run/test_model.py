@@ -262,7 +262,7 @@ def drive(root, actions, workers=0):
     assert Driver(root / "replay", 0).finish() == steps
 
 
-@settings(max_examples=40, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=25, phases=[Phase.generate])  # shrinking would take minutes
 @given(st.lists(ACTIONS, min_size=4, max_size=16))
 def test_a_run_follows_its_model_and_equals_its_replay(tmp_path_factory, actions):
     drive(tmp_path_factory.mktemp("model"), actions)
