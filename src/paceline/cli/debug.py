@@ -1,7 +1,6 @@
 """`paceline debug`."""
 
 import json
-import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from paceline.cli.options import run_argument
+from paceline.cli.options import run_argument, span
 from paceline.cli.verify import ignore_option, timeout_option
 from paceline.rerun.debug import investigation, wording
 from paceline.rerun.debug.evidence import Original
@@ -22,8 +21,7 @@ from paceline.store.text import printable
 def _steps(_: click.Context, __: click.Parameter, text: str | None) -> range | None:
     if text is None:
         return None
-    match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", text)
-    if not match or not (steps := range(int(match[1]), int(match[2] or match[1]) + 1)):
+    if not (steps := span(text)):
         raise click.BadParameter(f"{text!r} is not a step, or a rising range such as 400-420")
     return steps
 
@@ -58,7 +56,7 @@ def debug(
 
     It runs the script from the last checkpoint before that step, in a scratch folder, and makes
     the step again with some samples replaced. The run may be live, and only RUN/debug is written.
-    Files that the script writes by itself are the real ones.
+    Files that the script writes elsewhere, or into a live run's folder, are the real ones.
     """
     original = Original(run, ignore)
     if (task := investigation.task_for(original, steps)) is None:

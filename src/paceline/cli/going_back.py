@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from paceline.cli import report
-from paceline.cli.options import PATH, run_argument, timeout_option
+from paceline.cli.options import PATH, run_argument, span, timeout_option
 from paceline.store import branch
 from paceline.store.control import Control
 
@@ -26,8 +26,7 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
             self.fail(f"{value!r} may be one number or two; write 4000, with no comma in it")
         found = []
         for part in re.split(r"[,\s]+", re.sub(r"\s*-\s*", "-", value.strip(" ,"))):
-            match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part)
-            if not match or not (numbers := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            if not (numbers := span(part)):
                 self.fail(f"{part!r} is not a number, or a rising range such as 4100-4110")
             found.append(numbers)
         return found

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import re
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,12 @@ timeout_option = click.option(
     metavar="SECONDS",
     help="How long to wait for the current step to end.",
 )
+
+
+def span(text: str) -> range:
+    """As in `77` or `4100-4110`, with both ends. It is empty if the text is neither, or falls."""
+    match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", text)
+    return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
 
 
 def key_values(given: Sequence[str], texts: Container[str] = ()) -> dict[str, Any]:
