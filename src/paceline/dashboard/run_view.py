@@ -14,7 +14,7 @@ from paceline.dashboard.curve import View
 from paceline.dashboard.entries import Entries, for_page
 from paceline.dashboard.tail import Tail
 from paceline.dashboard.texts import as_text, kind_of
-from paceline.store import arrays, checkpoints, comparing, journal, provenance
+from paceline.store import arrays, checkpoints, comparing, journal
 from paceline.store.control import Control
 from paceline.store.folder import Folder
 from paceline.store.steering.offline import StoredRun
@@ -40,7 +40,7 @@ class RunView:
             "journal": stamp(folder.journal, folder.manifest),
             "media": f"{stamp(folder.media_index)} {status.started}",
             "debug": stamp(folder.debug),
-            "provenance": stamp(provenance.path_in(folder)),
+            "provenance": stamp(folder.provenance),
             "curves": f"{stamp(folder.metrics, folder.journal, folder.manifest)} "
             f"{status.started} {status.next_step}",
         }

@@ -24,7 +24,7 @@ def export_code(folder: Folder, target: Path, at: int | str | None = None) -> li
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise FileExistsError(f"{target} is not empty; choose a new folder")
     if outside := [n for n in record["sources"] if PurePath(n).anchor or ".." in PurePath(n).parts]:
-        raise ValueError(f"{provenance.path_in(folder)} is corrupt: it lists {outside[0]!r}")
+        raise ValueError(f"{folder.provenance} is corrupt: it lists {outside[0]!r}")
     target.mkdir(parents=True, exist_ok=True)
     notes, texts = [], sources.read(folder)
     for name, checksum in record["sources"].items():

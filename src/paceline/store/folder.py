@@ -53,6 +53,8 @@ class Folder:
     abandoned = _Entry("abandoned")
     arrays = _Entry("arrays")
     digests = _Entry("digests.json")
+    provenance = _Entry("provenance.json")
+    sources = _Entry("sources.json")
     debug = _Entry("debug")
     times = _Entry("times.jsonl")
     commands = _Entry("commands")

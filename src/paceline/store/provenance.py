@@ -3,10 +3,8 @@
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
-from paceline.store import sources
 from paceline.store.configs import side_by_side
 from paceline.store.files import read_json, write_json
 from paceline.store.folder import Folder
@@ -53,13 +51,9 @@ class Difference(NamedTuple):
         return f"{self.name} was {was} and is now {now}"
 
 
-def path_in(folder: Folder) -> Path:
-    return folder.path / "provenance.json"
-
-
 def read(folder: Folder) -> list[Record]:
     """Each start that differed from the one before, oldest first."""
-    return list(read_json(path_in(folder)).get("starts", ()))
+    return list(read_json(folder.provenance).get("starts", ()))
 
 
 def at(records: Sequence[Record], step: int | None) -> Record | None:
@@ -72,14 +66,14 @@ def add(folder: Folder, record: Record) -> None:
     records = read(folder)
     last = records[-1] if records and records[-1]["step"] <= record["step"] else None
     if last is None or last["folder"] != record["folder"] or differences(last, record):
-        write_json(path_in(folder), {"starts": [*records, record]})
+        write_json(folder.provenance, {"starts": [*records, record]})
 
 
 def complete(folder: Folder, record: Record) -> None:
     """Note the last start again, with what it has imported since it began."""
     *earlier, last = read(folder) or [record]
     if differences(last, record):  # it seemed only to go on with an earlier start
-        write_json(path_in(folder), {"starts": [*earlier, last, record]})
+        write_json(folder.provenance, {"starts": [*earlier, last, record]})
         return
     whole = last | {
         "sources": last["sources"] | record["sources"],
@@ -87,7 +81,7 @@ def complete(folder: Folder, record: Record) -> None:
         "late": sorted({*last.get("late", ()), *record["sources"].keys() - last["sources"].keys()}),
     }
     if whole["sources"] != last["sources"]:
-        write_json(path_in(folder), {"starts": [*earlier, whole]})
+        write_json(folder.provenance, {"starts": [*earlier, whole]})
 
 
 def rewound(folder: Folder, step: int) -> None:
@@ -99,9 +93,9 @@ def rewound(folder: Folder, step: int) -> None:
 def copy(source: Folder, target: Folder, step: int) -> None:
     """Give a fork the starts that led to its first step."""
     if records := [record for record in read(source) if record["step"] <= step]:
-        write_json(path_in(target), {"starts": records})
-        if sources.path_in(source).exists():
-            shutil.copyfile(sources.path_in(source), sources.path_in(target))
+        write_json(target.provenance, {"starts": records})
+        if source.sources.exists():
+            shutil.copyfile(source.sources, target.sources)
 
 
 def differences(a: Record, b: Record) -> list[Difference]:

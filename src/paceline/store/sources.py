@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections.abc import Iterable
 from functools import cache
-from pathlib import Path
 
 from paceline.store.files import read_json, write_json
 from paceline.store.folder import Folder
@@ -22,10 +21,6 @@ _LITERAL = re.compile(
 )
 
 
-def path_in(folder: Folder) -> Path:
-    return folder.path / "sources.json"
-
-
 @cache
 def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
@@ -33,7 +28,7 @@ def checksum(content: bytes) -> str:
 
 def read(folder: Folder) -> dict[str, str]:
     """Each text that the folder has, by the checksum of its file."""
-    return read_json(path_in(folder))
+    return read_json(folder.sources)
 
 
 def add(folder: Folder, contents: Iterable[bytes]) -> None:
@@ -44,7 +39,7 @@ def add(folder: Folder, contents: Iterable[bytes]) -> None:
         if (room := room - len(content)) >= 0 and (key := checksum(content)) not in texts:
             texts[key] = as_text(content)
     if len(texts) > known:
-        write_json(path_in(folder), texts)
+        write_json(folder.sources, texts)
 
 
 @cache

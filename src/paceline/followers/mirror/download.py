@@ -14,7 +14,7 @@ from pathlib import Path
 
 from paceline.followers.mirror.contents import JOURNAL, Files, Save
 from paceline.followers.mirror.remote import Corrupt, Remote
-from paceline.store import checkpoints, provenance
+from paceline.store import checkpoints
 from paceline.store.files import sync, write_json
 from paceline.store.folder import Folder
 
@@ -29,7 +29,7 @@ def records(remote: Remote) -> Iterator[Folder]:
     with tempfile.TemporaryDirectory(prefix="paceline-") as path:
         folder = Folder(Path(path))
         write_json(folder.manifest, remote.contents.manifest)
-        for file in (folder.journal, folder.hyperparameters, provenance.path_in(folder)):
+        for file in (folder.journal, folder.hyperparameters, folder.provenance):
             with suppress(KeyError, Corrupt):
                 file.write_bytes(b"".join(remote.get(remote.contents.files[file.name])))
         yield folder
